@@ -1,0 +1,34 @@
+"""`llamaaddon convert`: write a model as a GGUF file."""
+
+import argparse
+
+from llamaaddon.models import convert_model
+from llamaaddon.models.file_types import FILE_TYPES
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the `convert` command."""
+    parser = commands.add_parser(
+        "convert",
+        help="convert or quantize a model to GGUF",
+        description="Convert or quantize a model to GGUF, and print the path of the result.",
+    )
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="hf:org/repo, a Hugging Face folder, an RWKV .pth file or a GGUF file",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="the file to write (default: in the model cache)"
+    )
+    parser.add_argument(
+        "--type",
+        default="q8_0",
+        metavar="TYPE",
+        help=f"one of {', '.join(FILE_TYPES)} (default: %(default)s)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    print(convert_model(args.source, args.output, args.type))

@@ -1,0 +1,79 @@
+"""Converting and quantizing a model into one GGUF file."""
+
+import os
+from pathlib import Path
+
+from llamaaddon.models import cache, hub
+from llamaaddon.models.file_types import FILE_TYPES, FLOAT_TYPES, file_type_name
+from llamaaddon.models.files import is_gguf, locate, source_files
+from llamaaddon.models.progress import progress
+
+
+def convert_model(
+    source: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, type: str = "q8_0"
+) -> Path:
+    """Write `source` as a GGUF file of the given `type`, such as "f16" or "q4_k_m", and return its path.
+
+    `source` is any name that `resolve_model` takes; a GGUF source is quantized. With no `output`, the
+    file goes to the model cache, where an earlier conversion is reused. An existing `output` is replaced
+    only by a complete file. The call blocks.
+
+    Raises `ValueError` for an unknown type or an `output` that is part of the source,
+    `FileNotFoundError` for a missing source or output folder, and `ModelLoadError` when the model cannot
+    be converted exactly.
+    """
+    file_type = file_type_name(type)
+    target = None if output is None else _output_path(output)
+    reference = hub.parse(source)
+    path = locate(source) if reference is None else hub.fetch(reference, prefer_weights=True)
+    if target is None:
+        return convert_once(path, file_type)
+    if target.exists() and any(target.samefile(file) for file in source_files(path)):
+        raise ValueError(f"the output {target} would overwrite the source")
+    _convert(path, target, file_type)
+    return target
+
+
+def convert_once(source: Path, type: str | None) -> Path:
+    """Return the cached conversion of a local `source`, making it if needed. None is the default type."""
+    file_type = file_type_name(type or _default_type(source))
+    return cache.converted(source, file_type, lambda target: _convert(source, target, file_type))
+
+
+def _output_path(output: str | os.PathLike[str]) -> Path:
+    target = Path(output).expanduser()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"the output {target} must be a file name, not a folder or device")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"the output folder {target.parent} does not exist")
+    return target
+
+
+def _default_type(source: Path) -> str:
+    if not source.is_dir():
+        return "q8_0"
+    from llamaaddon.models.architectures import default_type
+
+    return default_type(source)
+
+
+def _convert(source: Path, target: Path, file_type: str) -> None:
+    with cache.replacing(target) as partial:
+        if is_gguf(source):
+            _quantize(source, partial, file_type)
+            return
+        from llamaaddon.models.architectures import write_gguf
+
+        if file_type in FLOAT_TYPES:
+            write_gguf(source, partial, file_type)
+        else:
+            floats = partial.with_name(f"{partial.name}.f16")
+            write_gguf(source, floats, "f16")
+            _quantize(floats, partial, file_type)
+
+
+def _quantize(source: Path, target: Path, file_type: str) -> None:
+    from llamaaddon._addon import quantize
+
+    with progress(f"Quantizing to {file_type.upper()}", total=None):
+        quantize(source, target, FILE_TYPES[file_type])

@@ -1,0 +1,112 @@
+"""Which files make up a model, in a folder or in a repository's listing."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from llamaaddon.errors import ModelLoadError
+
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+_SETTINGS = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
+    r"|sentence_bert_config|\d+_Pooling/config)\.json|chat_template\.jinja"
+)
+_PREFERRED_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether `path` is a file that starts as GGUF does, whatever its name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def parts(name: str) -> list[str]:
+    """Every part of the split model that `name` belongs to, in order; just `name` if it is not split."""
+    match = _SPLIT.search(name)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        return [name]
+    stem, count = name[: match.start()], int(match[2])
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def settings_files(names: Iterable[str]) -> list[str]:
+    """The small files that a conversion reads."""
+    return sorted(name for name in names if _SETTINGS.fullmatch(name))
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """The safetensors files and their index."""
+    return sorted(name for name in names if _WEIGHTS.fullmatch(name))
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """One name per GGUF model: the first part of a split one, and no multimodal projectors."""
+    files = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted({parts(name)[0] for name in files})
+
+
+def with_quantization(models: list[str], quantization: str) -> list[str]:
+    """The models whose name has `quantization` as a whole word: F16 is not BF16, nor Q4_K Q4_K_M."""
+    word = re.sub(r"^fp?(16|32)$", r"fp?\1", re.escape(quantization.lower()))
+    return [name for name in models if re.search(rf"(^|[-_./]){word}[-./]", name.lower())]
+
+
+def choose_gguf(models: list[str], quantization: str | None, where: str) -> str:
+    """Pick the one model that is meant, or raise an error that lists the candidates."""
+    if quantization is not None:
+        matches = with_quantization(models, quantization)
+        if not matches:
+            raise FileNotFoundError(f"{where} has no {quantization} file; it has {', '.join(models)}")
+    else:
+        preferred = (with_quantization(models, name) for name in _PREFERRED_QUANTIZATIONS)
+        matches = next(filter(None, preferred), models)
+    if len(matches) > 1:
+        raise ValueError(f"{where} has several GGUF models; name one of {', '.join(matches)}")
+    return matches[0]
+
+
+def listing(folder: Path) -> list[str]:
+    """The files in `folder` and its direct subfolders, named as a repository would list them."""
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def source_files(source: Path) -> list[Path]:
+    """Every file that converting `source` reads."""
+    if not source.is_dir():
+        return [source.with_name(name) for name in parts(source.name)]
+    names = listing(source)
+    return [source / name for name in settings_files(names) + weight_files(names)]
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """Check a local name. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder."""
+    text = os.fspath(name)
+    if not text:
+        raise ValueError("the model name is empty")
+    # Links stay unresolved: llama.cpp finds the other parts of a split model by the first one's name.
+    path = Path(text).expanduser().absolute()
+    if not path.exists():
+        looks_remote = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:\w+)?", text) and not path.parent.exists()
+        hint = f"; for a Hugging Face repository, write hf:{text}" if looks_remote else ""
+        raise FileNotFoundError(f"there is no model at {text}{hint}")
+
+    if path.is_dir():
+        names = listing(path)
+        if weight_files(names):
+            return path
+        if not (models := gguf_models(names)):
+            raise FileNotFoundError(f"the folder {text} has neither model.safetensors nor a GGUF file")
+        path /= choose_gguf(models, None, f"the folder {text}")
+
+    files = source_files(path)
+    if missing := [file.name for file in files if not file.exists()]:
+        raise FileNotFoundError(f"the split model {text} lacks {', '.join(missing)}")
+    if path.suffix != ".pth" and not is_gguf(files[0]):
+        hint = "; name the folder that holds it" if path.suffix == ".safetensors" else ""
+        raise ModelLoadError(f"{files[0]} is not a GGUF file{hint}")
+    return files[0]

@@ -1,0 +1,155 @@
+"""`hf:` names, and downloading what they name from the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from llamaaddon.errors import ModelLoadError
+from llamaaddon.models import cache, files
+from llamaaddon.models.file_types import file_type_name
+
+_NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.(?i:gguf|pth)))?")
+_LISTING_TIMEOUT_SECONDS = 30
+
+
+class Reference(NamedTuple):
+    """A parsed `hf:` name. At most one of `quantization` and `file` is set."""
+
+    repository: str
+    quantization: str | None
+    file: str | None
+
+    def __str__(self) -> str:
+        suffix = f":{self.quantization}" if self.quantization else f"/{self.file}" if self.file else ""
+        return f"hf:{self.repository}{suffix}"
+
+
+class _Revision(NamedTuple):
+    """One state of a repository: its file names, and a way to get each file onto this machine."""
+
+    names: list[str]
+    download: Callable[[str], Path]
+
+
+def parse(name: str | os.PathLike[str]) -> Reference | None:
+    """Parse an `hf:` name. Returns None for any other name, and raises `ValueError` for a malformed one."""
+    text = os.fspath(name)
+    if not text.startswith("hf:"):
+        return None
+    match = _NAME.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{text!r} is not hf:org/repo, hf:org/repo:QUANT or hf:org/repo/file.gguf")
+    return Reference(match[1], match[2].upper() if match[2] else None, match[3])
+
+
+def fetch(reference: Reference, prefer_weights: bool = False) -> Path:
+    """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder.
+
+    A repository that has both GGUF files and safetensors gives the former, unless `prefer_weights`.
+    """
+    key = f"{'weights' if prefer_weights else 'files'} {reference}"
+    if known := cache.recall(key):
+        return known
+    try:
+        revision = _latest_revision(reference.repository)
+    except ModelLoadError as unreachable:
+        # The cache may hold only some of the repository, so a choice made from it is not remembered.
+        try:
+            return _download_model(reference, _cached_revision(reference.repository), prefer_weights)[0]
+        except FileNotFoundError:
+            raise unreachable from unreachable.__cause__
+    path, downloaded = _download_model(reference, revision, prefer_weights)
+    cache.remember(key, path, downloaded)
+    return path
+
+
+def _download_model(
+    reference: Reference, revision: _Revision, prefer_weights: bool
+) -> tuple[Path, list[Path]]:
+    """Returns the model's path, and all the files behind it."""
+    where = f"hf:{reference.repository}"
+    quantization, name = reference.quantization, reference.file
+    models = files.gguf_models(revision.names)
+    if name is None:
+        published = files.with_quantization(models, quantization) if quantization else models
+        if files.weight_files(revision.names) and (not published or (prefer_weights and not quantization)):
+            if quantization:
+                file_type_name(quantization)
+            return _download_weights(where, revision)
+        if not models:
+            raise FileNotFoundError(
+                f"{where} has neither model.safetensors nor a GGUF file{_offer(revision)}"
+            )
+        name = files.choose_gguf(models, quantization, where)
+
+    if missing := [part for part in files.parts(name) if part not in revision.names]:
+        raise FileNotFoundError(f"{where} lacks {', '.join(missing)}{_offer(revision)}")
+    downloaded = [revision.download(part) for part in files.parts(name)]
+    return files.locate(downloaded[0]), downloaded
+
+
+def _download_weights(where: str, revision: _Revision) -> tuple[Path, list[Path]]:
+    from llamaaddon.models.architectures import check_settings
+
+    if "config.json" not in revision.names:
+        raise FileNotFoundError(f"{where} has no config.json")
+    settings = {name: revision.download(name) for name in files.settings_files(revision.names)}
+    folder = settings["config.json"].parent
+    # A refusal should come before gigabytes of weights, not after.
+    check_settings(folder)
+    weights = [revision.download(name) for name in files.weight_files(revision.names)]
+    return folder, [*settings.values(), *weights]
+
+
+def _offer(revision: _Revision) -> str:
+    names = files.gguf_models(revision.names) + [name for name in revision.names if name.endswith(".pth")]
+    return f"; it has {', '.join(names)}" if names else ""
+
+
+def _latest_revision(repository: str) -> _Revision:
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        info = api.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+    except Exception as error:
+        raise _explain(error, f"hf:{repository}") from error
+
+    def download(name: str) -> Path:
+        try:
+            return Path(api.hf_hub_download(repository, name, revision=info.sha))
+        except Exception as error:
+            raise _explain(error, f"hf:{repository}/{name}") from error
+
+    return _Revision([sibling.rfilename for sibling in info.siblings or []], download)
+
+
+def _cached_revision(repository: str) -> _Revision:
+    """The newest revision in huggingface_hub's cache, with only the files that are there."""
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    try:
+        cached = [each for each in scan_cache_dir().repos if each.repo_type == "model"]
+    except CacheNotFound:
+        cached = []
+    revisions = [revision for each in cached if each.repo_id == repository for revision in each.revisions]
+    if not revisions:
+        raise FileNotFoundError(repository)
+    folder = max(revisions, key=lambda revision: revision.last_modified).snapshot_path
+    return _Revision(files.listing(folder), folder.joinpath)
+
+
+def _explain(error: Exception, name: str) -> Exception:
+    """Translate any failure of huggingface_hub, whose HTTP library and error types vary by version."""
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+    if isinstance(error, HFValidationError):
+        return ValueError(f"{name} is not a valid name: {error}")
+    if isinstance(error, GatedRepoError):
+        return ModelLoadError(f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN")
+    if isinstance(error, RepositoryNotFoundError):
+        return FileNotFoundError(f"{name} does not exist, or is private and HF_TOKEN does not give access")
+    return ModelLoadError(f"cannot download {name}: {' '.join(str(error).split()) or type(error).__name__}")
