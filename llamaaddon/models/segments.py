@@ -5,6 +5,7 @@ the first to every input, so a document's tokens go in as rows that carry the di
 """
 
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -42,14 +43,33 @@ class SegmentEmbeddings:
         return rows + self._shift if segment else rows
 
 
+class _TensorReader(gguf.GGUFReader):
+    """Steps over the metadata's arrays. Parsing a vocabulary item by item takes the base class seconds."""
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[NDArray[Any]], list[int], list[gguf.GGUFValueType]]:
+        if raw_type != gguf.GGUFValueType.ARRAY or self.endianess != gguf.GGUFEndian.LITTLE:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data = self.data.data
+        item_type, count = struct.unpack_from("<IQ", data, orig_offs)
+        end = orig_offs + struct.calcsize("<IQ")
+        if item_type == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[item_type]).itemsize
+        return end - orig_offs, [np.frombuffer(data[orig_offs:end], np.uint8)], [], [gguf.GGUFValueType.ARRAY]
+
+
 def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings | None:
     """Open the embeddings of a GGUF model, or return None if it has no second segment.
 
-    This parses the file's whole header in Python, so call it once per model and off the event loop.
+    The result keeps the file mapped. Raises `ModelLoadError` if the file is not valid GGUF.
     """
     try:
-        readers = [gguf.GGUFReader(part) for part in source_files(Path(path))]
-    except (ValueError, IndexError, KeyError) as error:
+        readers = [_TensorReader(part) for part in source_files(Path(path))]
+    except (ValueError, IndexError, KeyError, struct.error) as error:
         raise ModelLoadError(f"cannot read the embeddings of {os.fspath(path)}: {error}") from error
     tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
     segments = tensors.get("token_types.weight")
