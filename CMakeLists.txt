@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.21...3.31)
+project(llamaaddon LANGUAGES C CXX)
+
+option(LLAMAADDON_SANITIZE "Build the extension with AddressSanitizer and UBSan" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+include(vendor/llama.cpp/provide.cmake)
+
+set(sources "${CMAKE_CURRENT_SOURCE_DIR}/src/addon")
+file(GLOB cython_sources CONFIGURE_DEPENDS "${sources}/*.pyx" "${sources}/*.pxd")
+file(GLOB cpp_sources CONFIGURE_DEPENDS "${sources}/*.cpp")
+add_custom_command(
+  OUTPUT _addon.cpp
+  COMMAND Python::Interpreter -m cython --cplus --module-name llamaaddon._addon -I "${sources}"
+          "${sources}/addon.pyx" --output-file _addon.cpp
+  DEPENDS ${cython_sources}
+  VERBATIM)
+
+python_add_library(_addon MODULE WITH_SOABI _addon.cpp ${cpp_sources})
+target_compile_features(_addon PRIVATE cxx_std_17)
+target_include_directories(_addon PRIVATE "${sources}")
+target_link_libraries(_addon PRIVATE llama ${CMAKE_DL_LIBS})
+set_target_properties(_addon PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+
+if(NOT MSVC)
+  target_compile_options(_addon PRIVATE -Werror=deprecated-declarations)
+  # The generated glue gains nothing from -O3 and compiles in half the time without it.
+  set_source_files_properties(_addon.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  set_source_files_properties(${cpp_sources} PROPERTIES COMPILE_OPTIONS "-Wall;-Wextra;-fno-trapping-math")
+endif()
+if(LLAMAADDON_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined -fno-omit-frame-pointer -g)
+  target_compile_options(_addon PRIVATE ${sanitizers})
+  target_link_options(_addon PRIVATE ${sanitizers})
+endif()
+
+if(APPLE)
+  set_target_properties(_addon PROPERTIES INSTALL_RPATH "@loader_path/lib")
+elseif(UNIX)
+  set_target_properties(_addon PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  # RPATH, unlike RUNPATH, outranks LD_LIBRARY_PATH and also serves the libraries' own dependencies.
+  target_link_options(_addon PRIVATE LINKER:--disable-new-dtags)
+endif()
+
+install(TARGETS _addon LIBRARY DESTINATION llamaaddon)
+llamaaddon_bundle_llama(llamaaddon/lib)
