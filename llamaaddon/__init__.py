@@ -1,0 +1,115 @@
+"""Local language models for asyncio programs. This module is node-llama-cpp's addon, plus an `Engine`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if importlib.util.find_spec("llamaaddon._addon") is None:
+    raise ImportError(
+        f"llamaaddon was imported from {__path__[0]}, a source folder without its compiled extension. "
+        "Run `pip install .` in the checkout and start Python in another folder, "
+        "or run `pip install -e .` to work in this one."
+    )
+
+from llamaaddon._addon import (
+    AddonGrammarEvaluationState,
+    AddonSampler,
+    ensureGpuDeviceIsSupported,
+    getBlockSizeForGgmlType,
+    getConsts,
+    getGgmlGraphOverheadCustom,
+    getGpuDeviceInfo,
+    getGpuSupportsMmap,
+    getGpuType,
+    getGpuVramInfo,
+    getMathCores,
+    getMemoryInfo,
+    getSupportsGpuOffloading,
+    getSupportsMlock,
+    getSupportsMmap,
+    getSwapInfo,
+    getTypeSizeForGgmlType,
+    loadBackends,
+    markLoaded,
+    setLogger,
+    setLoggerLogLevel,
+    setNuma,
+    systemInfo,
+)
+from llamaaddon.binding.context import AddonContext
+from llamaaddon.binding.grammar import AddonGrammar
+from llamaaddon.binding.lifetime import dispose, init
+from llamaaddon.binding.model import AddonModel, AddonModelLora
+from llamaaddon.errors import (
+    BackendError,
+    ContextBusyError,
+    ContextFullError,
+    DecodeError,
+    DisposedError,
+    GrammarError,
+    LlamaError,
+    ModelLoadError,
+    StateFileError,
+)
+
+if TYPE_CHECKING:
+    from llamaaddon.models import resolve_model
+
+__all__ = [
+    "AddonContext",
+    "AddonGrammar",
+    "AddonGrammarEvaluationState",
+    "AddonModel",
+    "AddonModelLora",
+    "AddonSampler",
+    "BackendError",
+    "ContextBusyError",
+    "ContextFullError",
+    "DecodeError",
+    "DisposedError",
+    "GrammarError",
+    "LlamaError",
+    "ModelLoadError",
+    "StateFileError",
+    "dispose",
+    "ensureGpuDeviceIsSupported",
+    "getBlockSizeForGgmlType",
+    "getConsts",
+    "getGgmlGraphOverheadCustom",
+    "getGpuDeviceInfo",
+    "getGpuSupportsMmap",
+    "getGpuType",
+    "getGpuVramInfo",
+    "getMathCores",
+    "getMemoryInfo",
+    "getSupportsGpuOffloading",
+    "getSupportsMlock",
+    "getSupportsMmap",
+    "getSwapInfo",
+    "getTypeSizeForGgmlType",
+    "init",
+    "loadBackends",
+    "markLoaded",
+    "resolve_model",
+    "setLogger",
+    "setLoggerLogLevel",
+    "setNuma",
+    "systemInfo",
+]
+
+# Imported on first use, so that a script that only probes the machine starts quickly.
+_LAZY = {
+    "resolve_model": "llamaaddon.models",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'llamaaddon' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

@@ -1,0 +1,388 @@
+# Written by tools/write_stubs.py from src/addon; change those instead.
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Unpack, disjoint_base
+
+from llamaaddon import types
+from llamaaddon.types import Integer, Integers, Numbers, StrPath
+
+__test__: dict[str, str]
+
+def _checked_integer(value: object, name: str, low: Integer, high: Integer) -> int: ...
+def _path(value: object, name: str) -> str:
+    """The absolute form of a path argument, which a later change of folder leaves alone."""
+
+def setLogger(logger: Callable[[int, str], object] | None) -> None:
+    """Send llama.cpp's log to `logger(level, text)`; None restores `logging.getLogger("llamaaddon")`.
+
+    The text comes in fragments, not lines, when the call that logged it has finished. An exception
+    from the logger goes to `sys.unraisablehook` and does not fail that call.
+    """
+
+def setLoggerLogLevel(level: Integer) -> None:
+    """Pass on messages up to `level`: 0 none, 1 fatal, 2 error, 3 warning, 4 info, 5 plain, 6 debug.
+
+    The default is 5.
+    """
+
+def _flush_log() -> None: ...
+
+@disjoint_base
+class _Resource:
+    _disposed: bool
+    def _check_process(self) -> None: ...
+    def _is_inherited(self) -> bool: ...
+    def _reserve(self, change: Integer) -> None:
+        """Count queued work in or out. While there is any, only worker threads may use the object."""
+    def _set_abort(self, abort: bool) -> None:
+        """Ask running work to stop, or withdraw the request. Disposal cannot be withdrawn."""
+    def _live_dependants(self) -> list[_Resource]: ...
+    def _dispose(self) -> None:
+        """Refuse new work and abort running work, here and in every dependant."""
+    def _collect(self) -> None:
+        """Free a disposed object's memory: now, or else when the call that is using it returns."""
+
+def _live_models() -> list[_Resource]: ...
+def _mark_worker_thread() -> None: ...
+def _start() -> None:
+    """Load the bundled back ends and start llama.cpp, once. Every first use comes through here."""
+
+def loadBackends(forceLoadLibrariesSearchPath: StrPath | None = None) -> None:
+    """Load the bundled back ends, and any back-end modules in the given folder. Optional without one."""
+
+def markLoaded() -> bool:
+    """Set a process-wide flag and return what it was: False the first time, then True."""
+
+def setNuma(numa: types.LlamaNuma | None = None) -> None:
+    """Choose how threads are placed on NUMA nodes. Call it before loading a model; False does nothing."""
+
+def systemInfo() -> str:
+    """The features that each loaded back end was compiled with, such as "CPU : AVX2 = 1 | ..."."""
+
+def _llama_version() -> str: ...
+def _state_version() -> int: ...
+def getSupportsGpuOffloading() -> bool:
+    """Whether layers can be offloaded: there is a GPU, or the RPC back end is built in."""
+
+def getSupportsMmap() -> bool:
+    """Whether model files can be memory-mapped."""
+
+def getSupportsMlock() -> bool:
+    """Whether model memory can be locked in RAM."""
+
+def getGpuType() -> Literal["cuda", "vulkan", "metal", False] | None:
+    """The family of the first local GPU (ROCm and MUSA count as "cuda"); False when there is none."""
+
+def getGpuSupportsMmap() -> bool:
+    """Whether that GPU, or else the CPU, can compute straight from a memory-mapped file."""
+
+def getGpuVramInfo() -> types.VramInfo:
+    """Bytes summed over all GPUs, 0 without one. `unifiedSize` is the part that is shared with RAM."""
+
+def getGpuDeviceInfo() -> types.GpuDeviceInfo:
+    """The description of each GPU."""
+
+def ensureGpuDeviceIsSupported() -> None:
+    """Raise `BackendError` if this is a Vulkan build and Vulkan offers no usable device."""
+
+def getMathCores() -> int:
+    """The physical cores that this process may use, within its affinity and its container's CPU quota."""
+
+def getMemoryInfo() -> types.MemoryInfo:
+    """`total` is the virtual size of this process in bytes, not the machine's RAM."""
+
+def getSwapInfo() -> types.SwapInfo:
+    """Swap space in bytes. `maxSize` is -1 where it grows on demand."""
+
+def getBlockSizeForGgmlType(ggmlType: Integer) -> int | None:
+    """Elements in a block of that type: None for an unknown id, 0 for a retired one."""
+
+def getTypeSizeForGgmlType(ggmlType: Integer) -> int | None:
+    """Bytes in a block of that type: None for an unknown id, 0 for a retired one."""
+
+def getGgmlGraphOverheadCustom(size: Integer, grads: bool) -> int:
+    """Bytes of bookkeeping for a compute graph of `size` nodes, with or without gradients."""
+
+def getConsts() -> types.Consts:
+    """Sizes, in bytes or dimensions, for estimating memory."""
+
+def quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer = 0) -> None:
+    """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
+
+@disjoint_base
+class AddonModel(_Resource):
+    """A GGUF model. The constructor only records its arguments."""
+
+    _file: str
+    _fingerprint: str
+    _on_progress: Any
+    def __init__(
+        self,
+        modelPath: StrPath,
+        params: types.ModelOptions | None = None,
+        **options: Unpack[types.ModelOptions],
+    ) -> None: ...
+    def abortActiveModelLoad(self) -> None:
+        """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
+    def _load(self, report: Callable[[float], object] | None = None) -> object:
+        """Read the file; `_adopt` then puts the result to use. Returns None if there is nothing to adopt."""
+    def _adopt(self, loaded: object) -> bool:
+        """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
+    def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
+        """The tokens of `text`, with no BOS or EOS added.
+
+        With `specialTokens`, the spelling of a control token becomes that token; otherwise it stays text.
+        """
+    def detokenize(self, tokens: Integers, specialTokens: bool = False) -> str:
+        """The text of `tokens`; broken UTF-8 becomes U+FFFD. Control tokens show with `specialTokens`."""
+    def detokenizeBytes(self, tokens: Integers, specialTokens: bool = False) -> bytes:
+        """Like `detokenize`, but exact when the tokens end inside a character."""
+    def getTokenBytes(self, token: Integer, specialTokens: bool = False) -> bytes:
+        """What one token adds to a text, with its leading space. Use it to decode a stream."""
+    def getTokenString(self, token: Integer) -> str:
+        """The vocabulary's raw entry, such as "Ġcapital"."""
+    def getTokenAttributes(self, token: Integer) -> int:
+        """Bits: 1 unknown, 2 unused, 4 normal, 8 control, 16 user-defined, 32 byte, 64 normalized,
+        128 strips on the left, 256 strips on the right, 512 single word."""
+    def isEogToken(self, token: Integer) -> bool:
+        """Whether the token ends generation. Several may; an id outside the vocabulary does not."""
+    def _tokens_with(self, attributes: Integer) -> list[int]: ...
+    def _end_tokens(self) -> list[int]: ...
+    def tokenBos(self) -> int:
+        """The control token that begins a text, or -1."""
+    def tokenEos(self) -> int:
+        """The control token that ends a text, or -1."""
+    def tokenNl(self) -> int:
+        """The newline token, or -1."""
+    def prefixToken(self) -> int:
+        """The fill-in-the-middle prefix token, or -1."""
+    def middleToken(self) -> int:
+        """The fill-in-the-middle middle token, or -1."""
+    def suffixToken(self) -> int:
+        """The fill-in-the-middle suffix token, or -1."""
+    def eotToken(self) -> int:
+        """The end-of-turn token, or -1."""
+    def sepToken(self) -> int:
+        """The separator token, or -1."""
+    def decoderStartToken(self) -> int:
+        """The token that an encoder-decoder's output starts from, or -1."""
+    def shouldPrependBosToken(self) -> bool:
+        """Whether a text should start with BOS. Adding it is up to the caller."""
+    def shouldAppendEosToken(self) -> bool:
+        """Whether a text should end with EOS. Adding it is up to the caller."""
+    def getVocabularyType(self) -> int:
+        """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""
+    def getVocabularySize(self) -> int:
+        """The number of tokens; ids run from 0."""
+    def getTrainContextSize(self) -> int:
+        """The context length that the model was trained with; 0 with `vocabOnly`."""
+    def getEmbeddingVectorSize(self) -> int:
+        """The length of an embedding; 0 with `vocabOnly`."""
+    def getTotalSize(self) -> int:
+        """The size of the tensors in bytes."""
+    def getModelSize(self) -> int:
+        """The same as `getTotalSize`."""
+    def getTotalParameters(self) -> int:
+        """The number of weights."""
+    def getModelDescription(self) -> str:
+        """Architecture, size class and file type, such as "llama 256M Q8_0"; empty with `vocabOnly`."""
+    def getFileType(self) -> int:
+        """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""
+    def getFileTypeName(self) -> str:
+        """The name of the quantization, such as "Q8_0" or "Q4_K - Medium"."""
+    def getMetadata(self) -> dict[str, str]:
+        """The file's metadata as text, with overrides applied. Arrays are left out."""
+    def getSamplingDefaults(self) -> types.SamplerConfig:
+        """The `applyConfig` keys that the file's `general.sampling.*` metadata gives a value for."""
+    def getClassifierOutputCount(self) -> int:
+        """How many scores a classifier or reranker gives; 0 for any other model."""
+    def getClassifierLabels(self) -> list[str]:
+        """The names of those scores; empty when the file has none."""
+    def _traits(self) -> types._ModelTraits: ...
+
+@disjoint_base
+class AddonModelLora(_Resource):
+    """A GGUF adapter. `AddonModel.loadLora` reads it, and `AddonContext.setLoras` applies it."""
+
+    _model: AddonModel
+    def __init__(self, model: AddonModel, filePath: StrPath) -> None: ...
+    @property
+    def filePath(self) -> str:
+        """The path as it was given."""
+    @property
+    def usages(self) -> int:
+        """A counter for the caller's own bookkeeping. Nothing here reads or changes it."""
+    @usages.setter
+    def usages(self, value: Integer) -> None: ...
+    @property
+    def disposed(self) -> bool:
+        """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
+    def _load(self, model: AddonModel) -> None: ...
+    def _dispose(self) -> None: ...
+
+@disjoint_base
+class AddonGrammar:
+    """A GBNF grammar, given as text or as an `os.PathLike` to read. It needs no model.
+
+    Raises `GrammarError` with the reason and the line or the rule.
+    """
+
+    _language: Any
+    def __init__(
+        self,
+        grammarPath: StrPath,
+        params: types.GrammarOptions | None = None,
+        **options: Unpack[types.GrammarOptions],
+    ) -> None: ...
+    def isTextCompatible(self, testText: str) -> bool:
+        """Whether the whole text matches; a valid beginning is not enough. Text with NUL never does."""
+
+@disjoint_base
+class AddonGrammarEvaluationState(_Resource):
+    """A position in a grammar: its start, given a model and a grammar, or a copy of an existing state."""
+
+    _matcher: Any
+    def __init__(
+        self, model: AddonModel | AddonGrammarEvaluationState, grammar: AddonGrammar | None = None
+    ) -> None: ...
+
+@disjoint_base
+class AddonSampler(_Resource):
+    """Chooses tokens for the contexts of one loaded model. It is greedy until `applyConfig` is called."""
+
+    _grammar_state: AddonGrammarEvaluationState | None
+    def __init__(self, model: AddonModel) -> None: ...
+    def dispose(self) -> None:
+        """Free the sampler; later use raises `DisposedError`. Calling it again does nothing."""
+    def applyConfig(
+        self, config: types.SamplerConfig | None = None, **options: Unpack[types.SamplerConfig]
+    ) -> None:
+        """Replace the whole configuration: a key left out turns its stage off, except `seed`.
+
+        The same seed, or none, continues the random stream; another restarts it. After an error the
+        previous configuration still holds.
+        """
+    @staticmethod
+    def canBeNextTokenForGrammarEvaluationState(
+        grammarEvaluationState: AddonGrammarEvaluationState, token: Integer
+    ) -> bool:
+        """Whether the grammar allows the token next. An end token is allowed once the grammar can end."""
+    @staticmethod
+    def acceptGrammarEvaluationStateToken(
+        grammarEvaluationState: AddonGrammarEvaluationState, token: Integer
+    ) -> None:
+        """Advance the state by a token that was not sampled. If refused: `GrammarError`, state unchanged."""
+    def _sample_row(self, row: NDArray[np.float32], probabilities: bool | None = None) -> Any:
+        """Like `AddonContext.sampleToken`, from logits that the caller holds."""
+    def _remember(self, token: Integer) -> None:
+        """Treat a token that was chosen elsewhere as if it had been sampled."""
+    def _undo_sample(self) -> None: ...
+
+@disjoint_base
+class _ContextBase(_Resource):
+    _model: AddonModel
+    def __init__(
+        self,
+        model: AddonModel,
+        params: types.ContextOptions | None = None,
+        **options: Unpack[types.ContextOptions],
+    ) -> None: ...
+    def _create(self) -> None: ...
+    def getContextSize(self) -> int:
+        """The number of tokens that all sequences together can hold, after rounding."""
+    def getSequenceContextSize(self) -> int:
+        """The number of tokens that one sequence can hold."""
+    def getBatchSize(self) -> int:
+        """The largest size that `initBatch` takes."""
+    def getThreads(self) -> int:
+        """The number of threads that evaluate a single token."""
+    def getBatchThreads(self) -> int:
+        """The number of threads that evaluate a batch of several tokens."""
+    def setThreads(self, threads: Integer, batchThreads: Integer | None = None) -> None:
+        """Set both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
+    def setEmbeddings(self, embeddings: bool) -> None:
+        """Choose whether batches also compute embeddings. A change discards the last batch's results."""
+    def setLoras(self, loras: Sequence[AddonModelLora], scales: Numbers) -> None:
+        """Replace the adapters in use; two empty lists clear them. Cached tokens are not evaluated again."""
+    def printTimings(self) -> None:
+        """Log the timings at level 4 and reset them. They are 0 without `performanceTracking`."""
+    def ensureDraftContextIsCompatibleForSpeculative(self, draftContext: AddonContext) -> None:
+        """Raise `ValueError`, naming the difference, unless the draft's model has the same tokens."""
+    def _traits(self) -> types._ContextTraits: ...
+
+class _Sequences(_ContextBase):
+    def getSequenceKvCacheMinPosition(self, sequenceId: Integer) -> int:
+        """The lowest position that the sequence holds; -1 when it is empty."""
+    def getSequenceKvCacheMaxPosition(self, sequenceId: Integer) -> int:
+        """The highest position that the sequence holds; -1 when it is empty."""
+    def disposeSequence(self, sequenceId: Integer) -> None:
+        """Empty the sequence. Its id can be used again."""
+    def removeTokenCellsFromSequence(self, sequenceId: Integer, startPos: Integer, endPos: Integer) -> bool:
+        """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
+
+        Returns False, with nothing removed, when the model is recurrent and can only be emptied.
+        """
+    def canShift(self) -> bool:
+        """Whether `shiftSequenceTokenCells` works with this model."""
+    def shiftSequenceTokenCells(
+        self, sequenceId: Integer, startPos: Integer, endPos: Integer, shiftDelta: Integer
+    ) -> None:
+        """Add `shiftDelta` to positions `[startPos, endPos)`, to close the gap that a removal left.
+
+        Cells pushed below 0 are dropped. Moving a cell onto another raises `ValueError`.
+        """
+    def getStateSize(self) -> int:
+        """The bytes that saving the context's present contents would take. It says nothing about loading."""
+    def _get_state(self, sequenceId: Integer) -> bytes: ...
+    def _set_state(self, sequenceId: Integer, state: bytes, source: Integers | None = None) -> None:
+        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known."""
+    def _copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
+    def _describe_tokens(self, sequenceId: Integer, tokens: Integers) -> tuple[list[int], bool]:
+        """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
+    def _has_adapters(self) -> bool: ...
+
+@disjoint_base
+class AddonContext(_Sequences):
+    """Working memory for one or more sequences of a model. The constructor only records its arguments."""
+    def initBatch(self, size: Integer) -> None:
+        """Replace the batch with an empty one for up to `size` tokens. Decoding does not empty it."""
+    def addToBatch(
+        self, sequenceId: Integer, firstTokenSequenceIndex: Integer, tokens: Integers, logitIndexes: Integers
+    ) -> NDArray[np.uint32]:
+        """Append `tokens` to the batch, at consecutive positions of one sequence.
+
+        `logitIndexes` are ascending offsets into `tokens` whose logits are wanted. Returns the index of
+        each in the whole batch, for `sampleToken` and `getLogits`. After an error the batch is unchanged.
+        """
+    def addEmbeddingsToBatch(
+        self, sequenceId: Integer, firstTokenSequenceIndex: Integer, rows: ArrayLike, logitIndexes: Integers
+    ) -> NDArray[np.uint32]:
+        """Like `addToBatch`, with one input embedding in place of each token. A batch holds only one kind."""
+    def _decode(self, encode: bool = False) -> int:
+        """Evaluate the batch. Returns what `_undo_decode` takes."""
+    def _undo_decode(self, version: Integer) -> None: ...
+    def _replay(self, sequenceId: Integer, tokens: Integers) -> None:
+        """Make the sequence hold exactly these tokens, leaving the caller's batch alone."""
+    def _step(self, draws: Sequence[tuple[AddonSampler, int, Sequence[int]]]) -> list[list[int] | Exception]:
+        """Decode the batch, then sample for each `(sampler, index, draft)`, releasing the GIL once.
+
+        Each result is the tokens up to the first that differs from the draft, or that draw's own error.
+        """
+    def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
+        """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""
+    def _sample(
+        self, index: Integer, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
+    ) -> Any: ...
+    def _score(self, index: Integer, tokens: Integers) -> list[tuple[float, bool]]:
+        """For consecutive rows from `index`: each token's log-probability, and if it is the likeliest."""
+    def getEmbedding(self, inputTokensLength: Integer, maxVectorSize: Integer = 0) -> NDArray[np.float64]:
+        """The pooled embedding of sequence 0, or without pooling that of batch index `inputTokensLength - 1`.
+
+        It is not normalised, and is cut to `maxVectorSize` unless that is 0. With `ranking` it holds the
+        raw scores, which mean something only if the model is a reranker.
+        """
+    def getSequenceEmbedding(self, sequenceId: Integer) -> NDArray[np.float32]:
+        """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""

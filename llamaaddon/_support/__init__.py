@@ -1,0 +1,1 @@
+"""Plain Python that the native layer calls. Nothing here imports that layer."""

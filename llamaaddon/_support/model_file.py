@@ -1,0 +1,89 @@
+"""Says what is wrong with a model file, and tells one model from another."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import re
+import struct
+from collections.abc import Mapping, Sequence
+
+from llamaaddon.errors import ModelLoadError
+
+_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_HEAD_SIZE = 1 << 16
+_ADAPTER_KEY = struct.pack("<Q12sI", 12, b"adapter.type", 8)  # the key, as the header spells it
+_IMPOSTORS = (
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself: run `git lfs pull`"),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", "is an HTML page: the download failed"),
+    (rb"(?s)\s*\{", "is JSON, not a GGUF file; a failed download often leaves such an error message"),
+    (rb"(?s).{8}\{\"", "is a safetensors file: give its folder to `llamaaddon convert`"),
+    (rb"PK\x03\x04", "is a zip archive or a PyTorch checkpoint, not a GGUF file"),
+    (rb"lmgg|fmgg|tjgg", "is in the old GGML format, which llama.cpp no longer reads"),
+)
+_TRUNCATION = ("not within the file bounds", "failed to read", "exceeds remaining", "end of file")
+
+
+def check(path: str, adapter: bool = False) -> list[str]:
+    """Raise if `path` is plainly not a GGUF model (or adapter). Returns the files that make it up."""
+    head = _read_head(path)
+    if _ADAPTER_KEY in head and not adapter:
+        raise ModelLoadError(f"{path} is a LoRA adapter, not a model: load it with AddonModelLora")
+    split = _SPLIT_NAME.fullmatch(path)
+    if adapter or split is None:
+        return [path]
+
+    stem, _, count = split.groups()
+    parts = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)] or [path]
+    if path != parts[0]:
+        raise ModelLoadError(f"{path} is a later part of a split model: give the first, {parts[0]}")
+    for part in parts[1:]:
+        if not os.path.exists(part):
+            raise ModelLoadError(f"a part of the split model is missing: {part}")
+        _read_head(part)
+    return parts
+
+
+def _read_head(path: str) -> bytes:
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    if os.path.isdir(path):
+        raise ModelLoadError(
+            f"{path} is a folder, not a GGUF file; llamaaddon.resolve_model converts a Hugging Face folder"
+        )
+    if not os.path.isfile(path):
+        raise ModelLoadError(f"{path} is not a regular file")
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_SIZE)
+    if head.startswith(b"GGUF"):
+        return head
+    if b"GGUF".startswith(head):
+        raise ModelLoadError(f"{path} is empty or truncated: it has {len(head)} bytes")
+    for pattern, meaning in _IMPOSTORS:
+        if re.match(pattern, head):
+            raise ModelLoadError(f"{path} {meaning}")
+    raise ModelLoadError(f"{path} is not a GGUF file: it starts with {head[:4]!r}, not the magic b'GGUF'")
+
+
+def load_error(path: str, reason: str) -> ModelLoadError:
+    """The error for a GGUF file that llama.cpp refused with `reason`."""
+    if any(sign in reason for sign in _TRUNCATION):
+        return ModelLoadError(f"{path} is truncated or damaged; download it again ({reason})")
+    return ModelLoadError(f"cannot load {path}: {reason}")
+
+
+def fingerprint(parts: Sequence[str], overrides: Mapping[str, str]) -> str:
+    """A hash of each file's size, start and 256 even samples, and of the overrides.
+
+    State files store it, so it must never change for the same inputs.
+    """
+    digest = hashlib.sha256(repr(sorted(overrides.items())).encode())
+    for part in parts:
+        with open(part, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(struct.pack("<Q", size) + file.read(_HEAD_SIZE))
+            for sample in range(1, 257):
+                file.seek(max(size * sample // 256 - 1024, 0))
+                digest.update(file.read(1024))
+    return digest.hexdigest()

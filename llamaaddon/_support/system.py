@@ -1,0 +1,87 @@
+"""The processors and memory that this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from llamaaddon.types import SwapInfo
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def logical_cores() -> int:
+    """Logical CPUs, within the affinity mask and the container's quota."""
+    return max(1, min(len(_allowed_cpus()), _cpu_quota() or sys.maxsize))
+
+
+def math_cores() -> int:
+    """Physical cores within the same limits, leaving out the efficiency cores of a hybrid CPU."""
+    allowed = _allowed_cpus()
+    allowed = allowed - _cpu_list(_read(Path("/sys/devices/cpu_atom/cpus"))) or allowed
+    siblings = {_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings")) for cpu in allowed}
+    if "" not in siblings:
+        return min(len(siblings), logical_cores())
+    import psutil
+
+    return min(psutil.cpu_count(logical=False) or sys.maxsize, logical_cores())
+
+
+def virtual_size() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().vms)
+
+
+def swap() -> SwapInfo:
+    import psutil
+
+    found = psutil.swap_memory()
+    return {
+        "total": found.total,
+        "maxSize": -1 if sys.platform == "darwin" else found.total,
+        "free": found.free,
+    }
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _cpu_list(text: str) -> set[int]:
+    ranges = [part.partition("-") for part in text.split(",") if part]
+    return {cpu for first, _, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _cpu_quota() -> int | None:
+    """Whole CPUs that the tightest control group allows."""
+    quotas = []
+    for group in _control_groups("cpu"):
+        limit = _read(group / "cpu.max") or " ".join(
+            _read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")
+        )
+        quota, _, period = limit.partition(" ")
+        if quota.isdigit() and period.isdigit():
+            quotas.append(max(1, math.floor(int(quota) / int(period))))
+    return min(quotas, default=None)
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """This process's group and its ancestors, in version 2 and under version 1's `controller`."""
+    groups = []
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            own = Path(path.lstrip("/"))
+            groups += [root / group for group in (own, *own.parents)]
+    return groups
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

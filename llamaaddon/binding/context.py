@@ -1,0 +1,149 @@
+"""The awaitable members of a context."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
+
+from llamaaddon import _addon
+from llamaaddon._addon import AddonSampler
+from llamaaddon.binding import state_file
+from llamaaddon.binding.lifetime import dispose_of
+from llamaaddon.binding.worker import worker_of
+from llamaaddon.errors import ContextBusyError, StateFileError
+from llamaaddon.types import Integer, Integers, StrPath
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Self
+
+T = TypeVar("T")
+Sample: TypeAlias = tuple[int, list[Any] | None, float | None]
+
+
+class AddonContext(_addon.AddonContext):
+    """Working memory for one or more sequences of a model; `await init()` or `async with` creates it.
+
+    Awaited calls queue in order. While any is queued or running, a synchronous call that would touch
+    the context raises `ContextBusyError`.
+    """
+
+    async def _run(
+        self, function: Callable[[], T], undo: Callable[[T], object] | None = None, *also: _addon._Resource
+    ) -> T:
+        return await worker_of(self, persistent=not self._disposed).run(function, (self, *also), undo)
+
+    async def init(self) -> bool:
+        """Allocate the context; the model must be loaded. Raises `ModelLoadError` with the reason."""
+        await self._run(self._create)
+        return True
+
+    async def dispose(self) -> None:
+        """Fail queued calls, abort the running one, then free the context. Idempotent."""
+        await dispose_of([self])
+
+    async def __aenter__(self) -> Self:
+        await self.init()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.dispose()
+
+    async def decodeBatch(self) -> None:
+        """Evaluate the batch, replacing the previous logits and embeddings.
+
+        Each sequence must continue from its highest position. Raises `ContextFullError` or another
+        `DecodeError`; after that, or a cancel, each sequence is unchanged or empty.
+        """
+        await self._run(self._decode, self._undo_decode)
+
+    async def encodeBatch(self) -> None:
+        """Run the batch through the model's encoder. An encoder-decoder then attends to this batch only."""
+        await self._run(lambda: self._decode(True))
+
+    @overload
+    async def sampleToken(self, batchLogitIndex: Integer, sampler: AddonSampler) -> int: ...
+
+    @overload
+    async def sampleToken(
+        self, batchLogitIndex: Integer, sampler: AddonSampler, probabilities: bool, confidence: bool = ...
+    ) -> Sample: ...
+
+    @overload
+    async def sampleToken(
+        self, batchLogitIndex: Integer, sampler: AddonSampler, *, confidence: bool
+    ) -> Sample: ...
+
+    async def sampleToken(
+        self,
+        batchLogitIndex: Integer,
+        sampler: AddonSampler,
+        probabilities: bool | None = None,
+        confidence: bool | None = None,
+    ) -> int | Sample:
+        """Choose a token from the logits at a batch index (-1 for the last); -1 if all are ruled out.
+
+        The token joins the sampler's histories and advances its grammar. With either flag given, returns
+        `(token, probabilities, confidence)`: a flat `[id, p, id, p, ...]` list, most likely first, of what
+        the whole chain left, and the chosen token's `p`. What was not asked for is None.
+        """
+
+        def sample() -> int | Sample:
+            result: int | Sample = self._sample(batchLogitIndex, sampler, probabilities, confidence)
+            return result
+
+        def undo(result: int | Sample) -> None:
+            if (result if isinstance(result, int) else result[0]) >= 0:
+                sampler._undo_sample()
+
+        if not isinstance(sampler, AddonSampler):
+            raise TypeError(f"sampler must be an AddonSampler, not {type(sampler).__name__}")
+        state = sampler._grammar_state
+        if state is None and probabilities is None:
+            try:
+                return sample()  # takes less time than a trip to the worker would
+            except ContextBusyError:
+                pass
+        return await self._run(sample, undo, *filter(None, (sampler, state)))
+
+    async def getSequenceState(self, sequenceId: Integer) -> bytes:
+        """The sequence's cells, for `setSequenceState` with the same model and llama.cpp version."""
+        return await self._run(lambda: self._get_state(sequenceId))
+
+    async def setSequenceState(self, sequenceId: Integer, state: bytes) -> None:
+        """Replace a sequence with a saved state. No logits come with it: decode a token before sampling.
+
+        Raises `StateFileError`, leaving the sequence as it was, if the state does not fit this context.
+        """
+        try:
+            await self._replace(sequenceId, lambda _: self._set_state(sequenceId, state))
+        except StateFileError as error:
+            raise StateFileError(f"cannot restore the state: {error}") from None
+
+    async def saveSequenceStateToFile(self, filePath: StrPath, sequenceId: Integer, tokens: Integers) -> int:
+        """Write the sequence and the tokens that it holds, atomically. Returns the file's size."""
+        path = _addon._path(filePath, "filePath")
+        return await self._run(lambda: state_file.save(self, path, sequenceId, tokens))
+
+    async def loadSequenceStateFromFile(
+        self, filePath: StrPath, sequenceId: Integer, maxContextSize: Integer
+    ) -> NDArray[np.uint32]:
+        """Replace a sequence with a saved one of at most `maxContextSize` tokens, and return the tokens.
+
+        Raises `StateFileError`, leaving the sequence as it was. Decode a token before sampling.
+        """
+        path = _addon._path(filePath, "filePath")
+        return await self._replace(
+            sequenceId, lambda snapshot: state_file.load(self, path, sequenceId, maxContextSize, snapshot)
+        )
+
+    async def _replace(self, sequence: Integer, function: Callable[[bytes], T]) -> T:
+        """Run what replaces a sequence. A cancel that comes too late to stop it puts the old one back."""
+
+        def replace() -> tuple[bytes, T]:
+            snapshot = self._get_state(sequence)
+            return snapshot, function(snapshot)
+
+        _, result = await self._run(replace, lambda done: self._set_state(sequence, done[0]))
+        return result

@@ -1,0 +1,82 @@
+"""The awaitable members of models and adapters."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+from typing import TYPE_CHECKING
+
+from llamaaddon import _addon
+from llamaaddon.binding.lifetime import dispose_of
+from llamaaddon.binding.worker import worker_of
+from llamaaddon.errors import ModelLoadError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class AddonModel(_addon.AddonModel):
+    """A GGUF model. The constructor only records its arguments; `await init()` or `async with` loads it."""
+
+    async def init(self) -> bool:
+        """Load the model. Returns False only after `abortActiveModelLoad()`.
+
+        Raises `FileNotFoundError`, or `ModelLoadError` with the reason. After a cancel it can be tried again.
+        """
+        loop = asyncio.get_running_loop()
+        failures: list[Exception] = []
+        loading = True
+
+        def deliver(fraction: float) -> None:
+            try:
+                if loading and not failures:
+                    self._on_progress(fraction)
+            except Exception as error:
+                failures.append(error)
+                self._set_abort(True)
+
+        def report(fraction: float) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(deliver, fraction)
+
+        def load() -> object:
+            importlib.import_module("numpy")  # here, so that the first `tokenize` does not stall the loop
+            return self._load(None if self._on_progress is None else report)
+
+        try:
+            loaded = await worker_of(self).run(load, [self], undo=lambda _: self._adopt(None))
+        finally:
+            loading = False
+            if failures:
+                self._set_abort(False)
+        if failures:
+            self._adopt(None)
+            raise failures[0]
+        return self._adopt(loaded)
+
+    async def loadLora(self, lora: _addon.AddonModelLora) -> None:
+        """Read an adapter that was created for this model. It applies to no context until `setLoras`."""
+        if not isinstance(lora, _addon.AddonModelLora):
+            raise TypeError(f"lora must be an AddonModelLora, not {type(lora).__name__}")
+        await worker_of(self).run(lambda: lora._load(self), [self])
+
+    async def dispose(self) -> None:
+        """Free the model, after its contexts, samplers, grammar states and adapters. Idempotent."""
+        await dispose_of([self])
+
+    async def __aenter__(self) -> Self:
+        if not await self.init():
+            raise ModelLoadError(f"loading {self._file} was aborted")
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.dispose()
+
+
+class AddonModelLora(_addon.AddonModelLora):
+    """A GGUF adapter. `AddonModel.loadLora` reads it, and `AddonContext.setLoras` applies it."""
+
+    async def dispose(self) -> None:
+        """Free the adapter and take it out of every context that uses it. Idempotent."""
+        await dispose_of([self])

@@ -1,0 +1,49 @@
+"""The `llamaaddon` command. Each module of this package adds its own subcommands."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from llamaaddon.errors import LlamaError
+
+__all__ = ["main"]
+
+_MODULES = ("convert",)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return the exit status. An error is one line on stderr."""
+    parser = _Parser(prog="llamaaddon", description="Run local language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in _MODULES:
+        importlib.import_module(f"{__name__}.{name}").add_commands(commands)
+    args = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
+            args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (LlamaError, OSError, RuntimeError, TypeError, ValueError, MemoryError) as error:
+        _report(str(error) or type(error).__name__)
+        return 1
+    return 0
+
+
+def _report(message: str) -> None:
+    print("llamaaddon:", *message.split(), file=sys.stderr)

@@ -1,0 +1,198 @@
+"""The dictionaries that the addon takes and returns. In options, a value of None means "left out"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    import os
+
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from llamaaddon._addon import AddonGrammarEvaluationState
+
+__all__ = [
+    "Consts",
+    "ContextOptions",
+    "GpuDeviceInfo",
+    "GrammarOptions",
+    "LlamaNuma",
+    "MemoryInfo",
+    "ModelOptions",
+    "SamplerConfig",
+    "SwapInfo",
+    "VramInfo",
+]
+
+StrPath: TypeAlias = "str | os.PathLike[str]"
+Integer: TypeAlias = "int | np.integer[Any]"
+Integers: TypeAlias = "Sequence[Integer] | NDArray[np.integer[Any]]"
+Numbers: TypeAlias = "Sequence[float] | NDArray[np.floating[Any]]"
+Override: TypeAlias = "tuple[str, float | str] | tuple[str, float | str, Literal[0, 1] | None]"
+LlamaNuma: TypeAlias = Literal[False, "distribute", "isolate", "numactl", "mirror"]
+
+
+class ModelOptions(TypedDict, total=False):
+    """The options of `AddonModel`."""
+
+    gpuLayers: int | None
+    """Layers to offload. Negative, the default, means all."""
+    vocabOnly: bool | None
+    """Load only the tokenizer."""
+    useMmap: bool | None
+    """Map the file instead of reading it. On by default."""
+    useDirectIo: bool | None
+    """Read past the page cache. It overrides `useMmap`, and gives way to `useMlock`."""
+    useMlock: bool | None
+    """Keep the weights out of swap."""
+    checkTensors: bool | None
+    """Validate the weights while loading."""
+    onLoadProgress: Callable[[float], object] | None
+    """Called on the event loop with a rising fraction that ends at 1. If it raises, so does `init()`."""
+    overridesList: Sequence[Override] | None
+    """Metadata to replace: `(key, value)`, or `(key, number, type)` with 0 for integer and 1 for float."""
+    hasLoadAbortSignal: bool | None
+    """Has no effect: a load can always be aborted."""
+    addonExports: object
+    """Has no effect."""
+
+
+class ContextOptions(TypedDict, total=False):
+    """The options of `AddonContext`."""
+
+    contextSize: int | None
+    """Tokens over all sequences: 4096 by default, 0 for the training size. Each share rounds up to 256."""
+    batchSize: int | None
+    """The largest batch, evaluated in one pass. By default 2048, in passes of 512."""
+    sequences: int | None
+    """How many sequences there are, 1 to 256. Ids start at 0."""
+    flashAttention: bool | None
+    """By default, on where the device supports it."""
+    embeddings: bool | None
+    """Compute embeddings, with the model's own pooling."""
+    ranking: bool | None
+    """Pool through the classifier head. Needs `embeddings` too."""
+    threads: int | None
+    """By default `getMathCores()`; 0 means every logical CPU."""
+    batchThreads: int | None
+    """Threads for batches of several tokens. By default the same as `threads`."""
+    performanceTracking: bool | None
+    """Measure what `printTimings` reports."""
+    swaFullCache: bool | None
+    """Keep the positions that have left a sliding window."""
+    unifiedCache: bool | None
+    """Let the sequences share one pool of cells instead of owning equal parts. Always on with an encoder."""
+    kvCacheType: str | None
+    """f16 (the default), f32, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0."""
+    maxOutputs: int | None
+    """The most logit rows that one batch will ask for. A low figure shrinks the compute buffer."""
+    logitsAll: bool | None
+    """Has no effect: `addToBatch` says which logits are wanted."""
+
+
+class GrammarOptions(TypedDict, total=False):
+    """The options of `AddonGrammar`."""
+
+    rootRuleName: str | None
+    """The rule to start from; "root" by default."""
+    addonExports: object
+    """Has no effect."""
+
+
+class SamplerConfig(TypedDict, total=False):
+    """The keys of `applyConfig`, in the order in which their stages run."""
+
+    tokenBiasKeys: Integers | None
+    """Tokens whose logits get `tokenBiasValues` added."""
+    tokenBiasValues: Numbers | None
+    """One for each key; `-inf` bans the token."""
+    repeatPenaltyTokens: Integers | None
+    """The history to penalise, oldest first; sampled tokens join it. Without it no penalty applies."""
+    repeatPenaltyMaxTokens: int | None
+    """How much of that history counts: 64 by default, none at 0 or below."""
+    repeatPenalty: float | None
+    """Divides a positive logit and multiplies a negative one; 1 is off."""
+    repeatPenaltyFrequencyPenalty: float | None
+    """Subtracted once for each occurrence."""
+    repeatPenaltyPresencePenalty: float | None
+    """Subtracted once."""
+    dryRepeatPenaltyStrength: float | None
+    """Penalises continuing a run that this sampler has produced before; 0 is off."""
+    dryRepeatPenaltyBase: float | None
+    """How fast that penalty grows with the run's length; 1.75 by default."""
+    dryRepeatPenaltyAllowedLength: int | None
+    """The longest run that is free; 2 by default."""
+    dryRepeatPenaltyLastTokens: int | None
+    """How far back to look; -1, the default, is the training context size."""
+    dryRepeatPenaltySequenceBreakers: Literal[False] | Sequence[str] | None
+    """Texts that end a run. False keeps the previous list."""
+    grammarEvaluationState: AddonGrammarEvaluationState | None
+    """Rules out what the grammar refuses. Sampling advances it."""
+    topK: int | None
+    """Keep this many tokens; 0 or below keeps all."""
+    topP: float | None
+    """Keep the fewest tokens that reach this probability."""
+    minP: float | None
+    """Keep tokens at least this fraction as likely as the best."""
+    xtcProbability: float | None
+    """The chance of dropping all but the least likely of the tokens that reach `xtcThreshold`."""
+    xtcThreshold: float | None
+    """A probability of at most 0.5."""
+    temperature: float | None
+    """At 0 or below, the default, the likeliest token wins and `topK`, `topP` and `minP` are skipped."""
+    seed: int | None
+    """32 bits. Random if never given, or 0xFFFFFFFF."""
+
+
+class Consts(TypedDict):
+    """The result of `getConsts`."""
+
+    ggmlMaxDims: int
+    ggmlTypeF16Size: int
+    ggmlTypeF32Size: int
+    ggmlTensorOverhead: int
+    llamaPosSize: int
+    llamaSeqIdSize: int
+
+
+class VramInfo(TypedDict):
+    """The result of `getGpuVramInfo`."""
+
+    total: int
+    used: int
+    unifiedSize: int
+
+
+class GpuDeviceInfo(TypedDict):
+    """The result of `getGpuDeviceInfo`."""
+
+    deviceNames: list[str]
+
+
+class SwapInfo(TypedDict):
+    """The result of `getSwapInfo`."""
+
+    total: int
+    maxSize: int
+    free: int
+
+
+class MemoryInfo(TypedDict):
+    """The result of `getMemoryInfo`."""
+
+    total: int
+
+
+class _ModelTraits(TypedDict):
+    has_encoder: bool
+    has_decoder: bool
+    recurrent: bool
+    window: int
+
+
+class _ContextTraits(TypedDict):
+    has_memory: bool
+    pooling: int
+    position_limit: int

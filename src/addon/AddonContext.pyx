@@ -1,0 +1,319 @@
+# Batches: filling one, evaluating it, and reading what came out.
+
+
+cdef class AddonContext(_Sequences):
+    """Working memory for one or more sequences of a model. The constructor only records its arguments."""
+
+    cdef native.Batch _batch
+    cdef size_t _batch_size  # 0 until initBatch
+    cdef bint _has_logits
+    cdef set _encoded  # the sequences that the encoder's one stored output covers
+
+    def initBatch(self, size: int) -> None:
+        """Replace the batch with an empty one for up to `size` tokens. Decoding does not empty it."""
+        with self._use():
+            limit = llama.llama_n_batch(self._handle.get().context)
+            self._batch_size = _integer(size, "size (limited by batchSize and contextSize)", 1, limit)
+            self._batch.entries.clear()
+            self._batch.embeddings.clear()
+
+    def addToBatch(
+        self, sequenceId: int, firstTokenSequenceIndex: int, tokens: Integers, logitIndexes: Integers
+    ) -> NDArray[np.uint32]:
+        """Append `tokens` to the batch, at consecutive positions of one sequence.
+
+        `logitIndexes` are ascending offsets into `tokens` whose logits are wanted. Returns the index of
+        each in the whole batch, for `sampleToken` and `getLogits`. After an error the batch is unchanged.
+        """
+        with self._use():
+            ids = _tokens(tokens, "tokens", self._vocabulary_size)
+            return self._append(sequenceId, firstTokenSequenceIndex, ids, logitIndexes, False)
+
+    def addEmbeddingsToBatch(
+        self, sequenceId: int, firstTokenSequenceIndex: int, rows: ArrayLike, logitIndexes: Integers
+    ) -> NDArray[np.uint32]:
+        """Like `addToBatch`, with one input embedding in place of each token. A batch holds only one kind."""
+        import numpy
+
+        cdef const float[:, ::1] matrix
+        cdef vector[int32_t] unknown
+        with self._use():
+            width = llama.llama_model_n_embd_inp(self._handle.get().model.get().model)
+            array = numpy.array(rows, numpy.float32, order="C")
+            if array.ndim != 2 or array.shape[1] != width or not numpy.isfinite(array).all():
+                raise ValueError(f"rows must be finite, with shape (n, {width}); got shape {array.shape}")
+            matrix = array
+            unknown.assign(<size_t>matrix.shape[0], -1)
+            indexes = self._append(sequenceId, firstTokenSequenceIndex, unknown, logitIndexes, True)
+            if array.size:
+                self._batch.embeddings.insert(
+                    self._batch.embeddings.end(), &matrix[0, 0], &matrix[0, 0] + <size_t>array.size
+                )
+            return indexes
+
+    cdef _append(self, sequence, position, vector[int32_t]& tokens, logitIndexes, bint embedded):
+        cdef native.Entry entry
+        cdef vector[uint32_t] indexes
+        cdef int64_t offset = -1, count = tokens.size(), queued = self._batch.entries.size()
+        if self._batch_size == 0:
+            raise RuntimeError("there is no batch: call initBatch first")
+        entry.sequence = self._sequence(sequence)
+        if queued + count > <int64_t>self._batch_size:
+            raise ValueError(
+                f"the batch holds {queued} tokens and has room for {self._batch_size}, "
+                f"so {count} more do not fit"
+            )
+        if queued and embedded == self._batch.embeddings.empty():
+            raise ValueError("a batch holds either tokens or embeddings, not both")
+        entry.position = _integer(position, "firstTokenSequenceIndex", 0, self._position_limit)
+        if entry.position + count > self._position_limit:
+            raise ValueError(
+                f"{count} tokens from position {entry.position} pass the model's last position, "
+                f"{self._position_limit - 1}"
+            )
+        for value in _items(logitIndexes, "logitIndexes"):
+            previous, offset = offset, _integer(value, "each of logitIndexes", 0, count - 1, IndexError)
+            if offset <= previous:
+                raise ValueError(f"logitIndexes must be strictly ascending, but {offset} follows {previous}")
+            indexes.push_back(queued + offset)
+
+        entry.output = False
+        for token in tokens:
+            entry.token = token
+            self._batch.entries.push_back(entry)
+            entry.position += 1
+        for index in indexes:
+            self._batch.entries[index].output = True
+        return _array(indexes.data(), indexes.size(), "uint32")
+
+    cdef int _check_batch(self, native.Batch& batch, bint encode) except -1:
+        """Refuse what llama.cpp would abort on, or would reject without saying why."""
+        cdef native.Context* context = self._handle.get()
+        cdef bint has_encoder = llama.llama_model_has_encoder(context.model.get().model)
+        cdef bint remembers = llama.llama_get_memory(context.context) != NULL and not encode
+        cdef int pooling = llama.llama_pooling_type(context.context)
+        cdef vector[int32_t] expected = vector[int32_t](self._params.n_seq_max, -1)
+        cdef size_t outputs = 0, size = batch.entries.size()
+        if size == 0:
+            raise ValueError("the batch is empty: add at least one token with addToBatch")
+        if encode and not has_encoder and llama.llama_get_memory(context.context) != NULL:
+            raise RuntimeError("this model has no encoder: use decodeBatch")
+
+        pools = pooling not in (llama.LLAMA_POOLING_TYPE_NONE, llama.LLAMA_POOLING_TYPE_LAST)
+        if (pools and context.embeddings) or not remembers or not llama.llama_get_causal_attn(context.context):
+            limit = llama.llama_n_ubatch(context.context)
+            if size > limit:
+                raise ValueError(
+                    f"this model reads a batch in one pass, of at most {limit} tokens, not {size}: "
+                    "raise batchSize"
+                )
+        for entry in batch.entries:
+            if expected[entry.sequence] < 0:
+                expected[entry.sequence] = context.last_position(entry.sequence) + 1 if remembers else 0
+                if remembers and has_encoder and entry.sequence not in (self._encoded or ()):
+                    raise RuntimeError(f"the last encodeBatch must cover sequence {entry.sequence} first")
+            if entry.position != expected[entry.sequence]:
+                raise DecodeError(
+                    f"invalid batch: sequence {entry.sequence} must continue at position "
+                    f"{expected[entry.sequence]}, not {entry.position}",
+                    -1,
+                )
+            expected[entry.sequence] += 1
+            outputs += entry.output or context.embeddings or not remembers
+        if self._params.n_outputs_max and not has_encoder:
+            _integer(outputs, "the number of outputs (limited by maxOutputs)", 0, self._params.n_outputs_max)
+        return 0
+
+    cdef int _check_code(self, int code, size_t size) except -1:
+        if code == 0:
+            return 0
+        self._check_alive()
+        if code == 1:
+            raise ContextFullError(
+                f"the context is full: no room for {size} more tokens, "
+                f"with at most {self.getSequenceContextSize()} in a sequence"
+            )
+        messages = {
+            2: "the batch was aborted",
+            -1: "invalid batch: llama.cpp rejected it",
+            -2: "out of memory while evaluating the batch",
+        }
+        raise DecodeError(messages.get(code, "a device failed while evaluating the batch"), code)
+
+    cdef _evaluate(self, native.Batch& batch, bint encode):
+        cdef int code
+        self._check_batch(batch, encode)
+        if encode:
+            self._encoded = None
+        with nogil:
+            code = self._handle.get().process(batch, encode)
+        self._check_code(code, batch.entries.size())
+        self._has_logits = not encode and llama.llama_get_memory(self._handle.get().context) != NULL
+        if encode:
+            self._encoded = {entry.sequence for entry in batch.entries}
+
+    def _decode(self, encode: bool = False) -> int:
+        """Evaluate the batch. Returns what `_undo_decode` takes."""
+        with self._use():
+            if self._batch_size == 0:
+                raise RuntimeError("there is no batch: call initBatch and addToBatch first")
+            self._evaluate(self._batch, encode)
+            return self._handle.get().version
+
+    def _undo_decode(self, version: int) -> None:
+        with self._use():
+            self._handle.get().undo(version)
+
+    def _replay(self, sequenceId: int, tokens: Integers) -> None:
+        """Make the sequence hold exactly these tokens, leaving the caller's batch alone."""
+        cdef native.Batch batch
+        cdef native.Entry entry
+        with self._use():
+            entry.sequence, entry.position, entry.output = self._sequence(sequenceId), 0, False
+            ids = _tokens(tokens, "tokens", self._vocabulary_size)
+            _integer(ids.size(), "the number of tokens", 0, self._position_limit)
+            self._handle.get().remove(entry.sequence, 0, INT32_MAX)
+            size = llama.llama_n_ubatch(self._handle.get().context)
+            for token in ids:
+                entry.token = token
+                batch.entries.push_back(entry)
+                entry.position += 1
+                if batch.entries.size() == size or entry.position == <int>ids.size():
+                    self._evaluate(batch, False)
+                    batch.entries.clear()
+
+    def _step(self, draws: Sequence[tuple[AddonSampler, int, Sequence[int]]]) -> list[list[int] | Exception]:
+        """Decode the batch, then sample for each `(sampler, index, draft)`, releasing the GIL once.
+
+        Each result is the tokens up to the first that differs from the draft, or that draw's own error.
+        """
+        cdef vector[native.Draw] jobs = vector[native.Draw](len(draws))
+        cdef AddonSampler sampler
+        cdef AddonGrammarEvaluationState state
+        cdef size_t row
+        cdef int code
+        with self._use(), contextlib.ExitStack() as leases:
+            self._check_batch(self._batch, False)
+            states, results = [], []
+            for job, (sampler, index, draft) in enumerate(draws[:jobs.size()]):
+                self._check_sampler(sampler)
+                leases.enter_context(sampler._use())
+                jobs[job].sampler = sampler._handle.get()
+                jobs[job].draft = _tokens(draft, "draft", self._vocabulary_size)
+                last = <int64_t>self._batch.entries.size() - 1 - <int64_t>jobs[job].draft.size()
+                jobs[job].index = _integer(index, "index", 0, last, IndexError)
+                for row in range(jobs[job].index, jobs[job].index + jobs[job].draft.size() + 1):
+                    if not self._batch.entries[row].output:
+                        raise IndexError(f"the logits of batch index {row} were not requested")
+                state = sampler._grammar_state
+                states.append(state)
+                results.append(None)
+                if state is not None:
+                    leases.enter_context(state._use())
+                    jobs[job].constraint = state._constraint
+                    try:
+                        state._before_sampling()
+                    except GrammarError as error:
+                        results[job] = error
+            with nogil:
+                code = native.step(dereference(self._handle), self._batch, jobs)
+            self._check_code(code, self._batch.entries.size())
+            self._has_logits = True
+            for job, state in enumerate(states):
+                try:
+                    if not jobs[job].failure.empty():
+                        raise GrammarError(jobs[job].failure.decode())
+                    if results[job] is None:
+                        if state is not None:
+                            state._after_sampling(jobs[job].tokens[0])
+                        results[job] = jobs[job].tokens
+                except GrammarError as error:
+                    results[job] = error
+            return results
+
+    cdef _check_sampler(self, sampler):
+        _check_instance(sampler, AddonSampler, "sampler")
+        (<AddonSampler>sampler)._check_ready()
+        if (<AddonSampler>sampler)._model is not self._model:
+            raise ValueError("the sampler was created for another model")
+
+    cdef const float* _logits(self, value) except NULL:
+        cdef native.Context* context = self._handle.get()
+        cdef const float* logits = NULL
+        cdef int64_t index = _integer(value, "the batch index", INT32_MIN, INT32_MAX, IndexError)
+        if context.outputs.empty():
+            raise RuntimeError("there are no logits: await decodeBatch first")
+        if index == -1:
+            index = context.outputs.size() - 1
+            while index > 0 and not context.has_output(index):
+                index -= 1
+        if index < 0 or not context.has_output(index):
+            wanted = [row for row in range(context.outputs.size()) if context.has_output(row)]
+            raise IndexError(f"batch index {value} has no logits; those that do are {_shown(wanted)}")
+        if self._has_logits:
+            logits = llama.llama_get_logits_ith(context.context, index)
+        if logits == NULL:
+            raise RuntimeError("there are no logits: an encoder gives only embeddings")
+        return logits
+
+    def getLogits(self, index: int = -1) -> NDArray[np.float32]:
+        """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""
+        with self._use():
+            return _array(self._logits(index), self._vocabulary_size, "float32")
+
+    def _sample(
+        self, index: int, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
+    ) -> Any:
+        with self._use():
+            self._check_sampler(sampler)
+            return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
+
+    def _score(self, index: int, tokens: Integers) -> list[tuple[float, bool]]:
+        """For consecutive rows from `index`: each token's log-probability, and if it is the likeliest."""
+        cdef const float* row
+        scores = []
+        with self._use():
+            for token in _tokens(tokens, "tokens", self._vocabulary_size):
+                row = self._logits(index + len(scores))
+                best = native.highest(row, self._vocabulary_size)
+                scores.append((native.log_probability(row, self._vocabulary_size, token), row[token] == best))
+        return scores
+
+    cdef _embedding(self, int32_t sequence, int64_t index):
+        """The pooled embedding of `sequence`, or without pooling that of the token at `index`."""
+        cdef native.Context* context = self._handle.get()
+        cdef llama.llama_model* model = context.model.get().model
+        cdef int pooling = llama.llama_pooling_type(context.context)
+        cdef const float* values = NULL
+        if not context.embeddings:
+            raise RuntimeError("embeddings are off: pass embeddings=True or call setEmbeddings(True)")
+        if context.outputs.empty():
+            raise RuntimeError("there are no embeddings: await decodeBatch first")
+        if pooling != llama.LLAMA_POOLING_TYPE_NONE:
+            values = llama.llama_get_embeddings_seq(context.context, sequence)
+        elif index >= 0:
+            _integer(index + 1, "inputTokensLength", 1, context.outputs.size(), IndexError)
+            values = llama.llama_get_embeddings_ith(context.context, index)
+        if values == NULL:
+            raise IndexError(f"sequence {sequence} was not in the last batch")
+        ranks = pooling == llama.LLAMA_POOLING_TYPE_RANK
+        size = llama.llama_model_n_cls_out(model) if ranks else llama.llama_model_n_embd_out(model)
+        return _array(values, size, "float32")
+
+    def getEmbedding(self, inputTokensLength: int, maxVectorSize: int = 0) -> NDArray[np.float64]:
+        """The pooled embedding of sequence 0, or without pooling that of batch index `inputTokensLength - 1`.
+
+        It is not normalised, and is cut to `maxVectorSize` unless that is 0. With `ranking` it holds the
+        raw scores, which mean something only if the model is a reranker.
+        """
+        with self._use():
+            length = _integer(inputTokensLength, "inputTokensLength", 1, INT32_MAX)
+            limit = _integer(maxVectorSize, "maxVectorSize", 0, INT32_MAX)
+            return self._embedding(0, length - 1)[:limit or None].astype("float64")
+
+    def getSequenceEmbedding(self, sequenceId: int) -> NDArray[np.float32]:
+        """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""
+        cdef int32_t sequence
+        with self._use():
+            sequence = self._sequence(sequenceId)
+            return self._embedding(sequence, self._handle.get().last_rows[sequence])

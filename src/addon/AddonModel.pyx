@@ -1,0 +1,361 @@
+# A model file: loading it, its tokenizer, and what it says about itself.
+
+ctypedef llama.llama_token (*_TokenGetter)(const llama.llama_vocab*) noexcept nogil
+
+cdef Py_ssize_t _BYTES_WORTH_RELEASING_THE_GIL = 2048
+
+
+cdef class _Load:
+    """One attempt to load a model, and its outcome."""
+
+    cdef shared_ptr[native.Model] handle
+    cdef atomic[cbool]* cancelled
+    cdef atomic[cbool]* aborted
+    cdef bint reports
+    cdef float reported
+    cdef object report
+    cdef dict metadata
+    cdef str fingerprint
+    cdef bint classifies
+
+
+cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
+    if (<_Load>load).reports and fraction > (<_Load>load).reported:
+        (<_Load>load).reported = fraction
+        with gil:
+            (<_Load>load).report(fraction)
+    return not ((<_Load>load).cancelled.load() or (<_Load>load).aborted.load())
+
+
+cdef class AddonModel(_Resource):
+    """A GGUF model. The constructor only records its arguments."""
+
+    cdef shared_ptr[native.Model] _handle
+    cdef llama.llama_model_params _params
+    cdef vector[llama.llama_model_kv_override] _overrides
+    cdef atomic[cbool] _load_aborted
+    cdef _Load _staged
+    cdef dict _overridden, _metadata
+    cdef bint _classifies
+    cdef readonly str _file, _fingerprint
+    cdef readonly object _on_progress
+
+    def __init__(
+        self,
+        modelPath: StrPath,
+        params: types.ModelOptions | None = None,
+        **options: Unpack[types.ModelOptions],
+    ) -> None:
+        self._construct(_root)
+        self._file = _path(modelPath, "modelPath")
+        given = merge_options(params, options, types.ModelOptions)
+        self._params = llama.llama_model_default_params()
+        self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
+        self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
+        self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
+        self._params.load_mode = _load_mode(given)
+        _flag(given.get("hasLoadAbortSignal", False), "hasLoadAbortSignal")  # aborting always works
+        self._on_progress = given.get("onLoadProgress")
+        if self._on_progress is not None and not callable(self._on_progress):
+            raise _wrong_type("onLoadProgress", "callable", self._on_progress)
+        self._overridden = {}
+        for entry in _items(given.get("overridesList", ()), "overridesList"):
+            self._overrides.push_back(_override(_items(entry, "each override"), self._overridden))
+        self._overrides.resize(self._overrides.size() + 1)  # an empty key ends the list
+
+    def abortActiveModelLoad(self) -> None:
+        """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
+        self._load_aborted.store(True)
+
+    def _load(self, report: Callable[[float], object] | None = None) -> object:
+        """Read the file; `_adopt` then puts the result to use. Returns None if there is nothing to adopt."""
+        cdef _Load load = _Load()
+        cdef _Transcript transcript = _Transcript()
+        cdef llama.llama_model_params params = self._params
+        cdef string path
+        with self._lease():
+            if self._ready or self._staged is not None or self._load_aborted.load():
+                return self._staged
+            parts = model_file.check(self._file)
+            path = os.fsencode(self._file)
+            _start()
+            load.cancelled, load.aborted = &self._abort_flag, &self._load_aborted
+            load.report, load.reports, load.reported = report, report is not None, -1
+            params.progress_callback = _on_load_progress
+            params.progress_callback_user_data = <void*>load
+            params.kv_overrides = self._overrides.data()
+            try:
+                with transcript:
+                    with nogil:
+                        load.handle = native.Model.load(path, params)
+            except RuntimeError as error:
+                raise model_file.load_error(self._file, str(error)) from None
+            if self._abort_flag.load() or self._load_aborted.load():
+                return None
+            if not load.handle:
+                raise model_file.load_error(self._file, transcript.reason())
+            if load.reports and load.reported < 1:
+                report(1.0)
+            load.report = None
+            load.metadata = _read_metadata(load.handle.get().model) | self._overridden
+            if not params.vocab_only:
+                load.fingerprint = model_file.fingerprint(parts, self._overridden)
+                load.classifies = _is_classifier(load, path)
+            self._staged = load
+            return load
+
+    def _adopt(self, loaded: object) -> bool:
+        """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
+        cdef _Load load = loaded
+        self._staged = None
+        self._check_alive()
+        if load is not None and not self._ready and not self._load_aborted.load():
+            self._handle = move(load.handle)
+            self._metadata, self._fingerprint = load.metadata, load.fingerprint
+            self._classifies = load.classifies
+            self._ready = self._handle.get() != NULL
+        return self._ready
+
+    cdef int _free(self) except -1:
+        cdef shared_ptr[native.Model] handle = move(self._handle)
+        self._staged = None
+        with nogil:
+            handle.reset()
+        return 0
+
+    cdef shared_ptr[native.Model] _hold(self) except *:
+        """The model, kept alive for as long as the result is, whoever disposes of it meanwhile."""
+        self._check_ready()
+        return self._handle
+
+    cdef shared_ptr[native.Model] _hold_tokenizer(self) except *:
+        self._check_ready()
+        if llama.llama_vocab_type(self._handle.get().vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise RuntimeError("the model has no tokenizer")
+        return self._handle
+
+    def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
+        """The tokens of `text`, with no BOS or EOS added.
+
+        With `specialTokens`, the spelling of a control token becomes that token; otherwise it stays text.
+        """
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        cdef vector[int32_t] tokens = _tokenize(
+            model.get().vocab, _text(text, "text"), _flag(specialTokens, "specialTokens")
+        )
+        return _array(tokens.data(), tokens.size(), "uint32")
+
+    def detokenize(self, tokens: Integers, specialTokens: bool = False) -> str:
+        """The text of `tokens`; broken UTF-8 becomes U+FFFD. Control tokens show with `specialTokens`."""
+        return self.detokenizeBytes(tokens, specialTokens).decode("utf-8", "replace")
+
+    def detokenizeBytes(self, tokens: Integers, specialTokens: bool = False) -> bytes:
+        """Like `detokenize`, but exact when the tokens end inside a character."""
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        cdef vector[int32_t] ids = _tokens(tokens, "tokens", model.get().vocabulary_size)
+        cdef bint special = _flag(specialTokens, "specialTokens")
+        cdef string text
+        cdef int32_t length = -<int32_t>min(8 * ids.size() + 8, <size_t>INT32_MAX)
+        while length < 0:
+            text.resize(-length)
+            length = llama.llama_detokenize(
+                model.get().vocab, ids.data(), ids.size(), &text[0], text.size(), False, special
+            )
+        return PyBytes_FromStringAndSize(text.data(), length)
+
+    def getTokenBytes(self, token: int, specialTokens: bool = False) -> bytes:
+        """What one token adds to a text, with its leading space. Use it to decode a stream."""
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        return model.get().piece(_token(token, model), _flag(specialTokens, "specialTokens"))
+
+    def getTokenString(self, token: int) -> str:
+        """The vocabulary's raw entry, such as "Ġcapital"."""
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        return _decoded(llama.llama_vocab_get_text(model.get().vocab, _token(token, model)))
+
+    def getTokenAttributes(self, token: int) -> int:
+        """Bits: 1 unknown, 2 unused, 4 normal, 8 control, 16 user-defined, 32 byte, 64 normalized,
+        128 strips on the left, 256 strips on the right, 512 single word."""
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        return llama.llama_vocab_get_attr(model.get().vocab, _token(token, model))
+
+    def isEogToken(self, token: int) -> bool:
+        """Whether the token ends generation. Several may; an id outside the vocabulary does not."""
+        cdef shared_ptr[native.Model] model = self._hold()
+        token = _whole(token, "token")
+        return 0 <= token < model.get().vocabulary_size and llama.llama_vocab_is_eog(model.get().vocab, token)
+
+    def _tokens_with(self, attributes: int) -> list[int]:
+        cdef shared_ptr[native.Model] model = self._hold_tokenizer()
+        cdef int token, wanted = attributes
+        vocab, size = model.get().vocab, model.get().vocabulary_size
+        return [token for token in range(size) if llama.llama_vocab_get_attr(vocab, token) & wanted]
+
+    def _end_tokens(self) -> list[int]:
+        cdef shared_ptr[native.Model] model = self._hold()
+        cdef int token
+        size = model.get().vocabulary_size
+        return [token for token in range(size) if llama.llama_vocab_is_eog(model.get().vocab, token)]
+
+    cdef int _special(self, _TokenGetter getter, int required=0) except -2:
+        cdef shared_ptr[native.Model] model = self._hold()
+        if llama.llama_vocab_type(model.get().vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+            return -1
+        cdef int token = getter(model.get().vocab)
+        if not 0 <= token < model.get().vocabulary_size:
+            return -1
+        cdef int attributes = llama.llama_vocab_get_attr(model.get().vocab, token)
+        return token if attributes & (llama.LLAMA_TOKEN_ATTR_UNKNOWN | required) == required else -1
+
+    def tokenBos(self) -> int:
+        """The control token that begins a text, or -1."""
+        return self._special(llama.llama_vocab_bos, llama.LLAMA_TOKEN_ATTR_CONTROL)
+
+    def tokenEos(self) -> int:
+        """The control token that ends a text, or -1."""
+        return self._special(llama.llama_vocab_eos, llama.LLAMA_TOKEN_ATTR_CONTROL)
+
+    def tokenNl(self) -> int:
+        """The newline token, or -1."""
+        return self._special(llama.llama_vocab_nl)
+
+    def prefixToken(self) -> int:
+        """The fill-in-the-middle prefix token, or -1."""
+        return self._special(llama.llama_vocab_fim_pre)
+
+    def middleToken(self) -> int:
+        """The fill-in-the-middle middle token, or -1."""
+        return self._special(llama.llama_vocab_fim_mid)
+
+    def suffixToken(self) -> int:
+        """The fill-in-the-middle suffix token, or -1."""
+        return self._special(llama.llama_vocab_fim_suf)
+
+    def eotToken(self) -> int:
+        """The end-of-turn token, or -1."""
+        return self._special(llama.llama_vocab_eot)
+
+    def sepToken(self) -> int:
+        """The separator token, or -1."""
+        return self._special(llama.llama_vocab_sep)
+
+    def decoderStartToken(self) -> int:
+        """The token that an encoder-decoder's output starts from, or -1."""
+        return llama.llama_model_decoder_start_token(self._hold().get().model)
+
+    def shouldPrependBosToken(self) -> bool:
+        """Whether a text should start with BOS. Adding it is up to the caller."""
+        return llama.llama_vocab_get_add_bos(self._hold().get().vocab)
+
+    def shouldAppendEosToken(self) -> bool:
+        """Whether a text should end with EOS. Adding it is up to the caller."""
+        return llama.llama_vocab_get_add_eos(self._hold().get().vocab)
+
+    def getVocabularyType(self) -> int:
+        """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""
+        return llama.llama_vocab_type(self._hold().get().vocab)
+
+    def getVocabularySize(self) -> int:
+        """The number of tokens; ids run from 0."""
+        return self._hold().get().vocabulary_size
+
+    def getTrainContextSize(self) -> int:
+        """The context length that the model was trained with; 0 with `vocabOnly`."""
+        return llama.llama_model_n_ctx_train(self._hold().get().model)
+
+    def getEmbeddingVectorSize(self) -> int:
+        """The length of an embedding; 0 with `vocabOnly`."""
+        return llama.llama_model_n_embd_out(self._hold().get().model)
+
+    def getTotalSize(self) -> int:
+        """The size of the tensors in bytes."""
+        return llama.llama_model_size(self._hold().get().model)
+
+    def getModelSize(self) -> int:
+        """The same as `getTotalSize`."""
+        return self.getTotalSize()
+
+    def getTotalParameters(self) -> int:
+        """The number of weights."""
+        return llama.llama_model_n_params(self._hold().get().model)
+
+    def getModelDescription(self) -> str:
+        """Architecture, size class and file type, such as "llama 256M Q8_0"; empty with `vocabOnly`."""
+        cdef char[256] text
+        llama.llama_model_desc(self._hold().get().model, text, sizeof(text))
+        return "" if self._params.vocab_only else _decoded(text)
+
+    def getFileType(self) -> int:
+        """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""
+        return llama.llama_model_ftype(self._hold().get().model)
+
+    def getFileTypeName(self) -> str:
+        """The name of the quantization, such as "Q8_0" or "Q4_K - Medium"."""
+        return _decoded(llama.llama_ftype_name(self.getFileType()))
+
+    def getMetadata(self) -> dict[str, str]:
+        """The file's metadata as text, with overrides applied. Arrays are left out."""
+        self._check_ready()
+        return dict(self._metadata)
+
+    def getSamplingDefaults(self) -> types.SamplerConfig:
+        """The `applyConfig` keys that the file's `general.sampling.*` metadata gives a value for."""
+        self._check_ready()
+        defaults = {}
+        for key, name, kind in (
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_TEMP, "temperature", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_TOP_K, "topK", int),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_TOP_P, "topP", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_MIN_P, "minP", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_XTC_PROBABILITY, "xtcProbability", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_XTC_THRESHOLD, "xtcThreshold", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_REPEAT, "repeatPenalty", float),
+            (llama.LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_LAST_N, "repeatPenaltyMaxTokens", int),
+        ):
+            with contextlib.suppress(KeyError, ValueError, OverflowError):  # absent, or not a number
+                defaults[name] = kind(float(self._metadata[_decoded(llama.llama_model_meta_key_str(key))]))
+        return defaults
+
+    def getClassifierOutputCount(self) -> int:
+        """How many scores a classifier or reranker gives; 0 for any other model."""
+        cdef shared_ptr[native.Model] model = self._hold()
+        return llama.llama_model_n_cls_out(model.get().model) if self._classifies else 0
+
+    def getClassifierLabels(self) -> list[str]:
+        """The names of those scores; empty when the file has none."""
+        cdef shared_ptr[native.Model] model = self._hold()
+        count = self.getClassifierOutputCount()
+        labels = [_decoded(llama.llama_model_cls_label(model.get().model, index)) for index in range(count)]
+        return labels if any(labels) else []
+
+    def _traits(self) -> types._ModelTraits:
+        cdef shared_ptr[native.Model] held = self._hold()
+        cdef llama.llama_model* model = held.get().model
+        return {
+            "has_encoder": llama.llama_model_has_encoder(model),
+            "has_decoder": llama.llama_model_has_decoder(model),
+            "recurrent": llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
+            "window": llama.llama_model_n_swa(model),
+        }
+
+
+cdef int32_t _token(value, shared_ptr[native.Model] model) except -1:
+    return _integer(value, "token", 0, model.get().vocabulary_size - 1)
+
+
+cdef vector[int32_t] _tokenize(const llama.llama_vocab* vocab, bytes text, bint special) except *:
+    cdef const char* data = text
+    cdef int32_t size = _integer(len(text), "the size of the text in bytes", 0, INT32_MAX // 2)
+    cdef int32_t count = -(size + 8)
+    cdef vector[int32_t] tokens
+    while count < 0:
+        if count == INT32_MIN:
+            raise ValueError("the text has too many tokens")
+        tokens.resize(-count)
+        if size < _BYTES_WORTH_RELEASING_THE_GIL:
+            count = llama.llama_tokenize(vocab, data, size, tokens.data(), tokens.size(), False, special)
+        else:
+            with nogil:
+                count = llama.llama_tokenize(vocab, data, size, tokens.data(), tokens.size(), False, special)
+    tokens.resize(count)
+    return tokens

@@ -1,0 +1,62 @@
+# cython: language_level=3, annotation_typing=False, nonecheck=True, auto_pickle=False
+"""The native layer: blocking, memory-safe, and unaware of asyncio."""
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.ref cimport PyObject
+from cython.operator cimport dereference
+from libc.float cimport FLT_MAX, FLT_MIN
+from libc.math cimport INFINITY
+from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, UINT32_MAX
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memset, strcpy
+from libcpp cimport bool as cbool
+from libcpp.atomic cimport atomic
+from libcpp.memory cimport make_shared, shared_ptr, unique_ptr
+from libcpp.string cimport string
+from libcpp.utility cimport move
+from libcpp.vector cimport vector
+
+cimport ggml
+cimport llama
+cimport native
+
+import contextlib
+import operator
+import os
+import platform
+import threading
+import weakref
+
+from llamaaddon import types
+from llamaaddon._support import gbnf, libraries, model_file, system
+from llamaaddon._support.log import forward_to_logging
+from llamaaddon._support.options import merge_options
+from llamaaddon.errors import (
+    BackendError,
+    ContextBusyError,
+    ContextFullError,
+    DecodeError,
+    DisposedError,
+    GrammarError,
+    ModelLoadError,
+    StateFileError,
+)
+
+# Before any call into llama.cpp: it must be our copy.
+cdef str _library_folder = libraries.claim([os.fsdecode(file) for file in native.linked_libraries()])
+native.grammar_error = <PyObject*>GrammarError
+native.install_log_hooks()
+
+include "arguments.pyx"
+include "log.pyx"
+include "resource.pyx"
+include "backend.pyx"
+include "AddonModel.pyx"
+include "model_loading.pyx"
+include "AddonModelLora.pyx"
+include "AddonGrammar.pyx"
+include "AddonSampler.pyx"
+include "context_base.pyx"
+include "sequences.pyx"
+include "AddonContext.pyx"

@@ -1,0 +1,74 @@
+# The parts of ggml's public headers that are called from Cython.
+from libc.stdint cimport int64_t
+
+
+cdef extern from "ggml.h" nogil:
+    enum:
+        GGML_MAX_DIMS
+        GGML_MAX_N_THREADS
+
+    enum ggml_type:
+        GGML_TYPE_F32
+        GGML_TYPE_F16
+        GGML_TYPE_BF16
+        GGML_TYPE_Q8_0
+        GGML_TYPE_Q5_1
+        GGML_TYPE_Q5_0
+        GGML_TYPE_Q4_1
+        GGML_TYPE_Q4_0
+        GGML_TYPE_COUNT
+
+    struct ggml_context
+
+    int64_t ggml_blck_size(ggml_type type)
+    size_t ggml_type_size(ggml_type type)
+    size_t ggml_tensor_overhead()
+    size_t ggml_graph_overhead_custom(size_t size, bint grads)
+
+
+cdef extern from "gguf.h" nogil:
+    struct gguf_context
+
+    struct gguf_init_params:
+        bint no_alloc
+        ggml_context** ctx
+
+    gguf_context* gguf_init_from_file(const char* path, gguf_init_params params) except +
+    int64_t gguf_find_tensor(const gguf_context* file, const char* name)
+    void gguf_free(gguf_context* file)
+
+
+cdef extern from "ggml-cpu.h" nogil:
+    enum ggml_numa_strategy:
+        GGML_NUMA_STRATEGY_DISTRIBUTE
+        GGML_NUMA_STRATEGY_ISOLATE
+        GGML_NUMA_STRATEGY_NUMACTL
+        GGML_NUMA_STRATEGY_MIRROR
+
+
+cdef extern from "ggml-backend.h" nogil:
+    struct ggml_backend_device
+    struct ggml_backend_reg
+    ctypedef ggml_backend_device* ggml_backend_dev_t
+    ctypedef ggml_backend_reg* ggml_backend_reg_t
+
+    enum device_type "ggml_backend_dev_type":
+        GGML_BACKEND_DEVICE_TYPE_CPU
+        GGML_BACKEND_DEVICE_TYPE_GPU
+        GGML_BACKEND_DEVICE_TYPE_IGPU
+
+    struct ggml_backend_dev_caps:
+        bint buffer_from_host_ptr
+
+    struct ggml_backend_dev_props:
+        const char* name
+        const char* description
+        size_t memory_free
+        size_t memory_total
+        ggml_backend_dev_caps caps
+
+    size_t ggml_backend_dev_count() except +
+    ggml_backend_dev_t ggml_backend_dev_get(size_t index)
+    int ggml_backend_dev_type(ggml_backend_dev_t device)
+    void ggml_backend_dev_get_props(ggml_backend_dev_t device, ggml_backend_dev_props* props) except +
+    void ggml_backend_load_all_from_path(const char* folder) except +

@@ -1,0 +1,120 @@
+#include "grammar.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <ctime>
+
+#include "token_tree.hpp"
+
+namespace addon {
+namespace {
+
+constexpr double kSecondsToAccept = 0.2;  // one character
+constexpr double kSecondsToTest = 1.0;    // kCandidatesPerTest tokens
+constexpr size_t kCandidatesPerTest = 1024;
+
+// Processor time, so that a loaded machine does not make a sound grammar look ambiguous.
+double thread_seconds() {
+#ifdef CLOCK_THREAD_CPUTIME_ID
+    timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return double(now.tv_sec) + double(now.tv_nsec) * 1e-9;
+#else
+    return double(std::clock()) / CLOCKS_PER_SEC;
+#endif
+}
+
+template <class Step>
+void within(double seconds, Step step) {
+    const double start = thread_seconds();
+    step();
+    if (thread_seconds() - start > seconds) {
+        throw GrammarTooSlow("the grammar is too ambiguous: one matching step took over " +
+                             std::to_string(int(seconds * 1000)) +
+                             " ms; rewrite it so that a text can be read in fewer ways");
+    }
+}
+
+}  // namespace
+
+std::shared_ptr<Grammar> Grammar::start(std::shared_ptr<Model> model, const GrammarSource& source) {
+    llama_sampler* state = llama_sampler_init_grammar(model->vocab, source.text.c_str(), source.root.c_str());
+    if (!state) return nullptr;
+    auto grammar = std::make_shared<Grammar>();
+    grammar->state_.reset(state, llama_sampler_free);
+    grammar->model_ = std::move(model);
+    grammar->names_tokens_ = source.names_tokens;
+    grammar->negates_non_ascii_ = source.negates_non_ascii;
+    return grammar;
+}
+
+bool Grammar::allows(llama_token token) const {
+    std::vector<llama_token_data> candidate{{token, 0.0f, 0.0f}};
+    test(candidate);
+    return candidate[0].logit != -INFINITY;
+}
+
+void Grammar::test(std::vector<llama_token_data>& candidates) const {
+    for (size_t done = 0; done < candidates.size(); done += kCandidatesPerTest) {
+        llama_token_data_array part{&candidates[done], std::min(kCandidatesPerTest, candidates.size() - done), -1, false};
+        within(kSecondsToTest, [&] { llama_sampler_apply(state_.get(), &part); });
+    }
+}
+
+// Walks the token tree a level at a time, so the cost follows the number of allowed tokens.
+void Grammar::mask(float* row) const {
+    const TokenTree& tree = model_->token_tree();
+    std::vector<std::pair<llama_token, float>> allowed;
+    std::vector<llama_token_data> level, next;
+    for (const llama_token token : tree.roots) level.push_back({token, 0.0f, 0.0f});
+    for (; !level.empty(); level.swap(next), next.clear()) {
+        test(level);
+        for (const llama_token_data& tested : level) {
+            const TokenTree::Node& node = tree.nodes[tested.id];
+            if (tested.logit != -INFINITY) {
+                allowed.emplace_back(tested.id, row[tested.id]);
+            } else if (!names_tokens_ && (node.ends_in_ascii || !negates_non_ascii_)) {
+                continue;
+            }
+            for (const llama_token child : node.children) next.push_back({child, 0.0f, 0.0f});
+        }
+    }
+    std::fill_n(row, model_->vocabulary_size, -INFINITY);
+    for (const auto& [token, logit] : allowed) row[token] = logit;
+}
+
+void Grammar::accept(llama_token token) {
+    if (llama_vocab_is_eog(model_->vocab, token)) return;
+
+    // Byte by byte where that means the same, since the time can be checked only between calls.
+    const auto& byte_tokens = model_->token_tree().byte_tokens;
+    const std::string piece = model_->piece(token, true);
+    const auto has_token = [&](unsigned char byte) { return byte_tokens[byte] != LLAMA_TOKEN_NULL; };
+    if (!names_tokens_ && std::all_of(piece.begin(), piece.end(), has_token) && accept_bytes(piece)) return;
+
+    auto state = copy_state();
+    within(kSecondsToAccept, [&] { llama_sampler_accept(state.get(), token); });
+    state_ = std::move(state);
+}
+
+bool Grammar::accept_bytes(const std::string& text) {
+    const auto& byte_tokens = model_->token_tree().byte_tokens;
+    auto state = copy_state();
+    try {
+        for (const unsigned char byte : text) {
+            within(kSecondsToAccept, [&] { llama_sampler_accept(state.get(), byte_tokens[byte]); });
+        }
+    } catch (const GrammarTooSlow&) {
+        throw;
+    } catch (const std::runtime_error&) {  // llama.cpp's way to refuse
+        return false;
+    }
+    state_ = std::move(state);
+    return true;
+}
+
+std::shared_ptr<llama_sampler> Grammar::copy_state() const {
+    return {llama_sampler_clone(state_.get()), llama_sampler_free};
+}
+
+}  // namespace addon

@@ -1,0 +1,112 @@
+#include "log.hpp"
+
+#include <atomic>
+#include <cstdio>
+#include <deque>
+#include <mutex>
+
+#include "llama.h"
+
+#ifndef _WIN32
+#include <pthread.h>
+#endif
+
+namespace addon {
+namespace {
+
+constexpr size_t kCapacity = 16384;  // one load of a large model logs a few thousand fragments
+
+struct Queue {
+    std::mutex mutex;
+    std::deque<LogEntry> entries;
+    std::atomic<bool> pending{false};
+    std::atomic<int> level{5};
+};
+
+// Never destroyed: back ends still log while static destructors run.
+Queue& queue = *new Queue;
+
+thread_local int previous_level = 5;
+thread_local std::vector<LogEntry>* transcript = nullptr;
+thread_local bool assertions_throw = false;
+thread_local bool assertion_fired = false;
+
+int addon_level(ggml_log_level level) {
+    switch (level) {
+        case GGML_LOG_LEVEL_ERROR: return 2;
+        case GGML_LOG_LEVEL_WARN: return 3;
+        case GGML_LOG_LEVEL_INFO: return 4;
+        case GGML_LOG_LEVEL_NONE: return 5;
+        case GGML_LOG_LEVEL_DEBUG: return 6;
+        case GGML_LOG_LEVEL_CONT: return previous_level;
+    }
+    return 1;
+}
+
+void on_log(ggml_log_level ggml_level, const char* text, void*) {
+    const int level = previous_level = addon_level(ggml_level);
+    if (transcript) transcript->emplace_back(level, text);
+    if (level > queue.level) return;
+    std::lock_guard lock(queue.mutex);
+    if (queue.entries.size() == kCapacity) queue.entries.pop_front();
+    queue.entries.emplace_back(level, text);
+    queue.pending = true;
+}
+
+void on_failed_assertion(const char* message) {
+    if (!assertions_throw) {
+        std::fprintf(stderr, "llama.cpp: %s\n", message);  // it aborts when this returns
+        return;
+    }
+    assertion_fired = true;
+    const std::string located = message;
+    const size_t slash = located.find_last_of("/\\", located.find(": "));
+    throw std::runtime_error(located.substr(slash == std::string::npos ? 0 : slash + 1));
+}
+
+}  // namespace
+
+void install_log_hooks() {
+    llama_log_set(on_log, nullptr);
+    ggml_set_abort_callback(on_failed_assertion);
+#ifndef _WIN32
+    // A child must not inherit the mutex from a thread that does not exist there.
+    const auto unlock = [] { queue.mutex.unlock(); };
+    pthread_atfork([] { queue.mutex.lock(); }, unlock, unlock);
+#endif
+}
+
+void set_log_level(int level) { queue.level = level; }
+
+bool log_is_pending() { return queue.pending; }
+
+std::vector<LogEntry> take_log() {
+    std::lock_guard lock(queue.mutex);
+    std::vector<LogEntry> entries(queue.entries.begin(), queue.entries.end());
+    queue.entries.clear();
+    queue.pending = false;
+    return entries;
+}
+
+void start_transcript() {
+    delete transcript;
+    transcript = new std::vector<LogEntry>;
+}
+
+std::vector<LogEntry> take_transcript() {
+    std::vector<LogEntry> entries;
+    if (transcript) entries.swap(*transcript);
+    delete std::exchange(transcript, nullptr);
+    return entries;
+}
+
+AssertionsThrow::AssertionsThrow() {
+    assertions_throw = true;
+    assertion_fired = false;
+}
+
+AssertionsThrow::~AssertionsThrow() { assertions_throw = false; }
+
+bool AssertionsThrow::fired() const { return assertion_fired; }
+
+}  // namespace addon

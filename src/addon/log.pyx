@@ -1,0 +1,62 @@
+# Delivers llama.cpp's queued log to Python, and finds the reason for a failure in it.
+
+cdef object _logger = None
+
+
+def setLogger(logger: Callable[[int, str], object] | None) -> None:
+    """Send llama.cpp's log to `logger(level, text)`; None restores `logging.getLogger("llamaaddon")`.
+
+    The text comes in fragments, not lines, when the call that logged it has finished. An exception
+    from the logger goes to `sys.unraisablehook` and does not fail that call.
+    """
+    global _logger
+    if logger is not None and not callable(logger):
+        raise _wrong_type("logger", "callable or None", logger)
+    _flush_log()
+    _logger = logger
+
+
+def setLoggerLogLevel(level: int) -> None:
+    """Pass on messages up to `level`: 0 none, 1 fatal, 2 error, 3 warning, 4 info, 5 plain, 6 debug.
+
+    The default is 5.
+    """
+    native.set_log_level(_integer(level, "level", 0, 6))
+
+
+cdef object _delivering = threading.RLock()  # keeps the order when several threads flush
+
+
+def _flush_log() -> None:
+    if not native.log_is_pending() or native.on_worker_thread or not _delivering.acquire(blocking=False):
+        return
+    try:
+        for level, text in list(native.take_log()):
+            try:
+                (_logger or forward_to_logging)(level, text.decode("utf-8", "replace"))
+            except Exception as error:
+                _report_logger_failure(error)
+    finally:
+        _delivering.release()
+
+
+cdef void _report_logger_failure(error) noexcept:
+    raise error  # having nowhere to go, it reaches sys.unraisablehook
+
+
+cdef class _Transcript:
+    """Collects what llama.cpp logs on this thread inside a `with` block."""
+
+    cdef list entries
+
+    def __enter__(self):
+        native.start_transcript()
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.entries = [(level, text.decode("utf-8", "replace")) for level, text in native.take_transcript()]
+
+    cdef str reason(self):
+        """The logged errors, without the names of the C++ functions that logged them."""
+        errors = [text.strip().split(": ", 1)[-1] for level, text in self.entries if level <= 2]
+        return "; ".join(dict.fromkeys(filter(None, errors))) or "llama.cpp gave no reason"

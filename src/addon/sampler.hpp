@@ -1,0 +1,104 @@
+// Chooses a token from a row of logits. It keeps the same candidates as llama.cpp's chain of
+// bias, penalties, DRY, grammar, top-k, top-p, min-p, XTC and temperature, without listing the vocabulary.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "grammar.hpp"
+#include "kernels.hpp"
+
+namespace addon {
+
+struct DryConfig {
+    float strength = 0;  // 0 is off
+    float base = 1.75f;
+    int allowed_length = 2;
+    int window = 0;
+    std::vector<std::string> breakers;
+};
+
+struct SamplerConfig {
+    float temperature = 0;  // 0 is greedy
+    int top_k = 0;
+    float top_p = 1;
+    float min_p = 0;
+    float xtc_probability = 0;
+    float xtc_threshold = 1;
+    std::vector<llama_token> bias_tokens;
+    std::vector<float> bias_values;
+    std::vector<llama_token> penalty_tokens;
+    int penalty_window = 0;  // 0 is off
+    float repeat_penalty = 1;
+    float frequency_penalty = 0;
+    float presence_penalty = 0;
+    DryConfig dry;
+};
+
+// What may come next, as a GBNF position or as one bit for each token. Either may be absent.
+struct Constraint {
+    std::shared_ptr<Grammar> grammar;
+    const uint32_t* bitmask = nullptr;
+};
+
+struct Distribution {
+    std::vector<llama_token> tokens;  // most likely first, if sorted
+    std::vector<float> probabilities;
+};
+
+class Sampler {
+public:
+    explicit Sampler(std::shared_ptr<Model> model);
+
+    void configure(const SamplerConfig& config);
+    void seed(uint64_t seed) { random_ = seed; }
+
+    // Chooses a token and accepts it; -1 when every token is ruled out. If this throws, nothing has changed.
+    // `distribution`, when given, receives what the token was drawn from, and never changes the draw.
+    llama_token sample(const float* logits, const Constraint& constraint, Distribution* distribution, bool sorted);
+    // Adds a token that was chosen elsewhere to the histories of the penalties.
+    void remember(llama_token token);
+    // Takes back the last call of `sample`.
+    void undo(const Constraint& constraint);
+
+private:
+    const float* adjust(const float* logits, const uint32_t* bitmask);
+    float* writable(const float* row);
+    void penalise_repeats(float* row) const;
+    void penalise_runs(float* row) const;
+    void select(const float* row, const Grammar* grammar);
+    bool select_best_allowed(const float* row, size_t count, const Grammar& grammar);
+    void keep_allowed(const Grammar& grammar);
+    void truncate_sorted();
+    void exclude_top_choices();
+    llama_token draw(const float* row, const Grammar* grammar, bool excluding);
+    llama_token draw_selected();
+    void describe(const float* row, const Grammar* grammar, bool excluding, Distribution& out, bool sorted);
+    double uniform();
+
+    bool greedy() const { return config_.temperature <= 0; }
+    bool truncates() const { return !greedy() && (config_.top_k > 0 || config_.top_p < 1 || config_.min_p > 0); }
+
+    const std::shared_ptr<Model> model_;
+    const size_t size_;
+    SamplerConfig config_;
+    uint64_t random_ = 0;
+    // Each history may hold one token more than its window, for `undo`.
+    std::deque<llama_token> penalised_;
+    std::deque<llama_token> dry_history_;
+    std::shared_ptr<llama_sampler> dry_;
+
+    struct Before {
+        uint64_t random;
+        std::optional<Grammar> grammar;
+    };
+    std::optional<Before> before_;
+
+    std::vector<float> row_;
+    std::vector<float> weights_;
+    Candidates candidates_;
+};
+
+}  // namespace addon

@@ -1,0 +1,148 @@
+# A context's memory, one sequence at a time: positions, removal, shifting and state.
+
+
+cdef class _Sequences(_ContextBase):
+    cdef int32_t _sequence(self, value, str name="sequenceId") except -1:
+        return _integer(value, name, 0, self._params.n_seq_max - 1)
+
+    cdef (int32_t, int32_t) _range(self, start, end) except *:
+        cdef int32_t first = _integer(start, "startPos", INT32_MIN, INT32_MAX)
+        cdef int32_t after = _integer(end, "endPos", INT32_MIN, INT32_MAX)
+        if 0 <= after < first:
+            raise ValueError(f"endPos ({after}) must not be below startPos ({first}), unless it is negative")
+        return max(first, 0), INT32_MAX if after < 0 else after
+
+    def getSequenceKvCacheMinPosition(self, sequenceId: int) -> int:
+        """The lowest position that the sequence holds; -1 when it is empty."""
+        with self._use():
+            return self._handle.get().first_position(self._sequence(sequenceId))
+
+    def getSequenceKvCacheMaxPosition(self, sequenceId: int) -> int:
+        """The highest position that the sequence holds; -1 when it is empty."""
+        with self._use():
+            return self._handle.get().last_position(self._sequence(sequenceId))
+
+    def disposeSequence(self, sequenceId: int) -> None:
+        """Empty the sequence. Its id can be used again."""
+        self.removeTokenCellsFromSequence(sequenceId, -1, -1)
+
+    def removeTokenCellsFromSequence(self, sequenceId: int, startPos: int, endPos: int) -> bool:
+        """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
+
+        Returns False, with nothing removed, when the model is recurrent and can only be emptied.
+        """
+        with self._use():
+            sequence = self._sequence(sequenceId)
+            start, end = self._range(startPos, endPos)
+            return self._handle.get().remove(sequence, start, end)
+
+    def canShift(self) -> bool:
+        """Whether `shiftSequenceTokenCells` works with this model."""
+        self._check_ready()
+        return self._handle.get().can_shift()
+
+    def shiftSequenceTokenCells(self, sequenceId: int, startPos: int, endPos: int, shiftDelta: int) -> None:
+        """Add `shiftDelta` to positions `[startPos, endPos)`, to close the gap that a removal left.
+
+        Cells pushed below 0 are dropped. Moving a cell onto another raises `ValueError`.
+        """
+        cdef native.Context* context
+        cdef int32_t sequence, start, end, delta, highest, taken
+        with self._use():
+            context = self._handle.get()
+            sequence = self._sequence(sequenceId)
+            start, end = self._range(startPos, endPos)
+            highest = max(min(context.last_position(sequence), end - 1), 0)
+            delta = _integer(
+                shiftDelta, "shiftDelta", -native.kPositionLimit, self._position_limit - 1 - highest
+            )
+            if not context.can_shift():
+                raise RuntimeError("this model's memory cannot be shifted: clear it and evaluate it again")
+            taken = context.ledgers[sequence].collision(start, end, delta)
+            if taken >= 0:
+                raise ValueError(
+                    f"a shift by {delta} would move a cell onto position {taken}, which is occupied: "
+                    "remove the cells there first"
+                )
+            context.shift(sequence, start, end, delta)
+
+    def getStateSize(self) -> int:
+        """The bytes that saving the context's present contents would take. It says nothing about loading."""
+        with self._use():
+            return llama.llama_state_get_size(self._handle.get().context)
+
+    def _get_state(self, sequenceId: int) -> bytes:
+        cdef string state
+        cdef int32_t sequence
+        with self._use():
+            sequence = self._sequence(sequenceId)
+            with nogil:
+                state = self._handle.get().save(sequence)
+            return state
+
+    def _set_state(self, sequenceId: int, state: bytes, source: Integers | None = None) -> None:
+        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known."""
+        cdef _Transcript transcript = _Transcript()
+        cdef const uint8_t[::1] data
+        cdef vector[int32_t] tokens
+        cdef string refusal
+        cdef int32_t sequence
+        if not isinstance(state, (bytes, bytearray, memoryview)):
+            raise _wrong_type("state", "the bytes that getSequenceState returned", state)
+        data = state
+        with self._use():
+            sequence = self._sequence(sequenceId)
+            if source is not None:
+                tokens = _tokens(source, "tokens", self._vocabulary_size)
+            if data.shape[0] == 0:
+                raise StateFileError("the state is empty")
+            with transcript:
+                with nogil:
+                    refusal = self._handle.get().restore(sequence, &data[0], data.shape[0])
+            if not refusal.empty():
+                logged = any([level <= 2 for level, _ in transcript.entries])
+                raise StateFileError(_explain_refusal(transcript.reason() if logged else refusal.decode()))
+            if source is not None and self._handle.get().last_position(sequence) + 1 == <int>tokens.size():
+                self._handle.get().ledgers[sequence].assume(tokens)
+
+    def _copy_sequence(self, sourceId: int, targetId: int) -> None:
+        cdef int32_t source, target
+        with self._use():
+            source, target = self._sequence(sourceId, "sourceId"), self._sequence(targetId, "targetId")
+            with nogil:
+                self._handle.get().copy(source, target)
+
+    def _describe_tokens(self, sequenceId: int, tokens: Integers) -> tuple[list[int], bool]:
+        """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
+        cdef native.Ledger* ledger
+        cdef vector[int32_t] ids
+        with self._use():
+            sequence = self._sequence(sequenceId)
+            ids = _tokens(tokens, "tokens", self._vocabulary_size)
+            ledger = &self._handle.get().ledgers[sequence]
+            held = ledger.cells.size() if ledger.counted else self._handle.get().last_position(sequence) + 1
+            if ids.size() > held or (ledger.counted and ids.size() < held):
+                raise ValueError(
+                    f"sequence {sequence} holds {held} tokens, but {ids.size()} were given: "
+                    "pass exactly the tokens that were decoded"
+                )
+            return ids, ledger.is_reproduced_by(ids)
+
+    def _has_adapters(self) -> bool:
+        with self._use():
+            self._handle.get().drop_disposed_adapters()
+            return self._handle.get().has_adapters()
+
+
+cdef str _explain_refusal(str reason):
+    for logged, meaning in (
+        ("n_stream", "it comes from a context with another number of sequences"),
+        ("V transposition", "it comes from a context with another flashAttention setting"),
+        ("key type", "it comes from a context with another kvCacheType"),
+        ("cells in kv cache", "it is longer than a sequence of this context"),
+        ("mismatched", "it comes from another model"),
+        ("end of buffer", "it is truncated"),
+    ):
+        if logged in reason:
+            return f"{meaning} ({reason})"
+    return f"it is damaged or truncated ({reason})"

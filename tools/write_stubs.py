@@ -1,0 +1,83 @@
+"""Writes llamaaddon/_addon.pyi from the signatures and docstrings in src/addon. `--check` only compares."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+STUB = ROOT / "llamaaddon/_addon.pyi"
+
+HEAD = """\
+# Written by tools/write_stubs.py from src/addon; change those instead.
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Unpack, disjoint_base
+
+from llamaaddon import types
+from llamaaddon.types import Integer, Integers, Numbers, StrPath
+
+__test__: dict[str, str]
+"""
+# Cython declares attributes with C types, so their Python types are given here.
+ATTRIBUTES = {
+    "_disposed": "bool",
+    "_file": "str",
+    "_fingerprint": "str",
+    "_grammar_state": "AddonGrammarEvaluationState | None",
+    "_model": "AddonModel",
+}
+INTERNAL_CLASSES = {"_Lease", "_Load", "_Transcript"}
+WITHOUT_FIELDS = {"_Sequences"}
+
+DOCSTRING = r'(?:\n *"""(?s:.*?)""")?'
+DECLARATION = re.compile(
+    r'^include "(?P<file>.+)"'
+    rf"|^cdef (?P<head>class (?P<name>\w+).*:{DOCSTRING})"
+    r"|^    cdef (?:readonly|public) \w+ (?P<attributes>.+)"
+    rf"|^(?P<function>(?: *@.+\n)* *def (?s:.*?)(?:\) -> [^\n]+|\)):$(?P<docstring>{DOCSTRING}))",
+    re.MULTILINE,
+)
+
+
+def declarations(file: str) -> Iterator[str]:
+    hidden = False
+    for found in DECLARATION.finditer((ROOT / "src/addon" / file).read_text("utf-8")):
+        if found["file"]:
+            yield from declarations(found["file"])
+        elif found["head"]:
+            hidden = found["name"] in INTERNAL_CLASSES
+            if not hidden:
+                yield "@disjoint_base\n" * (found["name"] not in WITHOUT_FIELDS) + found["head"]
+        elif found["attributes"] and not hidden:
+            yield from (
+                f"    {name}: {ATTRIBUTES.get(name, 'Any')}" for name in found["attributes"].split(", ")
+            )
+        elif found["function"] and not ((hidden and found["function"][0] == " ") or "__cinit__" in found[0]):
+            # NumPy's integers are accepted wherever an int is.
+            signature, arrow, rest = found["function"].partition(") -> ")
+            yield (
+                re.sub(r": int\b", ": Integer", signature) + arrow + rest + " ..." * (not found["docstring"])
+            )
+
+
+def main() -> int:
+    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(STUB)]
+    draft = "\n".join([HEAD, *declarations("addon.pyx")])
+    text = subprocess.run(command, input=draft, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+    if "--check" not in sys.argv:
+        STUB.write_text(text, "utf-8")
+    elif text != STUB.read_text("utf-8"):
+        print(f"{STUB.name} is out of date: run python tools/write_stubs.py")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
