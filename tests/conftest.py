@@ -1,0 +1,51 @@
+"""Fixtures for every test: real models, converted once and loaded once."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import SMOL
+
+import llamaaddon
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def f16_path():
+    return llamaaddon.resolve_model(f"{SMOL}:F16")
+
+
+@pytest.fixture(scope="session")
+def q8_path():
+    return llamaaddon.resolve_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def model(f16_path):
+    """SmolLM2 at F16, shared: a test that disposes of a model loads its own."""
+    loaded = llamaaddon.AddonModel(f16_path, gpuLayers=0)
+    asyncio.run(loaded.init())
+    yield loaded
+    asyncio.run(loaded.dispose())
+
+
+@pytest.fixture
+async def context(model):
+    async with llamaaddon.AddonContext(model, contextSize=512, sequences=2) as created:
+        yield created
+
+
+@pytest.fixture(scope="session")
+def addon_results():
+    return json.loads((Path(__file__).parent / "data/addon-results.json").read_text("utf-8"))
+
+
+@pytest.fixture(scope="session")
+def transformers_results():
+    return json.loads((Path(__file__).parent / "data/transformers-results.json").read_text("utf-8"))
