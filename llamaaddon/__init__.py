@@ -55,6 +55,8 @@ from llamaaddon.errors import (
 )
 
 if TYPE_CHECKING:
+    from llamaaddon.devices import probe
+    from llamaaddon.engine import Engine
     from llamaaddon.models import resolve_model
 
 __all__ = [
@@ -69,6 +71,7 @@ __all__ = [
     "ContextFullError",
     "DecodeError",
     "DisposedError",
+    "Engine",
     "GrammarError",
     "LlamaError",
     "ModelLoadError",
@@ -92,6 +95,7 @@ __all__ = [
     "init",
     "loadBackends",
     "markLoaded",
+    "probe",
     "resolve_model",
     "setLogger",
     "setLoggerLogLevel",
@@ -101,6 +105,8 @@ __all__ = [
 
 # Imported on first use, so that a script that only probes the machine starts quickly.
 _LAZY = {
+    "Engine": "llamaaddon.engine",
+    "probe": "llamaaddon.devices",
     "resolve_model": "llamaaddon.models",
 }
 

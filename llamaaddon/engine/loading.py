@@ -1,0 +1,159 @@
+"""Loads an Engine's model, and sets up a context that suits its kind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llamaaddon import _addon
+from llamaaddon.binding.context import AddonContext
+from llamaaddon.binding.model import AddonModel
+from llamaaddon.engine.chat import ChatTemplate
+from llamaaddon.engine.encoders import TEXTS_PER_BATCH, Encoder
+from llamaaddon.engine.generator import Generator
+from llamaaddon.engine.runner import SCORED_ROWS, Runner
+from llamaaddon.engine.speculation import ModelDrafter, NgramDrafter, Speculator
+from llamaaddon.models import resolve_model
+from llamaaddon.types import ContextOptions, ModelOptions, StrPath
+
+_BATCH_SIZE = 512
+_DEFAULT_CONTEXT_LIMIT = 4096
+
+Kind = Literal["a generative model", "an embedding model", "a reranker"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: StrPath
+    sequences: int
+    context_size: int | None
+    gpu_layers: int | Literal["auto"]
+    draft: StrPath | None
+    speculate: bool
+    chat_template: StrPath | None
+    model_options: ModelOptions
+    context_options: ContextOptions
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: AddonModel
+    kind: Kind
+    context_size: int
+    service: Generator | Encoder
+
+
+async def load(settings: Settings, cleanup: contextlib.AsyncExitStack) -> Loaded:
+    """`cleanup` receives what has to be disposed of, also when this fails half way."""
+    path = await asyncio.to_thread(resolve_model, settings.model)
+    model = await cleanup.enter_async_context(await _place(path, settings))
+    metadata = model.getMetadata()
+    ranks = model.getClassifierOutputCount() > 0
+    size, options = plan_context(metadata, settings)
+    context = AddonContext(model, options, ranking=ranks)
+    await context.init()
+    size = min(size, context._traits()["position_limit"])
+
+    if options.get("embeddings"):
+        if context._traits()["pooling"] == 0:
+            raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
+        from llamaaddon.models.segments import load_segment_embeddings
+
+        segments = await asyncio.to_thread(load_segment_embeddings, path) if ranks else None
+        kind: Kind = "a reranker" if ranks else "an embedding model"
+        return Loaded(model, kind, size, Encoder(context, size, segments))
+
+    runner = Runner(context, settings.sequences, await _speculator(context, size, settings, cleanup))
+    template = await asyncio.to_thread(_chat_template, model, settings.chat_template)
+    return Loaded(model, "a generative model", size, Generator(model, runner, size, template))
+
+
+def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, ContextOptions]:
+    """The tokens that one request may take, and the options of a context that serves this model."""
+    architecture = metadata.get("general.architecture")
+    trained = int(metadata.get(f"{architecture}.context_length", 0)) or _DEFAULT_CONTEXT_LIMIT
+    size = settings.context_size or min(trained, _DEFAULT_CONTEXT_LIMIT)
+    options: ContextOptions = {**settings.context_options, "unifiedCache": True}
+    pools = metadata.get(f"{architecture}.pooling_type", "0") != "0"
+    if pools or metadata.get(f"{architecture}.attention.causal") == "false" or architecture == "t5encoder":
+        batch = max(size, _BATCH_SIZE)  # a text is read in one pass
+        options.update(
+            {"contextSize": batch, "batchSize": batch, "sequences": TEXTS_PER_BATCH, "embeddings": True}
+        )
+    else:
+        options["sequences"] = settings.sequences
+        options["batchSize"] = max(size, _BATCH_SIZE) if architecture == "t5" else _BATCH_SIZE
+        options["contextSize"] = max(size * settings.sequences, _BATCH_SIZE)
+        options["maxOutputs"] = settings.sequences + SCORED_ROWS
+    return size, options
+
+
+async def _place(path: Path, settings: Settings) -> AddonModel:
+    """The model, not yet loaded, with its layers assigned to devices."""
+    options, layers = settings.model_options, settings.gpu_layers
+    if layers != "auto":
+        return AddonModel(path, options, gpuLayers=layers)
+    if not options.get("rpc") and not (await asyncio.to_thread(_addon.getGpuDeviceInfo))["deviceNames"]:
+        return AddonModel(path, options, gpuLayers=0)
+    from llamaaddon.devices import choose_gpu_layers
+
+    async with AddonModel(path, vocabOnly=True) as header:
+        _, context_options = plan_context(header.getMetadata(), settings)
+    layers = await asyncio.to_thread(choose_gpu_layers, path, options, context_options)
+    return AddonModel(path, options, gpuLayers=layers)
+
+
+async def _speculator(
+    context: AddonContext, size: int, settings: Settings, cleanup: contextlib.AsyncExitStack
+) -> Speculator | None:
+    if settings.draft is None and not settings.speculate:
+        return None
+    _require_rewinding(context._model, "model")
+    if settings.draft is None:
+        return Speculator(NgramDrafter())
+    path = await asyncio.to_thread(resolve_model, settings.draft)
+    on_cpu = settings.gpu_layers == 0 or bool(settings.model_options.get("rpc"))
+    draft = AddonModel(path, gpuLayers=0 if on_cpu else None, devices=settings.model_options.get("devices"))
+    await cleanup.enter_async_context(draft)
+    _require_rewinding(draft, "draft model")
+    draft_context = AddonContext(
+        draft,
+        settings.context_options,
+        contextSize=max(size, 128),
+        batchSize=128,
+        maxOutputs=1,
+        swaFullCache=True,
+    )
+    await draft_context.init()
+    await asyncio.to_thread(context.ensureDraftContextIsCompatibleForSpeculative, draft_context)
+    cleanup.push_async_callback(context.dispose)  # first, since its worker is what uses the draft
+    return Speculator(ModelDrafter(draft_context, context._model))
+
+
+def _require_rewinding(model: _addon.AddonModel, role: str) -> None:
+    traits = model._traits()
+    if traits["recurrent"] or traits["has_encoder"]:
+        raise ValueError(
+            f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
+        )
+
+
+def _chat_template(model: AddonModel, override: StrPath | None) -> ChatTemplate | str:
+    """The template, or why `chat` cannot be used. A bad override raises; a bad model still completes."""
+    if override is not None:
+        source = override if isinstance(override, str) else Path(override).read_text("utf-8-sig")
+        if "messages" not in source:
+            raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
+        return ChatTemplate(model, source)
+    source = model.getMetadata().get("tokenizer.chat_template", "")
+    try:
+        if "messages" in source:
+            return ChatTemplate(model, source)
+        problem = "this model has no chat template"
+    except ValueError as error:
+        problem = str(error)
+    return f"{problem}: pass chat_template= to the Engine, or use complete()"

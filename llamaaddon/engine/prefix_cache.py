@@ -1,0 +1,103 @@
+"""Which tokens each sequence holds, and where a new prompt should start from. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Copying a sequence costs about this fraction of evaluating it, so a tiny match is not worth a copy.
+_COPY_COST = 1 / 100
+_CHECKPOINTS_PER_SEQUENCE = 4
+_CHECKPOINT_BYTES = 1 << 30
+
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence of the context."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    adapter: Hashable = None
+    prompt_length: int = 0  # of the request that filled it
+    last_used: int = 0
+    busy: bool = False
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """A recurrent model's saved state, since its sequences cannot be rewound."""
+
+    tokens: list[int]
+    adapter: Hashable
+    state: bytes
+
+
+class Match(NamedTuple):
+    source: Slot | Checkpoint | None
+    length: int
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens the two begin with. Compares by halves, since slices compare at the speed of C."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+class PrefixCache:
+    def __init__(self, sequences: int, rewinds: bool) -> None:
+        self.slots = [Slot(number) for number in range(sequences)]
+        self.checkpoints: list[Checkpoint] = []  # least recently used first
+        self.rewinds = rewinds
+        self._clock = 0
+
+    def match(self, prefix: list[int], adapter: Hashable) -> Match:
+        """The longest usable start of `prefix`; on a tie, from an idle slot."""
+        best = Match(None, 0)
+        for source in self._sources(adapter):
+            length = common_length(source.tokens, prefix)
+            if length > best.length and (self.rewinds or length == len(source.tokens)):
+                best = Match(source, length)
+        return best
+
+    def seen_length(self, prefix: list[int], adapter: Hashable) -> int:
+        """The longest start of `prefix` that has been evaluated before, usable or not."""
+        return max((common_length(source.tokens, prefix) for source in self._sources(adapter)), default=0)
+
+    def claim(self, match: Match) -> tuple[Slot, Match]:
+        """Take an idle slot for a prompt. Returns it, and the match if that is worth using."""
+        source, length = match
+        # A next turn or a retry takes over its own slot. Anything else spares the source's history.
+        if isinstance(source, Slot) and not source.busy and length >= source.prompt_length - 1:
+            slot = source
+        else:
+            idle = (slot for slot in self.slots if not slot.busy)
+            slot = min(idle, key=lambda slot: (bool(slot.tokens), slot.last_used))
+        if isinstance(source, Checkpoint):
+            self.checkpoints.remove(source)
+            self.checkpoints.append(source)
+        elif source is not None and source is not slot and length < _COPY_COST * len(source.tokens):
+            match = Match(None, 0)
+        slot.busy = True
+        return slot, match
+
+    def release(self, slot: Slot) -> None:
+        self._clock += 1
+        slot.busy, slot.last_used = False, self._clock
+
+    def add_checkpoint(self, slot: Slot, state: bytes) -> None:
+        kept = self.checkpoints
+        kept.append(Checkpoint(list(slot.tokens), slot.adapter, state))
+        del kept[: -_CHECKPOINTS_PER_SEQUENCE * len(self.slots)]
+        while len(kept) > 1 and sum(len(checkpoint.state) for checkpoint in kept) > _CHECKPOINT_BYTES:
+            del kept[0]
+
+    def _sources(self, adapter: Hashable) -> list[Slot | Checkpoint]:
+        sources: list[Slot | Checkpoint] = [
+            *sorted(self.slots, key=lambda slot: slot.busy),
+            *self.checkpoints,
+        ]
+        return [source for source in sources if source.adapter == adapter]

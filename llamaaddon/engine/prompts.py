@@ -1,0 +1,63 @@
+"""From text or token ids to the tokens that a model expects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from llamaaddon import _addon
+from llamaaddon.types import Integers
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    source: list[int]  # an encoder-decoder's input; `tokens` is then only the decoder's start
+    is_answered: bool  # the output is a text of its own, not the rest of this one
+
+
+class Vocabulary:
+    def __init__(self, model: _addon.AddonModel) -> None:
+        self.model = model
+        self.end_tokens = frozenset(model._end_tokens())
+        self.has_encoder = model._traits()["has_encoder"]
+
+    def tokens(self, value: str | Integers, name: str) -> list[int]:
+        """Text, in which control tokens may be spelled out, or checked ids."""
+        if isinstance(value, str):
+            tokens: list[int] = self.model.tokenize(value, True).tolist()
+            return tokens
+        if isinstance(value, (bytes, Mapping)) or not hasattr(value, "__getitem__"):
+            raise TypeError(f"{name} must be text or a sequence of token ids, not {type(value).__name__}")
+        label, highest = f"each token id in {name}", self.model.getVocabularySize() - 1
+        return [_addon._checked_integer(token, label, 0, highest) for token in value]
+
+    def framed(self, tokens: list[int]) -> list[int]:
+        """With exactly one BOS if the model wants one, and for an encoder one EOS likewise."""
+        bos, eos = self.model.tokenBos(), self.model.tokenEos()
+        if self.model.shouldPrependBosToken() and bos >= 0:
+            start = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
+            tokens = [bos, *tokens[start:]]
+        if self.has_encoder and self.model.shouldAppendEosToken() and eos >= 0 and tokens[-1:] != [eos]:
+            tokens = [*tokens, eos]
+        return tokens
+
+    def prompt(self, value: str | Integers, name: str = "the prompt") -> Prompt:
+        """Text is framed; ids are taken as they are."""
+        tokens = self.tokens(value, name)
+        return self.as_prompt(self.framed(tokens) if isinstance(value, str) else tokens, False)
+
+    def as_prompt(self, tokens: list[int], is_answered: bool) -> Prompt:
+        if not tokens:
+            raise ValueError("the prompt is empty, and this model has no token to begin a text with")
+        if not self.has_encoder:
+            return Prompt(tokens, [], is_answered)
+        start = self.model.decoderStartToken()
+        return Prompt([start if start >= 0 else self.model.tokenBos()], tokens, True)
+
+    def continuation(self, context: str | Integers, value: str | Integers) -> list[int]:
+        """The tokens of `value` as they are after `context`, where the two do not merge into one."""
+        if isinstance(context, str) and isinstance(value, str) and not self.has_encoder:
+            head, whole = self.tokens(context, "the context"), self.tokens(context + value, "the text")
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.tokens(value, "the continuation")

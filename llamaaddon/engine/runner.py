@@ -1,0 +1,255 @@
+"""Carries out the scheduler's plans on the context's worker, while the event loop handles the output."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from llamaaddon import _addon
+from llamaaddon.binding.worker import Job, worker_of
+from llamaaddon.engine.prefix_cache import Checkpoint, Match, PrefixCache
+from llamaaddon.engine.requests import Generating, Request, Scoring
+from llamaaddon.engine.scheduler import Chunk, Limits, Scheduler
+from llamaaddon.engine.speculation import Speculator
+from llamaaddon.errors import DisposedError
+
+SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
+
+
+class Adapter(NamedTuple):
+    lora: _addon.AddonModelLora
+    scale: float
+
+
+class Runner:
+    """`submit`, `start` and `cancel` may be called from any thread. All else belongs to the worker."""
+
+    def __init__(self, context: _addon.AddonContext, sequences: int, speculator: Speculator | None) -> None:
+        traits = context._model._traits()
+        self._context = context
+        self._window = traits["window"]
+        self._cache = PrefixCache(sequences, rewinds=not traits["recurrent"])
+        self._scheduler = Scheduler[Request[Any]](self._cache, Limits(context.getBatchSize(), SCORED_ROWS))
+        self._speculator = speculator
+        self._adapter: Hashable = None
+        self._inbox: deque[Request[Any]] = deque()  # new requests, and cancelled ones once more
+        self._changed: list[Request[Any]] = []
+        self._lock = threading.RLock()  # re-entrant: a collected stream cancels from any point
+        self._in_batch: list[Request[Any]] = []
+        self._queued = False
+
+    def submit(self, request: Request[Any]) -> None:
+        self._inbox.append(request)
+
+    def start(self) -> None:
+        """Make sure that the worker will see what has been submitted."""
+        with self._lock:
+            if self._inbox and not self._queued:
+                worker_of(self._context).submit(Job(self._run, [self._context]))
+                self._queued = True
+
+    def cancel(self, request: Request[Any]) -> None:
+        if request.outcome is not None or self._context._is_inherited():
+            return
+        with self._lock:
+            request.cancelled = True
+            self._inbox.append(request)
+            if self._in_batch and all(other.cancelled for other in self._in_batch):
+                self._context._set_abort(True)
+
+    def _run(self) -> None:
+        scheduler = self._scheduler
+        with self._lock:
+            self._queued = False
+        while self._inbox or scheduler.running or scheduler.waiting:
+            while self._inbox:
+                request = self._inbox.popleft()
+                if request.cancelled:
+                    self._fail(request, RuntimeError("the request was cancelled"))
+                else:
+                    scheduler.add(request)
+            try:
+                if scheduler.waiting:
+                    self._admit()
+                if scheduler.running:
+                    self._step(scheduler.plan())
+            except Exception as error:  # not one request's fault, so none can go on
+                for request in [*scheduler.running, *scheduler.waiting]:
+                    self._fail(request, error)
+            self._notify()
+
+    def _admit(self) -> None:
+        wave = []
+        for request, match in self._scheduler.admit():
+            with self._on_behalf_of([request]):
+                self._restore(request, match)
+                if isinstance(request, Generating):
+                    request.take([])
+                if request.source and request.outcome is None:
+                    wave.append(request)
+        if wave:
+            with self._on_behalf_of(wave), self._abortable(wave):
+                self._use_adapter(wave[0].adapter)
+                self._context.initBatch(sum(len(request.source) for request in wave))
+                for request in wave:
+                    self._context.addToBatch(request.slot.id, 0, request.source, ())
+                self._context._decode(True)
+
+    def _restore(self, request: Request[Any], match: Match) -> None:
+        """Make the request's slot hold the cached beginning of its prompt, and nothing else."""
+        context, slot, (source, length) = self._context, request.slot, match
+        slot.tokens, slot.adapter, slot.prompt_length = [], request.adapter, request.prompt_length
+        if isinstance(source, Checkpoint):
+            context._set_state(slot.id, source.state)
+        elif source is not None and source is not slot:
+            context._copy_sequence(source.id, slot.id)
+        context.removeTokenCellsFromSequence(slot.id, length, -1)
+        # A sliding window may have dropped cells that the shorter sequence would attend to.
+        if self._window and self._cache.rewinds and length:
+            first = context.getSequenceKvCacheMinPosition(slot.id)
+            if not 0 <= first <= max(length - self._window, 0):
+                context.disposeSequence(slot.id)
+                length = 0
+        slot.tokens, request.cached = request.tokens[:length], length
+
+    def _step(self, chunks: list[Chunk[Request[Any]]]) -> None:
+        context = self._context
+        chunks.sort(
+            key=lambda chunk: chunk.task.slot.id
+        )  # llama.cpp evaluates runs of ascending ids together
+        requests = [chunk.task for chunk in chunks]
+        results = None
+        try:
+            with self._abortable(requests):
+                self._use_adapter(requests[0].adapter)
+                draft = (
+                    self._draft(chunks[0]) if self._speculator and len(self._scheduler.running) == 1 else []
+                )
+                context.initBatch(sum(chunk.end - chunk.start for chunk in chunks) + len(draft))
+                draws, first_rows, size = [], [], 0
+                for chunk in chunks:
+                    request, tokens = chunk.task, chunk.task.tokens[chunk.start : chunk.end] + draft
+                    wanted = range(chunk.end - chunk.start - chunk.rows, len(tokens))
+                    context.addToBatch(request.slot.id, chunk.start, tokens, wanted)
+                    first_rows.append(size + wanted.start)
+                    size += len(tokens)
+                    if chunk.rows and isinstance(request, Generating):
+                        draws.append((request.sampler, first_rows[-1], draft))
+                started = time.perf_counter()
+                results = iter(context._step(draws))
+        except Exception as error:
+            for request in requests:
+                self._fail(request, error)
+            self._forget_emptied()
+            return
+        if not draft:
+            self._scheduler.observe(chunks, time.perf_counter() - started)
+        for chunk, row in zip(chunks, first_rows, strict=True):
+            sampled = next(results) if chunk.rows and isinstance(chunk.task, Generating) else []
+            with self._on_behalf_of([chunk.task]):
+                self._advance(chunk, row, sampled, draft)
+
+    def _advance(
+        self, chunk: Chunk[Request[Any]], row: int, sampled: list[int] | Exception, draft: list[int]
+    ) -> None:
+        request, slot = chunk.task, chunk.task.slot
+        slot.tokens += request.tokens[chunk.start : chunk.end]
+        if draft and self._speculator:
+            accepted = 0 if isinstance(sampled, Exception) else len(sampled) - 1
+            slot.tokens += draft[:accepted]
+            self._context.removeTokenCellsFromSequence(slot.id, len(slot.tokens), -1)
+            self._speculator.observe(len(draft), accepted)
+        if isinstance(sampled, Exception):
+            raise sampled
+        if chunk.end in request.pauses:
+            self._cache.add_checkpoint(slot, self._context._get_state(slot.id))
+        if isinstance(request, Scoring) and chunk.rows:
+            first = chunk.end - chunk.rows
+            targets = request.continuation[first + 1 - request.prompt_length :][: chunk.rows]
+            request.take(first, self._context._score(row, targets))
+        elif isinstance(request, Generating) and sampled:
+            if request.logprobs is not None:
+                chosen = [token for token in sampled if token >= 0]
+                request.logprobs += [score for score, _ in self._context._score(row, chosen)]
+            request.take(sampled)
+
+    def _draft(self, chunk: Chunk[Request[Any]]) -> list[int]:
+        request = chunk.task
+        # A matcher's mask is computed in Python, one token at a time.
+        if not isinstance(request, Generating) or request.matcher or chunk.start + 1 != len(request.tokens):
+            return []
+        return self._speculator.draft(request.tokens, request.room - 1) if self._speculator else []
+
+    def _use_adapter(self, adapter: Hashable) -> None:
+        if isinstance(adapter, Adapter) and adapter.lora.disposed:
+            raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
+        if adapter != self._adapter:
+            chosen = [adapter] if isinstance(adapter, Adapter) else []
+            self._context.setLoras([one.lora for one in chosen], [one.scale for one in chosen])
+            self._adapter = adapter
+
+    def _forget_emptied(self) -> None:
+        """After a failed batch, each sequence is unchanged or empty. A running one then starts over."""
+        for slot in self._cache.slots:
+            if self._context.getSequenceKvCacheMaxPosition(slot.id) < 0:
+                slot.tokens = []
+
+    @contextlib.contextmanager
+    def _abortable(self, requests: list[Request[Any]]) -> Iterator[None]:
+        """Inside the block, evaluation stops as soon as all of these have been cancelled."""
+        with self._lock:
+            self._in_batch = requests
+            self._context._set_abort(all(request.cancelled for request in requests))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_batch = []
+                self._context._set_abort(False)
+
+    @contextlib.contextmanager
+    def _on_behalf_of(self, requests: list[Request[Any]]) -> Iterator[None]:
+        """An error in the block ends these requests alone."""
+        try:
+            yield
+        except Exception as error:
+            for request in requests:
+                self._fail(request, error)
+        for request in requests:
+            self._report(request)
+
+    def _fail(self, request: Request[Any], error: Exception) -> None:
+        if request.outcome is None:
+            if self._context._disposed:
+                error = DisposedError("the Engine has been closed")
+            request.outcome = error.with_traceback(None) if request.cancelled else error
+        self._report(request)
+
+    def _report(self, request: Request[Any]) -> None:
+        if request.outcome is not None:
+            self._scheduler.remove(request)
+        if request.outcome is not None or request.streams:
+            self._changed.append(request)
+
+    def _notify(self) -> None:
+        """Wake each event loop once for the whole step."""
+        futures = defaultdict(list)
+        while self._changed:
+            waiters = self._changed.pop().waiters
+            while waiters:
+                future = waiters.popleft()
+                futures[future.get_loop()].append(future)
+        for loop, waiting in futures.items():
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_resolve, waiting[::-1])
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
