@@ -14,7 +14,7 @@ from llamaaddon.errors import LlamaError
 
 __all__ = ["main"]
 
-_MODULES = ("convert",)
+_MODULES = ("generate", "embed", "convert")
 
 
 class _Parser(argparse.ArgumentParser):

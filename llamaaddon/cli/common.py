@@ -1,0 +1,71 @@
+"""What the commands that run a model share: the Engine's flags, and reading input."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import os
+import stat
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llamaaddon.engine import Engine
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("-m", "--model", default=default_model, help="a GGUF file, a folder or hf:org/repo (%(default)s)")
+    add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
+    add("--threads", type=int, metavar="N")
+    add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
+    add("--devices", type=_list_of(str), metavar="NAME,...", help="as `llamaaddon probe` names them")
+    add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
+    add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")
+
+
+def engine_from(args: argparse.Namespace, **more: Any) -> Engine:
+    from llamaaddon.engine import Engine
+    from llamaaddon.models import resolve_model
+
+    names = ("context_size", "threads", "gpu_layers", "devices", "tensor_split", "rpc")
+    # Resolved on this thread, so that Ctrl-C interrupts a download.
+    return Engine(resolve_model(args.model), **{name: getattr(args, name) for name in names}, **more)
+
+
+def piped_input() -> str | None:
+    """What a pipe or a redirected file holds; None if standard input is neither."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError, ValueError):
+        return None
+    return (
+        decode(sys.stdin.buffer.read(), "standard input")
+        if stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+        else None
+    )
+
+
+def decode(data: bytes, origin: str) -> str:
+    """Text as editors save it: UTF-8 or marked UTF-16, with any line endings."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{origin}, line {line}: this is not valid UTF-8") from None
+
+
+def _layers(text: str) -> int | str:
+    if text != "auto" and not text.lstrip("-").isdigit():
+        raise argparse.ArgumentTypeError(f"expected a number or auto, not {text!r}")
+    return text if text == "auto" else int(text)
+
+
+def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def comma_separated(text: str) -> list[Any]:
+        return [kind(item.strip()) for item in text.split(",")]
+
+    return comma_separated

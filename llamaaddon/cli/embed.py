@@ -1,0 +1,30 @@
+"""`llamaaddon embed`: print a unit vector for each text."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+
+from llamaaddon.cli import common
+
+_DEFAULT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
+
+
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the `embed` command."""
+    parser = commands.add_parser("embed", help="print a unit vector for each text, as one JSON array a line")
+    parser.add_argument("texts", nargs="*", metavar="TEXT", help="by default, each line of piped input")
+    parser.add_argument("--truncate", action="store_true", help="cut a text that is too long")
+    common.add_engine_flags(parser, _DEFAULT_MODEL)
+    parser.set_defaults(run=lambda args: asyncio.run(_embed(args)))
+
+
+async def _embed(args: argparse.Namespace) -> None:
+    texts = args.texts
+    if not texts:
+        if not (piped := common.piped_input()):
+            raise ValueError("there is no text: give some as arguments, or pipe in one on each line")
+        texts = piped.removesuffix("\n").split("\n")  # blank ones too, so that the output lines up
+    async with common.engine_from(args) as engine:
+        for vector in await engine.embed(texts, truncate=args.truncate):
+            print(f"[{', '.join(map(str, vector))}]")

@@ -1,0 +1,177 @@
+"""`llamaaddon chat` and `llamaaddon complete`: stream a model's output."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llamaaddon.cli import common
+from llamaaddon.errors import ContextFullError
+from llamaaddon.models import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from llamaaddon.engine import Engine, Generation
+
+_ROOM_FOR_AN_ANSWER = 512
+
+
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the `chat` and `complete` commands."""
+    chat = commands.add_parser("chat", help="answer a prompt, or with none hold a conversation")
+    chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+    chat.set_defaults(run=_chat)
+    complete = commands.add_parser("complete", help="continue a text, with no chat template")
+    complete.set_defaults(run=_complete)
+    for parser in (chat, complete):
+        add = parser.add_argument
+        add("prompt", nargs="?", metavar="PROMPT", help="piped input is added after it")
+        add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+        add("--max-tokens", type=int, metavar="N")
+        add("--seed", type=int, metavar="N")
+        add("--speculate", action="store_true", help="guess ahead; faster when the answer quotes the prompt")
+        add("--stats", action="store_true", help="print token counts and speed to stderr")
+        constraint = parser.add_mutually_exclusive_group().add_argument
+        constraint("--grammar", type=Path, metavar="FILE", help="a GBNF grammar that the output follows")
+        constraint("--schema", type=Path, metavar="FILE", help="a JSON Schema that the output follows")
+        constraint("--regex", metavar="PATTERN", help="a pattern that the output matches")
+        common.add_engine_flags(parser, DEFAULT_MODEL)
+
+
+def _chat(args: argparse.Namespace) -> None:
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    options = _options(args)
+    if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
+        return _converse(args, system, options)
+    messages = [*system, {"role": "user", "content": _prompt(args, "\n\n").rstrip("\n")}]
+
+    async def answer() -> None:
+        async with _engine(args) as engine:
+            await _show(engine.chat(messages, **options), args)
+
+    return asyncio.run(answer())
+
+
+def _complete(args: argparse.Namespace) -> None:
+    options, prompt = _options(args), _prompt(args, "")
+
+    async def answer() -> None:
+        async with _engine(args) as engine:
+            await _show(engine.complete(prompt, **options), args)
+
+    asyncio.run(answer())
+
+
+def _engine(args: argparse.Namespace) -> Engine:
+    return common.engine_from(args, sequences=1, speculate=args.speculate)
+
+
+def _prompt(args: argparse.Namespace, separator: str) -> str:
+    prompt = separator.join(filter(None, (args.prompt, common.piped_input())))
+    if not prompt:
+        raise ValueError("there is no prompt: give one as an argument, or pipe it in")
+    return prompt
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "regex")}
+    if args.grammar is not None:
+        from llamaaddon import AddonGrammar
+
+        options["grammar"] = AddonGrammar(args.grammar)
+    if args.schema is not None:
+        try:
+            options["schema"] = json.loads(common.decode(args.schema.read_bytes(), str(args.schema)))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{args.schema} is not valid JSON: {error}") from None
+    return options
+
+
+async def _show(generation: Generation, args: argparse.Namespace, shown: list[str] | None = None) -> None:
+    shown = [] if shown is None else shown
+    started = first = time.perf_counter()
+    try:
+        async for piece in generation:
+            first = first if shown else time.perf_counter()
+            shown.append(piece)
+            print(piece, end="", flush=True)
+    finally:
+        if shown and not shown[-1].endswith("\n"):
+            print(flush=True)
+    result, usage = generation.result, generation.result.usage
+    if args.stats:
+        rate = max(usage.completion_tokens - 1, 0) / max(time.perf_counter() - first, 1e-9)
+        _notice(
+            f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} cached) "
+            f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s"
+        )
+    if args.grammar or args.schema or args.regex:
+        _ = result.value  # raises if the output was cut short, and so is not what was asked for
+    elif result.finish_reason == "length" and usage.completion_tokens != args.max_tokens:
+        _notice("the context is full, so the answer stops here; --context-size makes it larger")
+
+
+def _converse(args: argparse.Namespace, system: list[dict[str, str]], options: dict[str, Any]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and history)
+
+    engine = asyncio.run(_engine(args).open())
+    turns: list[dict[str, str]] = []
+    _notice("Ctrl-C stops an answer; Ctrl-D quits")
+    while True:
+        try:
+            if (line := input("> ")).strip():
+                asyncio.run(_take_turn(engine, system, turns, line, options, args))
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            print()
+        except ContextFullError as error:
+            _notice(str(error))
+        except EOFError:
+            print()
+            return asyncio.run(engine.close())
+
+
+async def _take_turn(
+    engine: Engine,
+    system: list[dict[str, str]],
+    turns: list[dict[str, str]],
+    line: str,
+    options: dict[str, Any],
+    args: argparse.Namespace,
+) -> None:
+    question, shown = {"role": "user", "content": line}, list[str]()
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        room = min(args.max_tokens or _ROOM_FOR_AN_ANSWER, engine.context_size // 4)
+        await engine.chat([*system, question], max_tokens=0)  # too long alone? Then the history stays
+        dropped = 0
+        while turns and not await _fits(engine, [*system, *turns, question], room):
+            del turns[:2]
+            dropped += 1
+        if dropped:
+            _notice(f"the context is full: dropped the oldest {dropped} turn{'s' * (dropped > 1)}")
+        await _show(engine.chat([*system, *turns, question], **options), args, shown)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if shown:
+            turns += [question, {"role": "assistant", "content": "".join(shown)}]
+
+
+async def _fits(engine: Engine, messages: list[dict[str, str]], room: int) -> bool:
+    try:
+        counted = await engine.chat(messages, max_tokens=0)
+    except ContextFullError:
+        return False
+    return counted.usage.prompt_tokens + room <= engine.context_size
+
+
+def _notice(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr, flush=True)
