@@ -1,0 +1,102 @@
+"""An RWKV state as plain arrays, its saved form, and its translation to and from llama.cpp's cells."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from llamaaddon._support.files import replacing
+from llamaaddon.errors import BackendError, StateFileError
+
+_VERSION = 1
+_PARTS = ("attention_shift", "wkv", "feed_forward_shift")
+
+
+class State(list[NDArray[np.float32]]):
+    """Three float32 arrays per layer, as in ChatRWKV: attention shift, WKV matrices, feed-forward shift.
+
+    It is independent of the model that made it, and can be deep-copied, pickled or saved. The arrays that
+    `forward` puts in it are read-only: replace an item, or edit a deep copy.
+    """
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """The saved form: a version number, and each of the three parts stacked over the layers."""
+        parts = {name: np.array(self[index::3], "<f4") for index, name in enumerate(_PARTS)}
+        return {"version": np.array(_VERSION), **parts}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> State:
+        """The inverse of `to_arrays`. Raises `StateFileError` for anything else."""
+        version = np.asarray(arrays.get("version", _VERSION)).tolist()
+        if version != _VERSION:
+            raise StateFileError(f"the state has format version {version}, and this release reads {_VERSION}")
+        if missing := [name for name in ("version", *_PARTS) if name not in arrays]:
+            raise StateFileError(f"this is not an RWKV state: it lacks {', '.join(missing)}")
+        parts = [np.array(arrays[name], np.float32) for name in _PARTS]
+        if len({part.shape[:1] for part in parts}) > 1 or parts[0].ndim == 0:
+            raise StateFileError(f"the state's parts do not match: {[part.shape for part in parts]}")
+        return cls(array for layer in zip(*parts, strict=True) for array in layer)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_arrays()` as an `.npz` archive under exactly this name, atomically."""
+        arrays: dict[str, Any] = self.to_arrays()
+        with replacing(os.fspath(path)) as file:
+            np.savez(file, **arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> State:
+        """Read what `save` wrote, running no code from it. A damaged file raises `StateFileError`."""
+        with open(path, "rb") as file:
+            try:
+                return cls.from_arrays(dict(np.lib.npyio.NpzFile(file, allow_pickle=False)))
+            except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+                raise StateFileError(f"cannot load the state {os.fspath(path)}: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State.from_arrays, (self.to_arrays(),)
+
+
+class CellFormat:
+    """Where the arrays lie in llama.cpp's serialised sequence. Everything else is copied from a sample."""
+
+    def __init__(self, sample: bytes, layers: int, width: int, head_size: int) -> None:
+        def rows(*shape: int) -> np.dtype[np.void]:
+            return np.dtype(([("type", "=i4"), ("size", "=u8"), ("values", "=f4", shape)], (layers,)))
+
+        shifts, matrices = rows(2, width), rows(width // head_size, head_size, head_size)
+        header = max(len(sample) - shifts.itemsize - matrices.itemsize, 0)
+        self._layout = np.dtype([("header", f"V{header}"), ("shifts", shifts), ("matrices", matrices)])
+        self._sample = sample
+        if len(sample) != self._layout.itemsize or not self._sizes_agree():
+            raise BackendError("this build of llama.cpp lays out RWKV states in an unknown way")
+
+    def _sizes_agree(self) -> bool:
+        record = np.frombuffer(self._sample, self._layout)
+        parts = record["shifts"][0], record["matrices"][0]
+        return all((part["size"] == part["values"][0].nbytes).all() for part in parts)
+
+    def unpack(self, cells: bytes | bytearray) -> list[NDArray[np.float32]]:
+        """Views of `cells`, in the order of a `State`."""
+        record = np.frombuffer(cells, self._layout)
+        shifts, matrices = record["shifts"]["values"][0], record["matrices"]["values"][0]
+        return [array for layer in zip(shifts[:, 0], matrices, shifts[:, 1], strict=True) for array in layer]
+
+    def pack(self, state: Sequence[ArrayLike]) -> bytes:
+        """The inverse of `unpack`. Raises `ValueError` if the state has another model's shapes."""
+        cells = bytearray(self._sample)
+        targets = self.unpack(cells)
+        if len(state) != len(targets):
+            raise ValueError(f"the state has {len(state)} arrays, but this model's has {len(targets)}")
+        for index, (target, given) in enumerate(zip(targets, state, strict=True)):
+            array = np.asarray(given, np.float32)
+            if array.shape != target.shape:
+                raise ValueError(
+                    f"state[{index}] has shape {array.shape}, but this model's is {target.shape}"
+                )
+            target[...] = array
+        return bytes(cells)
