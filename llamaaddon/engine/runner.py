@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llamaaddon import _addon
 from llamaaddon.binding.worker import Job, worker_of
-from llamaaddon.engine.prefix_cache import Checkpoint, Match, PrefixCache
+from llamaaddon.engine.prefix_cache import Checkpoint, Match, PrefixCache, Slot
 from llamaaddon.engine.requests import Generating, Request, Scoring
 from llamaaddon.engine.scheduler import Chunk, Limits, Scheduler
 from llamaaddon.engine.speculation import Speculator
@@ -30,10 +30,8 @@ class Runner:
     """`submit`, `start` and `cancel` may be called from any thread. All else belongs to the worker."""
 
     def __init__(self, context: _addon.AddonContext, sequences: int, speculator: Speculator | None) -> None:
-        traits = context._model._traits()
         self._context = context
-        self._window = traits["window"]
-        self._cache = PrefixCache(sequences, rewinds=not traits["recurrent"])
+        self._cache = PrefixCache(sequences, rewinds=not context._model._traits()["recurrent"])
         self._scheduler = Scheduler[Request[Any]](self._cache, Limits(context.getBatchSize(), SCORED_ROWS))
         self._speculator = speculator
         self._adapter: Hashable = None
@@ -108,14 +106,15 @@ class Runner:
             context._set_state(slot.id, source.state)
         elif source is not None and source is not slot:
             context._copy_sequence(source.id, slot.id)
-        context.removeTokenCellsFromSequence(slot.id, length, -1)
-        # A sliding window may have dropped cells that the shorter sequence would attend to.
-        if self._window and self._cache.rewinds and length:
-            first = context.getSequenceKvCacheMinPosition(slot.id)
-            if not 0 <= first <= max(length - self._window, 0):
-                context.disposeSequence(slot.id)
-                length = 0
-        slot.tokens, request.cached = request.tokens[:length], length
+        slot.tokens = request.tokens[:length]
+        self._trim(slot)
+        request.cached = len(slot.tokens)
+
+    def _trim(self, slot: Slot) -> None:
+        """Drop the cells past `slot.tokens`; or all, if a sliding window has lost some that the rest need."""
+        if not self._context.removeTokenCellsFromSequence(slot.id, len(slot.tokens), -1):
+            self._context.disposeSequence(slot.id)
+            slot.tokens = []
 
     def _step(self, chunks: list[Chunk[Request[Any]]]) -> None:
         context = self._context
@@ -123,7 +122,6 @@ class Runner:
             key=lambda chunk: chunk.task.slot.id
         )  # llama.cpp evaluates runs of ascending ids together
         requests = [chunk.task for chunk in chunks]
-        results = None
         try:
             with self._abortable(requests):
                 self._use_adapter(requests[0].adapter)
@@ -162,7 +160,7 @@ class Runner:
         if draft and self._speculator:
             accepted = 0 if isinstance(sampled, Exception) else len(sampled) - 1
             slot.tokens += draft[:accepted]
-            self._context.removeTokenCellsFromSequence(slot.id, len(slot.tokens), -1)
+            self._trim(slot)
             self._speculator.observe(len(draft), accepted)
         if isinstance(sampled, Exception):
             raise sampled

@@ -37,7 +37,8 @@ class NgramDrafter:
             self._indexed = end + 1
         end = self._ends.get(tuple(tokens[-self._SIZE :]), 0)
         # The longer the two places have agreed, the longer they are likely to.
-        agreed = common_length(tokens[max(end - 2 * count, 0) : end][::-1], tokens[-2 * count :][::-1])
+        reach = count + self._SIZE
+        agreed = common_length(tokens[max(end - reach, 0) : end][::-1], tokens[-reach:][::-1])
         return tokens[end : end + min(count, agreed - self._SIZE + 1)] if end else []
 
 
@@ -84,7 +85,7 @@ class Speculator:
         count = min(int(math.log(self._drafter.cost) / math.log(rate)), limit, LONGEST_DRAFT)
         if count > 0:
             return self._drafter.guess(tokens, count)
-        self._misses *= 0.97  # so that it tries again now and then
+        self._misses *= 0.993  # so that it tries again now and then
         return []
 
     def observe(self, drafted: int, accepted: int) -> None:

@@ -1,0 +1,45 @@
+"""Models for the Engine's tests: a trained one, and tiny random ones for where the words do not matter."""
+
+import pytest
+from engines import opened
+from models import rwkv_checkpoints, tiny_llama
+from tiny_swa import write_swa_model
+
+from llamaaddon.models import convert_model
+
+TEMPLATE = (
+    "{% for message in messages %}<start>{{ message.role }}:{{ message.content }}<end>{% endfor %}<start>ai:"
+)
+
+
+@pytest.fixture(scope="session")
+def smol(f16_path):
+    with opened(f16_path, context_size=512) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    """Token N is the byte N."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return convert_model(tiny_llama.write_folder(folder / "source"), folder / "tiny.gguf", "f32")
+
+
+@pytest.fixture
+def tiny(tiny_path):
+    with opened(tiny_path, context_size=2048, threads=1, kv_type="f32", chat_template=TEMPLATE) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def swa_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("swa") / "swa.gguf"
+    write_swa_model(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def rwkv_path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rwkv")
+    checkpoint = rwkv_checkpoints.write_checkpoint(folder / "7.pth", rwkv_checkpoints.random_tensors("7"))
+    return convert_model(checkpoint, folder / "7.gguf", "f32")

@@ -1,0 +1,185 @@
+"""Many requests at once: sharing batches, waiting, cancelling, failing alone, and closing."""
+
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+from engines import GREEDY, spy_on_steps
+from lora_files import write_lora
+
+from llamaaddon import AddonModelLora, DisposedError, Engine, GrammarError
+
+ENDLESS = {"ignore_eos": True, **GREEDY}
+
+
+async def tokens_of(engine, prompt, count=12, **options):
+    return (await engine.complete(prompt, max_tokens=count, **ENDLESS, **options)).tokens
+
+
+async def test_concurrent_streams_share_batches_and_give_the_text_that_they_give_alone(smol, monkeypatch):
+    prompts = [
+        "1, 2, 3, 4,",
+        "a b c d e f",
+        "Monday, Tuesday, Wednesday,",
+        "January, February, March,",
+        "2 4 6",
+    ]
+
+    async def stream(prompt):
+        return "".join([piece async for piece in smol.complete(prompt, max_tokens=6, **GREEDY)])
+
+    alone = [await stream(prompt) for prompt in prompts]
+    steps = spy_on_steps(smol, monkeypatch)
+    assert await asyncio.gather(*map(stream, prompts)) == alone
+    assert max(map(len, steps)) == 4
+    assert len(steps) <= 14
+
+
+async def test_waiting_requests_hold_no_thread_and_finish_in_order(tiny):
+    await tokens_of(tiny, "warm")
+    threads, order = threading.active_count(), []
+
+    async def ask(number):
+        await tokens_of(tiny, [number], 3)
+        order.append(number)
+        assert threading.active_count() <= threads
+
+    await asyncio.gather(*map(ask, range(200)))
+    assert [number // 4 for number in order] == [number // 4 for number in range(200)]
+
+
+async def test_a_stream_advances_at_every_step_of_a_long_prompt(tiny, monkeypatch):
+    steps = spy_on_steps(tiny, monkeypatch)
+    stream = tiny.complete("a", logit_bias={65: 100}, **ENDLESS)
+    await anext(stream)
+    await tokens_of(tiny, "x" * 1000, 1)
+    await stream.aclose()
+    reading = [step for step in steps if any(request.prompt_length == 1000 for request in step)]
+    assert len(reading) > 3
+    assert all(len(step) == 2 for step in reading[:4])
+
+
+async def by_break(stream):
+    async for _ in stream:
+        break
+
+
+async def by_aclose(stream):
+    await anext(stream)
+    await stream.aclose()
+
+
+async def by_task_cancel(stream):
+    task = asyncio.create_task(stream)
+    await asyncio.sleep(0.05)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def by_timeout(stream):
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(stream, 0.05)
+
+
+async def by_error_in_the_body(stream):
+    with pytest.raises(ZeroDivisionError):
+        async for _ in stream:
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("leave", [by_break, by_aclose, by_task_cancel, by_timeout, by_error_in_the_body])
+async def test_leaving_frees_the_sequence_by_the_next_step_and_spares_the_others(smol, leave):
+    expected = await tokens_of(smol, "1, 2, 3, 4,", 6)
+    other = asyncio.create_task(tokens_of(smol, "1, 2, 3, 4,", 6))
+    stream = smol.complete("Once upon", **ENDLESS)
+    await leave(stream)
+    request = stream._ticket.request
+    generated = len(request.tokens)
+    assert await other == expected
+    await tokens_of(smol, "x", 1)
+    assert len(request.tokens) <= generated + 1
+    assert not any(slot.busy for slot in smol._loaded.service._runner._cache.slots)
+    with pytest.raises(RuntimeError, match="cancelled"):
+        await stream
+
+
+async def test_cancelling_the_only_request_aborts_its_decode(smol, monkeypatch):
+    steps = spy_on_steps(smol, monkeypatch)
+    prompt = list(range(1000, 1500))
+    task = asyncio.create_task(smol.complete(prompt))
+    while not steps:
+        await asyncio.sleep(0.001)
+    task.cancel()
+    assert (await smol.complete("The capital of France is", max_tokens=1, **GREEDY)).text == " Paris"
+    # Had the one batch of 500 tokens finished, they would be in the cache.
+    assert (await smol.complete(prompt[:20], max_tokens=1)).usage.cached_tokens == 0
+
+
+async def test_a_reader_that_pauses_stalls_nobody_and_loses_nothing(tiny_path):
+    async with Engine(tiny_path, sequences=1, threads=1) as engine:
+        slow = engine.complete("a", max_tokens=30, logit_bias={65: 100})
+        first = await anext(slow)
+        assert len(await tokens_of(engine, "b")) == 12
+        assert first + "".join([piece async for piece in slow]) == "A" * 30
+
+
+async def test_an_abandoned_stream_is_cancelled_and_freed(tiny):
+    stream = tiny.complete("a", logit_bias={65: 100})
+    await anext(stream)
+    request = weakref.ref(stream._ticket.request)
+    del stream
+    await tokens_of(tiny, "b", 2)
+    await tokens_of(tiny, "c", 2)
+    gc.collect()
+    assert request() is None
+
+
+async def test_one_failure_ends_one_request(tiny):
+    expected = await tokens_of(tiny, "a")
+    impossible = tiny.complete("b", grammar='root ::= "xxxy"', logit_bias={ord("y"): float("-inf")})
+    good, bad = await asyncio.gather(tokens_of(tiny, "a"), impossible, return_exceptions=True)
+    assert good == expected
+    assert isinstance(bad, GrammarError)
+
+
+async def test_one_sequence_is_reused_and_closing_ends_what_is_unfinished(f16_path):
+    engine = Engine(f16_path, sequences=1, context_size=512)
+    with pytest.raises(RuntimeError, match="not open"):
+        engine.chat("Hi")
+    async with engine:
+        assert await tokens_of(engine, "a", 2) == await tokens_of(engine, "a", 2)
+        tasks = [asyncio.create_task(engine.complete("a", **ENDLESS)) for _ in range(3)]
+        unstarted = engine.complete("a")
+        await asyncio.sleep(0.05)
+    for outcome in await asyncio.gather(*tasks, unstarted, return_exceptions=True):
+        assert isinstance(outcome, DisposedError)
+    with pytest.raises(DisposedError):
+        engine.complete("a")
+    await engine.close()
+
+
+async def test_adapters_apply_per_request_and_never_share_a_prefix(tiny, tiny_path, tmp_path):
+    paths = [tmp_path / "a.gguf", tmp_path / "b.gguf"]
+    for seed, path in enumerate(paths):
+        write_lora(path, tiny_path, seed)
+    prompt, choices = "the same prompt for all", [None, *paths, (paths[0], 0.3)]
+
+    def ask(lora):
+        return tiny.complete(prompt, lora=lora, max_tokens=20, logprobs=True, **ENDLESS)
+
+    alone = [await ask(lora) for lora in choices]
+    assert [result.usage.cached_tokens for result in alone] == [0] * 4
+    assert len({round(result.logprobs[0], 3) for result in alone}) == 4
+    for mixed, expected in zip(await asyncio.gather(*map(ask, choices)), alone, strict=True):
+        assert mixed.logprobs == pytest.approx(expected.logprobs, abs=0.01)
+        assert mixed.usage.cached_tokens == len(prompt) - 1
+
+    own = AddonModelLora(tiny.model, paths[0])
+    assert (await ask(own)).tokens == alone[1].tokens
+    await own.dispose()
+    with pytest.raises(DisposedError):
+        await ask(own)
+    assert (await ask(None)).tokens == alone[0].tokens

@@ -1,0 +1,102 @@
+"""Embedders, rerankers and encoder-decoders, against transformers' recorded answers."""
+
+import asyncio
+
+import gguf
+import numpy as np
+import pytest
+from engines import GREEDY, opened
+
+from llamaaddon import ContextFullError, Engine, resolve_model
+
+
+@pytest.fixture(scope="module")
+def embedder(transformers_results):
+    with opened("hf:" + transformers_results["embed"]["model"]) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def reranker(transformers_results):
+    with opened("hf:" + transformers_results["rank"]["model"]) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def t5(transformers_results):
+    with opened("hf:" + transformers_results["encoder_decoder"]["model"], sequences=2) as engine:
+        yield engine
+
+
+async def test_embeddings_match_transformers(embedder, transformers_results):
+    reference = transformers_results["embed"]
+    vectors = await embedder.embed(reference["sentences"])
+    assert (vectors.shape, vectors.dtype) == ((2, 384), np.float32)
+    assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
+    assert (vectors * reference["unit_vectors"]).sum(axis=1).min() >= 0.999
+
+
+async def test_packed_and_concurrent_texts_equal_single_calls(embedder):
+    texts = ["", *(f"item {number} " + "word " * (number % 9) for number in range(90))]
+    packed, reversed_ = await asyncio.gather(embedder.embed(texts), embedder.embed(reversed(texts)))
+    assert (packed * reversed_[::-1]).sum(axis=1).min() > 0.9999
+    for index in (0, 1, 63, 64, 90):
+        assert packed[index] @ await embedder.embed(texts[index]) > 0.9999
+    assert (await embedder.embed([])).shape == (0, 384)
+
+
+async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):
+    limit = embedder.context_size
+    with pytest.raises(ContextFullError, match=f"text 1 has 602 tokens, and the limit is {limit}"):
+        await embedder.embed(["short", "word " * 600])
+    cut, exact = await embedder.embed(["word " * 600, "word " * (limit - 2)], truncate=True)
+    assert cut @ exact > 0.9999
+
+
+async def test_rank_matches_transformers(reranker, transformers_results):
+    reference = transformers_results["rank"]
+    scores = await reranker.rank(reference["query"], reference["documents"] * 12)
+    assert scores.dtype == np.float32
+    assert scores == pytest.approx(reference["logits"] * 12, abs=0.1)
+    assert (await reranker.rank("query", [])).shape == (0,)
+    with pytest.raises(ContextFullError, match="document 0"):
+        await reranker.rank("query", ["word " * 600])
+
+
+async def test_a_reranker_file_with_no_pooling_type_or_labels_still_ranks(transformers_results, tmp_path):
+    """That is how llama.cpp's converter writes them."""
+    reference = transformers_results["rank"]
+    data = resolve_model("hf:" + reference["model"]).read_bytes()
+    for key in (gguf.Keys.LLM.POOLING_TYPE, gguf.Keys.Classifier.OUTPUT_LABELS):
+        spelled = key.format(arch="bert").encode()
+        data = data.replace(spelled, b"x" + spelled[1:], 1)
+    (tmp_path / "plain.gguf").write_bytes(data)
+    async with Engine(tmp_path / "plain.gguf") as engine:
+        assert "bert.pooling_type" not in engine.model.getMetadata()
+        scores = await engine.rank(reference["query"], reference["documents"])
+    assert scores == pytest.approx(reference["logits"], abs=0.1)
+
+
+async def test_an_encoder_decoder_matches_transformers_also_with_requests_waiting(t5, transformers_results):
+    reference = transformers_results["encoder_decoder"]
+    prompts = [reference["prompt"], "Answer: what colour is the sky?", "translate English to French: Hello"]
+    alone = [(await t5.complete(prompt, max_tokens=12, **GREEDY)).text for prompt in prompts]
+    assert alone[0] == reference["greedy_text"]
+    doomed = asyncio.create_task(t5.complete("Write a story", ignore_eos=True))
+    asyncio.get_running_loop().call_later(0.05, doomed.cancel)
+    results = await asyncio.gather(*(t5.complete(prompt, max_tokens=12, **GREEDY) for prompt in prompts * 2))
+    assert [result.text for result in results] == alone * 2
+    assert (await t5.score(reference["prompt"], reference["greedy_text"])).is_greedy
+    with pytest.raises(ContextFullError):
+        await t5.complete("word " * 600)
+
+
+async def test_asking_a_model_for_what_it_cannot_do_is_a_clear_error(smol, embedder, reranker):
+    with pytest.raises(ValueError, match=r"chat needs a generative model.* is an embedding model"):
+        embedder.chat("Hi")
+    with pytest.raises(ValueError, match=r"rank needs a reranker.* is a generative model"):
+        await smol.rank("query", ["a"])
+    with pytest.raises(ValueError, match=r"embed needs an embedding model.* is a reranker"):
+        await reranker.embed(["a"])
+    with pytest.raises(TypeError, match="each text must be text, not int"):
+        await embedder.embed(["a", 1])
