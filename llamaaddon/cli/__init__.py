@@ -14,7 +14,7 @@ from llamaaddon.errors import LlamaError
 
 __all__ = ["main"]
 
-_MODULES = ("generate", "embed", "convert")
+_MODULES = ("generate", "embed", "convert", "probe", "rpc_server")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,115 @@
+"""`llamaaddon chat`, `complete` and `embed`, run as a user would."""
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "llamaaddon"]
+
+
+def run(*arguments, stdin=b""):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        cwd=tempfile.gettempdir(),
+        timeout=120,
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def test_chat_answers_with_the_default_model_and_nothing_on_stderr(q8_path):
+    status, out, err = run("chat", "What is the capital of France?", "--temperature", 0)
+    assert (status, err) == (0, "")
+    assert "Paris" in out
+    assert out.endswith("\n")
+
+
+def test_complete_reads_piped_input_and_reports_stats(f16_path):
+    arguments = ["-m", f16_path, "--temperature", 0, "--max-tokens", 2, "--stats"]
+    status, out, err = run("complete", "The capital", *arguments, stdin=b"\xef\xbb\xbf of France is")
+    assert (status, out) == (0, " Paris.\n")
+    assert re.search(r"prompt: 5 tokens.*answer: 2 tokens", err)
+
+
+def test_a_system_prompt_replaces_the_default_one_and_a_grammar_file_applies(model, q8_path, tmp_path):
+    (tmp_path / "g.gbnf").write_bytes(b'\xef\xbb\xbfroot ::= word "!"\r\nword ::= "moo"')
+    status, out, err = run(
+        "chat", "--system", "Be", "--grammar", tmp_path / "g.gbnf", "--stats", stdin=b"Hi\n"
+    )
+    prompt = "<|im_start|>system\nBe<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert (status, out) == (0, "moo!\n")
+    assert f"prompt: {len(model.tokenize(prompt, True))} tokens" in err
+
+
+def test_a_schema_file_and_a_regex_apply(q8_path, tmp_path):
+    (tmp_path / "s.json").write_text('{"type": "integer", "minimum": 41, "maximum": 43}', "utf-16")
+    assert json.loads(run("complete", "n =", "--schema", tmp_path / "s.json")[1]) in (41, 42, 43)
+    status, out, err = run("complete", "n =", "--regex", "[a-c]{200}", "--max-tokens", 2)
+    assert re.fullmatch("[a-c]+\n", out)
+    assert (status, "cut the output short" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chat", "Hi", "-m", "no-such.gguf"], "no-such.gguf"),
+        (["chat", "Hi", "--grammar", __file__], "line 1"),
+        (["chat", "Hi", "--schema", __file__], "not valid JSON"),
+        (["chat", "Hi", "--max-tokens", "many"], "--max-tokens"),
+        (["chat", "word " * 99, "--context-size", "64"], "context_size is 64"),
+        (["complete"], "no prompt"),
+        ([], "COMMAND"),
+    ],
+)
+def test_an_error_is_one_line_on_stderr(arguments, message):
+    status, out, err = run(*arguments)
+    assert (status > 0, out, err.count("\n")) == (True, "", 1)
+    assert message in err
+
+
+def test_embed_prints_one_vector_for_each_line(transformers_results):
+    reference = transformers_results["embed"]
+    status, out, _ = run("embed", stdin="\r\n".join(reference["sentences"]).encode())
+    assert status == 0
+    for line, expected in zip(out.splitlines(), reference["unit_vectors"], strict=True):
+        assert json.loads(line) == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):
+    terminal, child_end = os.openpty()
+    arguments = ["chat", "--temperature", "0", "--context-size", "160", "--max-tokens", "60", "--stats"]
+    streams = {"stdin": child_end, "stdout": child_end, "stderr": child_end}
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tempfile.gettempdir(), **streams) as chat:
+
+        def until(pattern, typed=""):
+            os.write(terminal, typed.encode())
+            seen = ""
+            while not re.search(pattern, seen):
+                assert select.select([terminal], [], [], 120)[0], seen
+                seen += os.read(terminal, 4096).decode(errors="replace")
+            return seen
+
+        try:
+            until("> $")
+            until(r"dragon\.\s+\w+ \w+", "Write a long story about a dragon.\n")
+            chat.send_signal(signal.SIGINT)
+            assert "answer:" not in until("> $")
+            second = until(r"tokens/s\][\s\S]*> $", "What is the capital of France?\n")
+            assert "Paris" in second
+            assert int(re.search(r"\((\d+) cached", second)[1]) > 30
+            assert "context_size is 160" in until(r"\][\s\S]*> $", "word " * 200 + "\n")
+            assert "dropped the oldest" in until(r"tokens/s\][\s\S]*> $", "Say yes. " * 22 + "\n")
+            os.write(terminal, b"\x04")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+            os.close(terminal)
+            os.close(child_end)

@@ -1,0 +1,54 @@
+"""Runs the Python in the README, the docs and the examples, and follows their links."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+# A page's blocks are one program, which may await at its top level.
+RUN_PAGE = """
+    import ast, asyncio, inspect, sys
+    code = compile(sys.argv[1], "page", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    pending = eval(code, vars(sys.modules["__main__"]))
+    if inspect.iscoroutine(pending):
+        asyncio.run(pending)
+"""
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    done = run_python(RUN_PAGE, "\n".join(BLOCK.findall(page.read_text("utf-8"))), cwd=tmp_path, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("generate", r"(?i)red|blue"),
+        ("grammar", r"'coastal': (True|False)}\n'19\d\d'"),
+        ("gpu_probe", r"CPU|GPU"),
+    ],
+)
+def test_an_example_runs(name, expected):
+    done = run_python(
+        "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')", ROOT / f"examples/{name}.py"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(expected, done.stdout)
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(
+            r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", BLOCK.sub("", page.read_text("utf-8"))
+        ):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

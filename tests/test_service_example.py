@@ -1,0 +1,49 @@
+"""examples/service.py under a real uvicorn, with clients that leave mid-answer."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+
+SERVICE = Path(__file__).parent.parent / "examples/service.py"
+CAPITAL = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 8}
+STORY = {"prompt": "Write a very long story about a dragon.", "temperature": 0, "max_tokens": 1900}
+
+
+async def test_streams_share_the_model_and_a_disconnect_stops_the_work(q8_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    command = [sys.executable, SERVICE, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Uvicorn running" in line for line in server.stderr)
+            async with httpx.AsyncClient(
+                base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+            ) as web:
+                await exercise(web, psutil.Process(server.pid))
+        finally:
+            server.terminate()
+        log = server.stderr.read()
+    assert "Application shutdown complete" in log
+    assert "Traceback" not in log
+
+
+async def exercise(web, server):
+    async def leave_early():
+        async with web.stream("POST", "/chat", json=STORY) as response:
+            return await anext(response.aiter_text())
+
+    answers = await asyncio.gather(*(web.post("/chat", json=CAPITAL) for _ in range(2)))
+    assert all("Paris" in answer.text for answer in answers)
+    assert all(await asyncio.gather(*(leave_early() for _ in range(6))))
+    assert "Paris" in (await web.post("/chat", json=CAPITAL)).text
+
+    before = sum(server.cpu_times()[:2])
+    await asyncio.sleep(0.5)
+    assert sum(server.cpu_times()[:2]) - before < 0.1  # no story is still being written
+    assert (await web.post("/chat", json={"prompt": "word " * 3000})).status_code == 413
