@@ -6,9 +6,9 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from generated import ROOT, write_or_check
+
 STUB = ROOT / "llamaaddon/_addon.pyi"
 
 HEAD = """\
@@ -71,12 +71,7 @@ def main() -> int:
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(STUB)]
     draft = "\n".join([HEAD, *declarations("addon.pyx")])
     text = subprocess.run(command, input=draft, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
-    if "--check" not in sys.argv:
-        STUB.write_text(text, "utf-8")
-    elif text != STUB.read_text("utf-8"):
-        print(f"{STUB.name} is out of date: run python tools/write_stubs.py")
-        return 1
-    return 0
+    return write_or_check(STUB, text)
 
 
 if __name__ == "__main__":
