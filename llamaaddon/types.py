@@ -14,13 +14,20 @@ if TYPE_CHECKING:
     from llamaaddon._addon import AddonGrammarEvaluationState
 
 __all__ = [
+    "BackendStatus",
     "Consts",
     "ContextOptions",
+    "CpuReport",
+    "DeviceEstimate",
+    "DeviceReport",
     "GpuDeviceInfo",
     "GrammarOptions",
     "LlamaNuma",
+    "MemoryAmount",
+    "MemoryEstimate",
     "MemoryInfo",
     "ModelOptions",
+    "Probe",
     "SamplerConfig",
     "SwapInfo",
     "VramInfo",
@@ -38,7 +45,13 @@ class ModelOptions(TypedDict, total=False):
     """The options of `AddonModel`."""
 
     gpuLayers: int | None
-    """Layers to offload. Negative, the default, means all."""
+    """Layers to offload. Negative means all, as does leaving it out. Asking for some and getting none warns."""
+    devices: Sequence[str] | None
+    """This machine's GPUs to use, by their names in `probe()`. By default all; an empty list means none."""
+    rpc: Sequence[str] | None
+    """The "host:port" of each RPC worker to use. Their devices come before this machine's."""
+    tensorSplit: Numbers | None
+    """Each device's share of the offloaded layers, in that order. By default, its free memory."""
     vocabOnly: bool | None
     """Load only the tokenizer."""
     useMmap: bool | None
@@ -183,6 +196,84 @@ class MemoryInfo(TypedDict):
     """The result of `getMemoryInfo`."""
 
     total: int
+
+
+class MemoryAmount(TypedDict):
+    """Bytes, within the container's limit."""
+
+    free: int
+    total: int
+
+
+class CpuReport(TypedDict):
+    """The processor, within the affinity mask and the container's quota."""
+
+    cores: int
+    """Physical cores, and the default number of threads."""
+    logical_cores: int
+    variant: str | None
+    """The CPU module chosen at run time, such as "haswell"; None in a build that has only one."""
+    features: list[str]
+    """What the CPU back end was compiled to use, such as "AVX2"."""
+
+
+class DeviceReport(MemoryAmount):
+    """One device. An RPC worker's is a "gpu", whatever it computes on."""
+
+    name: str
+    description: str
+    kind: Literal["cpu", "gpu", "igpu", "accelerator"]
+    backend: str
+
+
+class BackendStatus(TypedDict):
+    """Whether a back end can be used, and if not why."""
+
+    status: Literal["not built in", "failed to load", "no device", "ready"]
+    detail: str
+    """In the same order: the install command, the loader's message, the driver's, the devices' names."""
+
+
+class Probe(TypedDict):
+    """The result of `probe`."""
+
+    llama_cpp: str
+    """llama.cpp's version."""
+    cpu: CpuReport
+    memory: MemoryAmount
+    swap: MemoryAmount
+    devices: list[DeviceReport]
+    backends: dict[str, BackendStatus]
+
+
+class DeviceEstimate(TypedDict):
+    """The bytes that a model and a context take on one device."""
+
+    weights: int
+    cache: int
+    compute: int
+    total: int
+    free: int
+    fits: bool
+    """On a GPU or a worker, with room to spare for the driver."""
+
+
+class MemoryEstimate(TypedDict):
+    """The result of `estimate_memory`."""
+
+    layers: int
+    """The model's layers, counting the output layer."""
+    offloaded_layers: int
+    total: int
+    fits: bool
+    devices: dict[str, DeviceEstimate]
+    """By name: "CPU", then each device that the model would use."""
+
+
+class _Device(DeviceReport):
+    id: str
+    maps_host_memory: bool
+    handle: int
 
 
 class _ModelTraits(TypedDict):

@@ -30,6 +30,17 @@ def claim(linked: Sequence[str]) -> str:
     return folder
 
 
+def shares_our_ggml(module: str, our_function: int) -> bool:
+    """False if a back-end module would run on a ggml of its own, given our `ggml_tensor_overhead`."""
+    import ctypes
+
+    try:
+        function = ctypes.CDLL(module).ggml_tensor_overhead
+    except (OSError, AttributeError):
+        return True  # llama.cpp's loader fails too, and gives the message
+    return ctypes.cast(function, ctypes.c_void_p).value == our_function
+
+
 class _RefuseLlamaCpp:
     """With the usual library names, `llama_cpp` would get our ggml in place of its own."""
 

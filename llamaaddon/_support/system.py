@@ -7,9 +7,11 @@ import os
 import sys
 from pathlib import Path
 
-from llamaaddon.types import SwapInfo
+from llamaaddon.types import MemoryAmount, SwapInfo
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_UNLIMITED = 1 << 62  # version 1 spells "no limit" as a number above this
 
 
 def logical_cores() -> int:
@@ -35,15 +37,59 @@ def virtual_size() -> int:
     return int(psutil.Process().memory_info().vms)
 
 
-def swap() -> SwapInfo:
+def memory() -> MemoryAmount:
+    """RAM. What the system can take back from its file cache counts as free."""
     import psutil
 
-    found = psutil.swap_memory()
+    machine = psutil.virtual_memory()
+    limits = [(machine.total, machine.available)]
+    for group in _control_groups("memory"):
+        limit = _number(group / "memory.max", group / "memory.limit_in_bytes")
+        if limit is not None:
+            used = _number(group / "memory.current", group / "memory.usage_in_bytes") or 0
+            limits.append((limit, limit - max(used - _file_cache(group), 0)))
+    return _tightest(limits)
+
+
+def swap_space() -> MemoryAmount:
+    import psutil
+
+    machine = psutil.swap_memory()
+    limits = [(machine.total, machine.free)]
+    for group in _control_groups("memory"):
+        if (limit := _number(group / "memory.swap.max")) is not None:
+            limits.append((limit, limit - (_number(group / "memory.swap.current") or 0)))
+        elif (both := _number(group / "memory.memsw.limit_in_bytes")) is not None and both < _UNLIMITED:
+            # Version 1 counts RAM and swap together.
+            limit = both - (_number(group / "memory.limit_in_bytes") or 0)
+            used = _number(group / "memory.memsw.usage_in_bytes") or 0
+            limits.append((limit, limit - used + (_number(group / "memory.usage_in_bytes") or 0)))
+    return _tightest(limits)
+
+
+def swap() -> SwapInfo:
+    found = swap_space()
     return {
-        "total": found.total,
-        "maxSize": -1 if sys.platform == "darwin" else found.total,
-        "free": found.free,
+        "total": found["total"],
+        "maxSize": -1 if sys.platform == "darwin" else found["total"],
+        "free": found["free"],
     }
+
+
+def _tightest(limits: list[tuple[int, int]]) -> MemoryAmount:
+    total, free = map(min, zip(*limits, strict=True))
+    return {"free": max(min(free, total), 0), "total": total}
+
+
+def _file_cache(group: Path) -> int:
+    counters = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
+    kinds = ("active_file", "inactive_file")
+    return sum(int(counters.get(f"total_{kind}", counters.get(kind, 0))) for kind in kinds)
+
+
+def _number(*files: Path) -> int | None:
+    """The first number found. A missing file and "max" both mean no limit."""
+    return next((int(text) for text in map(_read, files) if text.isdigit()), None)
 
 
 def _allowed_cpus() -> set[int]:
@@ -71,7 +117,7 @@ def _cpu_quota() -> int | None:
 def _control_groups(controller: str) -> list[Path]:
     """This process's group and its ancestors, in version 2 and under version 1's `controller`."""
     groups = []
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             root = _CGROUPS / controller if controllers else _CGROUPS

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
+import warnings
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
+from llamaaddon._support.backends import why_no_gpu
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import worker_of
 from llamaaddon.errors import ModelLoadError
@@ -22,7 +24,8 @@ class AddonModel(_addon.AddonModel):
     async def init(self) -> bool:
         """Load the model. Returns False only after `abortActiveModelLoad()`.
 
-        Raises `FileNotFoundError`, or `ModelLoadError` with the reason. After a cancel it can be tried again.
+        Raises `FileNotFoundError`, `ModelLoadError` with the reason, or `BackendError` for a device or a
+        worker. Warns if `gpuLayers` were asked for and none was offloaded. After a cancel it can be retried.
         """
         loop = asyncio.get_running_loop()
         failures: list[Exception] = []
@@ -53,7 +56,11 @@ class AddonModel(_addon.AddonModel):
         if failures:
             self._adopt(None)
             raise failures[0]
-        return self._adopt(loaded)
+        ready = self._adopt(loaded)
+        if ready and loaded is not None and self._expects_gpu and not self.getOffloadedLayers():
+            reason = why_no_gpu(_addon._backends())
+            warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=2)
+        return ready
 
     async def loadLora(self, lora: _addon.AddonModelLora) -> None:
         """Read an adapter that was created for this model. It applies to no context until `setLoras`."""

@@ -17,6 +17,7 @@ cdef class _Load:
     cdef dict metadata
     cdef str fingerprint
     cdef bint classifies
+    cdef int offloaded
 
 
 cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
@@ -37,6 +38,9 @@ cdef class AddonModel(_Resource):
     cdef _Load _staged
     cdef dict _overridden, _metadata
     cdef bint _classifies
+    cdef int _offloaded
+    cdef list _device_names, _worker_addresses, _shares
+    cdef readonly bint _expects_gpu
     cdef readonly str _file, _fingerprint
     cdef readonly object _on_progress
 
@@ -53,6 +57,10 @@ cdef class AddonModel(_Resource):
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
+        self._expects_gpu = given.get("gpuLayers", 0) != 0 and not self._params.vocab_only
+        self._device_names = _names(given["devices"], "devices") if "devices" in given else None
+        self._worker_addresses = rpc.addresses(_names(given.get("rpc", ()), "rpc"))
+        self._shares = _shares(given["tensorSplit"]) if "tensorSplit" in given else None
         self._params.load_mode = _load_mode(given)
         _flag(given.get("hasLoadAbortSignal", False), "hasLoadAbortSignal")  # aborting always works
         self._on_progress = given.get("onLoadProgress")
@@ -72,37 +80,77 @@ cdef class AddonModel(_Resource):
         cdef _Load load = _Load()
         cdef _Transcript transcript = _Transcript()
         cdef llama.llama_model_params params = self._params
-        cdef string path
         with self._lease():
             if self._ready or self._staged is not None or self._load_aborted.load():
                 return self._staged
             parts = model_file.check(self._file)
-            path = os.fsencode(self._file)
-            _start()
             load.cancelled, load.aborted = &self._abort_flag, &self._load_aborted
             load.report, load.reports, load.reported = report, report is not None, -1
             params.progress_callback = _on_load_progress
             params.progress_callback_user_data = <void*>load
-            params.kv_overrides = self._overrides.data()
-            try:
-                with transcript:
-                    with nogil:
-                        load.handle = native.Model.load(path, params)
-            except RuntimeError as error:
-                raise model_file.load_error(self._file, str(error)) from None
+            load.handle = self._read(params, self._place(), transcript)
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
             if not load.handle:
-                raise model_file.load_error(self._file, transcript.reason())
+                raise _load_error(self._file, transcript.reason())
             if load.reports and load.reported < 1:
                 report(1.0)
             load.report = None
             load.metadata = _read_metadata(load.handle.get().model) | self._overridden
             if not params.vocab_only:
                 load.fingerprint = model_file.fingerprint(parts, self._overridden)
-                load.classifies = _is_classifier(load, path)
+                load.classifies = _is_classifier(load, parts)
+                load.offloaded = load_log.offloaded_layers(_logged(transcript))
             self._staged = load
             return load
+
+    def _place(self) -> _Placement:
+        """Choose the devices, and connect to the workers."""
+        if self._params.vocab_only:
+            return _Placement([])
+        return _Placement(self._device_names, self._worker_addresses, self._shares)
+
+    cdef shared_ptr[native.Model] _read(
+        self, llama.llama_model_params params, _Placement placement, _Transcript transcript
+    ) except *:
+        """Null if llama.cpp refuses the file, or the progress callback stops it."""
+        cdef shared_ptr[native.Model] model
+        cdef string path = os.fsencode(self._file)
+        params.kv_overrides = self._overrides.data()
+        placement.apply(&params)
+        try:
+            with transcript:
+                with nogil:
+                    model = native.Model.load(path, params)
+        except RuntimeError as error:
+            placement.check()
+            raise _load_error(self._file, str(error)) from None
+        if model:
+            devices.keep_workers(dereference(model), placement.workers)
+        placement.check()
+        return model
+
+    def _rehearse(self, where: _Placement, layers: int, context: types.ContextOptions) -> str:
+        """llama.cpp's log of planning this model and a context with `layers` offloaded. Reads no weights."""
+        cdef _Placement placement = where
+        cdef _Transcript loading = _Transcript(), planning = _Transcript()
+        cdef llama.llama_model_params params = self._params
+        given = merge_options(context, {}, types.ContextOptions)
+        cdef llama.llama_context_params settings = _context_params(given)
+        cdef cbool planned
+        params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
+        cdef shared_ptr[native.Model] model = self._read(params, placement, loading)
+        if not model:
+            raise _load_error(self._file, loading.reason())
+        if llama.llama_model_has_encoder(model.get().model):  # as a real context does
+            settings.kv_unified, settings.flash_attn_type = True, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        with planning:
+            with nogil:
+                planned = devices.rehearse_context(dereference(model), settings)
+        placement.check()
+        if not planned:
+            raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
+        return _logged(loading) + _logged(planning)
 
     def _adopt(self, loaded: object) -> bool:
         """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
@@ -112,7 +160,7 @@ cdef class AddonModel(_Resource):
         if load is not None and not self._ready and not self._load_aborted.load():
             self._handle = move(load.handle)
             self._metadata, self._fingerprint = load.metadata, load.fingerprint
-            self._classifies = load.classifies
+            self._classifies, self._offloaded = load.classifies, load.offloaded
             self._ready = self._handle.get() != NULL
         return self._ready
 
@@ -284,6 +332,11 @@ cdef class AddonModel(_Resource):
         cdef char[256] text
         llama.llama_model_desc(self._hold().get().model, text, sizeof(text))
         return "" if self._params.vocab_only else _decoded(text)
+
+    def getOffloadedLayers(self) -> int:
+        """How many layers are on GPUs or RPC workers. The output layer counts as one."""
+        self._check_ready()
+        return self._offloaded
 
     def getFileType(self) -> int:
         """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""

@@ -12,11 +12,12 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_
 from libc.string cimport memset, strcpy
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
-from libcpp.memory cimport make_shared, shared_ptr, unique_ptr
+from libcpp.memory cimport make_shared, shared_ptr, unique_ptr, weak_ptr
 from libcpp.string cimport string
 from libcpp.utility cimport move
 from libcpp.vector cimport vector
 
+cimport devices
 cimport ggml
 cimport llama
 cimport native
@@ -29,7 +30,7 @@ import threading
 import weakref
 
 from llamaaddon import types
-from llamaaddon._support import gbnf, libraries, model_file, system
+from llamaaddon._support import backends, gbnf, libraries, load_log, model_file, rpc, system
 from llamaaddon._support.log import forward_to_logging
 from llamaaddon._support.options import merge_options
 from llamaaddon.errors import (
@@ -52,6 +53,7 @@ include "arguments.pyx"
 include "log.pyx"
 include "resource.pyx"
 include "backend.pyx"
+include "devices.pyx"
 include "AddonModel.pyx"
 include "model_loading.pyx"
 include "AddonModelLora.pyx"

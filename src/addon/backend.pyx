@@ -3,40 +3,88 @@
 cdef object _starting = threading.RLock()
 cdef bint _started = False
 cdef bint _marked_loaded = False
+cdef dict _module_messages = {}  # by back end: what went wrong when its module was last tried
+cdef str _cpu_module = ""
 
 
 def _start() -> None:
     """Load the bundled back ends and start llama.cpp, once. Every first use comes through here."""
-    global _started
+    global _started, _cpu_module
+    cdef _Transcript transcript
+    cdef string folder
     if _started:
         return
     with _starting:
         if not _started:
-            _load_folder(_library_folder)
-            # With no back end loaded, llama.cpp would search the working directory for one.
-            if ggml.ggml_backend_dev_count() == 0:
-                raise BackendError(f"no back end in {_library_folder} runs on this machine")
+            for name, file in backends.modules_in(_library_folder):
+                _load_module(name, file)
+            # This picks the best CPU variant. It would load the rest too, but keeps quiet about failures.
+            folder, transcript = os.fsencode(_library_folder), _Transcript()
+            with transcript:
+                with nogil:
+                    ggml.ggml_backend_load_all_from_path(folder.c_str())
+            _cpu_module = load_log.cpu_module(_logged(transcript))
+            if "cpu" not in _loaded_backends():
+                raise BackendError(f"no CPU back end in {_library_folder} runs on this machine")
             llama.llama_backend_init()
             _started = True
     _flush_log()
 
 
-cdef _load_folder(str folder):
-    cdef string path = os.fsencode(folder)
-    with nogil:
-        ggml.ggml_backend_load_all_from_path(path.c_str())
+cdef list _loaded_backends():
+    return [
+        backends.family(_decoded(ggml.ggml_backend_reg_name(ggml.ggml_backend_reg_get(index))))
+        for index in range(ggml.ggml_backend_reg_count())
+    ]
+
+
+cdef _load_module(str name, str file):
+    """Load a back end unless it is there already; a second copy would list each device twice."""
+    cdef string path = os.fsencode(file)
+    cdef _Transcript transcript = _Transcript()
+    cdef bint loaded
+    if name in _loaded_backends():
+        return
+    with transcript:
+        with nogil:
+            loaded = ggml.ggml_backend_load(path.c_str()) != NULL
+    problems = [text.strip().split(": ", 1)[-1] for level, text in transcript.entries if level <= 3]
+    _module_messages[name] = "; ".join(problems) or ("" if loaded else f"{file} does not suit this machine")
+
+
+cdef str _logged(_Transcript transcript):
+    return "".join([text for _, text in transcript.entries])
 
 
 def loadBackends(forceLoadLibrariesSearchPath: StrPath | None = None) -> None:
-    """Load the bundled back ends, and any back-end modules in the given folder. Optional without one."""
+    """Load the bundled back ends, as any first use does, and those in the folder that are not loaded yet.
+
+    A module that cannot be loaded is not an error: `probe()` gives the loader's message.
+    """
     _start()
     if forceLoadLibrariesSearchPath is None or forceLoadLibrariesSearchPath == "":
         return
-    folder = _path(forceLoadLibrariesSearchPath, "forceLoadLibrariesSearchPath")
-    os.listdir(folder)  # raises the right error for what is not a readable folder
     with _starting:
-        _load_folder(folder)
+        for name, file in backends.modules_in(_path(forceLoadLibrariesSearchPath, "the folder")):
+            if name in _loaded_backends():
+                continue
+            if libraries.shares_our_ggml(file, <uintptr_t>&ggml.ggml_tensor_overhead):
+                _load_module(name, file)
+            else:
+                _module_messages[name] = f"{file} is linked to another llama.cpp than llamaaddon's"
     _flush_log()
+
+
+def _backends() -> dict[str, types.BackendStatus]:
+    local = _local_devices()
+    with _starting:
+        return backends.statuses(_loaded_backends(), _module_messages, local)
+
+
+def _cpu_module_file() -> str:
+    """The CPU variant that was chosen; empty in a build that has only one."""
+    _start()
+    return _cpu_module
 
 
 def markLoaded() -> bool:
@@ -93,55 +141,29 @@ def getSupportsMlock() -> bool:
     return llama.llama_supports_mlock()
 
 
-cdef list _devices():
-    cdef ggml.ggml_backend_dev_t device
-    cdef ggml.ggml_backend_dev_props props
-    kinds = {
-        ggml.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
-        ggml.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
-        ggml.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
-    }
-    _start()
-    devices = []
-    with _starting:
-        for index in range(ggml.ggml_backend_dev_count()):
-            device = ggml.ggml_backend_dev_get(index)
-            with nogil:
-                ggml.ggml_backend_dev_get_props(device, &props)
-            devices.append({
-                "name": _decoded(props.name),
-                "description": _decoded(props.description),
-                "kind": kinds.get(ggml.ggml_backend_dev_type(device), "accelerator"),
-                "free": props.memory_free,
-                "total": props.memory_total,
-                "maps_host_memory": bool(props.caps.buffer_from_host_ptr),
-            })
-    return devices
-
-
 cdef list _gpus():
     return [device for device in _devices() if device["kind"] in ("gpu", "igpu")]
 
 
 cdef _gpu_type(dict device):
-    families = {"metal": ("MTL", "Metal"), "vulkan": ("Vulkan",), "cuda": ("CUDA", "ROCm", "MUSA")}
-    return next((family for family, names in families.items() if device["name"].startswith(names)), None)
+    families = {"cuda": "cuda", "hip": "cuda", "musa": "cuda", "metal": "metal", "vulkan": "vulkan"}
+    return families.get(device["backend"])
 
 
 def getGpuType() -> Literal["cuda", "vulkan", "metal", False] | None:
     """The family of the first local GPU (ROCm and MUSA count as "cuda"); False when there is none."""
-    return next(filter(None, [_gpu_type(device) for device in _devices()]), False)
+    return next(filter(None, [_gpu_type(device) for device in _local_devices()]), False)
 
 
 def getGpuSupportsMmap() -> bool:
     """Whether that GPU, or else the CPU, can compute straight from a memory-mapped file."""
-    devices = _devices()
-    preferred = [d for d in devices if _gpu_type(d)] + [d for d in devices if d["kind"] == "cpu"]
+    local = _local_devices()
+    preferred = [d for d in local if _gpu_type(d)] + [d for d in local if d["kind"] == "cpu"]
     return bool(preferred) and preferred[0]["maps_host_memory"] and getSupportsMmap()
 
 
 def getGpuVramInfo() -> types.VramInfo:
-    """Bytes summed over all GPUs, 0 without one. `unifiedSize` is the part that is shared with RAM."""
+    """Bytes summed over all GPUs and the RPC workers in use. `unifiedSize` is the part shared with RAM."""
     gpus = _gpus()
     apple_silicon = platform.machine() == "arm64"
     unified = [gpu for gpu in gpus if gpu["kind"] == "igpu" or (apple_silicon and _gpu_type(gpu) == "metal")]
@@ -153,15 +175,15 @@ def getGpuVramInfo() -> types.VramInfo:
 
 
 def getGpuDeviceInfo() -> types.GpuDeviceInfo:
-    """The description of each GPU."""
+    """The description of each GPU, then of each device of the RPC workers in use."""
     return {"deviceNames": [gpu["description"] for gpu in _gpus()]}
 
 
 def ensureGpuDeviceIsSupported() -> None:
     """Raise `BackendError` if this is a Vulkan build and Vulkan offers no usable device."""
-    if any(["ggml-vulkan" in name for name in os.listdir(_library_folder)]):
-        if "vulkan" not in [_gpu_type(gpu) for gpu in _gpus()]:
-            raise BackendError("this build uses Vulkan, but no device with Vulkan 1.2 is usable")
+    vulkan = _backends()["vulkan"]
+    if vulkan["status"] in ("failed to load", "no device"):
+        raise BackendError(f"this build uses Vulkan, but no Vulkan 1.2 device is usable: {vulkan['detail']}")
 
 
 def getMathCores() -> int:

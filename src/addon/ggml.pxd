@@ -1,6 +1,8 @@
 # The parts of ggml's public headers that are called from Cython.
 from libc.stdint cimport int64_t
 
+from native_errors cimport raise_in_python
+
 
 cdef extern from "ggml.h" nogil:
     enum:
@@ -34,7 +36,9 @@ cdef extern from "gguf.h" nogil:
         ggml_context** ctx
 
     gguf_context* gguf_init_from_file(const char* path, gguf_init_params params) except +
-    int64_t gguf_find_tensor(const gguf_context* file, const char* name)
+    int64_t gguf_get_n_tensors(const gguf_context* file)
+    const char* gguf_get_tensor_name(const gguf_context* file, int64_t index)
+    size_t gguf_get_tensor_size(const gguf_context* file, int64_t index)
     void gguf_free(gguf_context* file)
 
 
@@ -49,6 +53,7 @@ cdef extern from "ggml-cpu.h" nogil:
 cdef extern from "ggml-backend.h" nogil:
     struct ggml_backend_device
     struct ggml_backend_reg
+    struct ggml_backend_buffer_type
     ctypedef ggml_backend_device* ggml_backend_dev_t
     ctypedef ggml_backend_reg* ggml_backend_reg_t
 
@@ -63,12 +68,22 @@ cdef extern from "ggml-backend.h" nogil:
     struct ggml_backend_dev_props:
         const char* name
         const char* description
+        const char* device_id
         size_t memory_free
         size_t memory_total
         ggml_backend_dev_caps caps
 
-    size_t ggml_backend_dev_count() except +
+    size_t ggml_backend_dev_count() except +raise_in_python
     ggml_backend_dev_t ggml_backend_dev_get(size_t index)
+    const char* ggml_backend_dev_name(ggml_backend_dev_t device)
     int ggml_backend_dev_type(ggml_backend_dev_t device)
-    void ggml_backend_dev_get_props(ggml_backend_dev_t device, ggml_backend_dev_props* props) except +
-    void ggml_backend_load_all_from_path(const char* folder) except +
+    void ggml_backend_dev_get_props(ggml_backend_dev_t, ggml_backend_dev_props* props) except +raise_in_python
+    ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device)
+    ggml_backend_buffer_type* ggml_backend_dev_buffer_type(ggml_backend_dev_t device) except +raise_in_python
+    const char* ggml_backend_buft_name(ggml_backend_buffer_type* buffer_type)
+
+    size_t ggml_backend_reg_count() except +raise_in_python
+    ggml_backend_reg_t ggml_backend_reg_get(size_t index)
+    const char* ggml_backend_reg_name(ggml_backend_reg_t backend)
+    ggml_backend_reg_t ggml_backend_load(const char* path) except +raise_in_python
+    void ggml_backend_load_all_from_path(const char* folder) except +raise_in_python

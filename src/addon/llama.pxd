@@ -2,7 +2,7 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libcpp cimport bool as cbool
 
-from ggml cimport ggml_numa_strategy, ggml_type
+from ggml cimport ggml_backend_dev_t, ggml_numa_strategy, ggml_type
 from native_errors cimport raise_in_python
 
 
@@ -69,6 +69,8 @@ cdef extern from "llama.h" nogil:
     ctypedef cbool (*llama_progress_callback)(float progress, void* data) noexcept
 
     struct llama_model_params:
+        ggml_backend_dev_t* devices
+        const float* tensor_split
         int32_t n_gpu_layers
         llama_load_mode load_mode
         llama_progress_callback progress_callback
@@ -76,6 +78,7 @@ cdef extern from "llama.h" nogil:
         const llama_model_kv_override* kv_overrides
         cbool vocab_only
         cbool check_tensors
+        cbool no_alloc
 
     struct llama_context_params:
         uint32_t n_ctx
@@ -105,6 +108,7 @@ cdef extern from "llama.h" nogil:
     cbool llama_supports_mmap()
     cbool llama_supports_mlock()
     cbool llama_supports_gpu_offload()
+    size_t llama_max_devices()
     size_t llama_max_parallel_sequences()
 
     llama_model_params llama_model_default_params()

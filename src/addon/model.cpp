@@ -79,12 +79,26 @@ const TokenTree& Model::token_tree() {
     return *tree_;
 }
 
+void Model::check_workers() const {
+    for (const auto& worker : workers) worker->check();
+}
+
+void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }
+
+bool rehearse_context(Model& model, const llama_context_params& params) {
+    AssertionsThrow guard;
+    llama_context* context = llama_init_from_model(model.model, params);
+    if (context) llama_free(context);
+    return context != nullptr;
+}
+
 std::shared_ptr<Adapter> Adapter::load(std::shared_ptr<Model> model, const std::string& path) {
     auto loaded = std::make_shared<Adapter>();
     loaded->model = model;
     std::unique_lock lock(model->adapter_list);
     AssertionsThrow guard;
     loaded->adapter = llama_adapter_lora_init(model->model, path.c_str());
+    model->check_workers();
     return loaded->adapter ? loaded : nullptr;
 }
 

@@ -6,8 +6,10 @@
 #include <mutex>
 #include <shared_mutex>
 #include <string>
+#include <vector>
 
 #include "llama.h"
+#include "remote.hpp"
 
 namespace addon {
 
@@ -27,12 +29,15 @@ struct Model {
 
     std::string piece(llama_token token, bool special) const;
     const TokenTree& token_tree();
+    // Throws WorkerLost if an RPC worker has failed. Call it before trusting anything read from a device.
+    void check_workers() const;
 
     llama_model* const model;
     const llama_vocab* const vocab;
     const int vocabulary_size;
     // llama.cpp lists a model's adapters without a lock, and reads that list when it plans a graph.
     std::shared_mutex adapter_list;
+    std::vector<std::shared_ptr<Remote>> workers;
 
 private:
     const int process_ = current_process();
@@ -51,6 +56,12 @@ struct Adapter {
 private:
     const int process_ = current_process();
 };
+
+// The workers stay connected until the model is freed.
+void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers);
+
+// Plans a context for a model that was loaded with `no_alloc`, so that its sizes are logged. False if refused.
+bool rehearse_context(Model& model, const llama_context_params& params);
 
 bool quantize(const std::string& source, const std::string& target, llama_model_quantize_params params);
 

@@ -1,4 +1,4 @@
-# What goes into a model's load (mode, overrides) and what is read right after it (metadata, kind).
+# What goes into a model's load (mode, devices, overrides) and what is read after it (metadata, kind).
 
 ctypedef int32_t (*_MetadataGetter)(const llama.llama_model*, int32_t, char*, size_t) noexcept nogil
 
@@ -11,6 +11,23 @@ cdef llama.llama_load_mode _load_mode(dict options) except *:
     if direct:
         return llama.LLAMA_LOAD_MODE_DIRECT_IO
     return llama.LLAMA_LOAD_MODE_MMAP if mapped else llama.LLAMA_LOAD_MODE_NONE
+
+
+cdef list _names(values, str name):
+    return [_c_text(value, f"each of {name}", 300).decode() for value in _items(values, name)]
+
+
+cdef list _shares(values):
+    shares = [_real(value, "each of tensorSplit", 0) for value in _items(values, "tensorSplit")]
+    if not any(shares):
+        raise ValueError(f"tensorSplit must give some device a share above 0, not {_shown(shares)}")
+    return shares
+
+
+cdef _load_error(str file, str reason):
+    if "unable to allocate" in reason:
+        reason = f"out of memory ({reason}). Offload fewer layers; `llamaaddon probe -m MODEL` says what fits"
+    return model_file.load_error(file, reason)
 
 
 cdef llama.llama_model_kv_override _override(list entry, dict as_text) except *:
@@ -61,9 +78,8 @@ cdef dict _read_metadata(const llama.llama_model* model):
     return metadata
 
 
-cdef bint _is_classifier(_Load load, string path) except -1:
+cdef bint _is_classifier(_Load load, list parts) except -1:
     """llama.cpp counts one classifier output on every model, so the file has to tell."""
-    cdef ggml.gguf_context* file
     architecture = load.metadata.get("general.architecture")
     if load.metadata.get(f"{architecture}.pooling_type") == str(<int>llama.LLAMA_POOLING_TYPE_RANK):
         return True
@@ -71,10 +87,21 @@ cdef bint _is_classifier(_Load load, string path) except -1:
         return True
     if load.metadata.get(f"{architecture}.attention.causal") != "false":
         return False
-    with nogil:
-        file = ggml.gguf_init_from_file(path.c_str(), ggml.gguf_init_params(no_alloc=True, ctx=NULL))
-    if file == NULL:
-        return False
-    head = max(ggml.gguf_find_tensor(file, "cls.weight"), ggml.gguf_find_tensor(file, "cls.output.weight"))
-    ggml.gguf_free(file)
-    return head >= 0
+    return not _tensor_sizes(parts).keys().isdisjoint(["cls.weight", "cls.output.weight"])
+
+
+def _tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
+    """The bytes of each tensor in files that llama.cpp has accepted."""
+    cdef ggml.gguf_context* file
+    cdef string path
+    sizes = {}
+    for part in parts:
+        path = os.fsencode(part)
+        with nogil:
+            file = ggml.gguf_init_from_file(path.c_str(), ggml.gguf_init_params(no_alloc=True, ctx=NULL))
+        if file == NULL:
+            raise ModelLoadError(f"{part} has changed while it was being read")
+        for index in range(ggml.gguf_get_n_tensors(file)):
+            sizes[_decoded(ggml.gguf_get_tensor_name(file, index))] = ggml.gguf_get_tensor_size(file, index)
+        ggml.gguf_free(file)
+    return sizes

@@ -1,0 +1,106 @@
+"""`llamaaddon probe`: what this machine offers, and whether a model fits."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+
+import llamaaddon
+from llamaaddon.devices import choose_gpu_layers, estimate_memory, probe
+from llamaaddon.types import ContextOptions, MemoryAmount, MemoryEstimate, ModelOptions, Probe
+
+_DEFAULT_CONTEXT = 4096
+
+
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add the `probe` command."""
+    parser = commands.add_parser(
+        "probe",
+        help="show the devices and back ends, and whether a model fits",
+        description="Show the CPU, memory and devices, and why each GPU back end is or is not in use.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.add_argument("-m", "--model", help="also estimate this model's memory, without loading it")
+    parser.add_argument(
+        "--context-size",
+        type=int,
+        metavar="N",
+        help=f"tokens to make room for, over all sequences (default: {_DEFAULT_CONTEXT})",
+    )
+    parser.add_argument(
+        "--rpc",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="HOST:PORT",
+        help="include this RPC worker; repeat it, or separate several with commas",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    if args.model is None and args.context_size is not None:
+        raise ValueError("--context-size needs a model: add -m MODEL")
+    report = probe(args.rpc)
+    estimate = None if args.model is None else _estimate(args)
+    if args.json:
+        print(json.dumps(report if estimate is None else {**report, "estimate": estimate}, indent=2))
+        return
+    print(*_machine_lines(report), sep="\n")
+    if estimate is not None:
+        print("", *_estimate_lines(estimate), sep="\n")
+
+
+def _estimate(args: argparse.Namespace) -> MemoryEstimate:
+    path = llamaaddon.resolve_model(args.model)
+    size = _DEFAULT_CONTEXT if args.context_size is None else args.context_size
+    context: ContextOptions = {"contextSize": size}
+    model: ModelOptions = {"rpc": args.rpc}
+    model["gpuLayers"] = choose_gpu_layers(path, model, context)
+    return estimate_memory(path, model, context)
+
+
+def _machine_lines(report: Probe) -> Iterator[str]:
+    cpu = report["cpu"]
+    variant = f", variant {cpu['variant']}" if cpu["variant"] else ""
+    yield from _table(
+        [
+            ("llama.cpp", report["llama_cpp"]),
+            ("CPU", f"{cpu['cores']} cores, {cpu['logical_cores']} logical{variant}"),
+            ("Features", " ".join(cpu["features"])),
+            ("RAM", _amount(report["memory"])),
+            ("Swap", _amount(report["swap"])),
+        ]
+    )
+    yield ""
+    devices = [(d["name"], d["kind"], d["backend"], _amount(d), d["description"]) for d in report["devices"]]
+    yield from _table([("Device", "Kind", "Back end", "Memory", "Description"), *devices])
+    yield ""
+    backends = [(name, state["status"], state["detail"]) for name, state in report["backends"].items()]
+    yield from _table([("Back end", "Status", "Detail"), *backends])
+
+
+def _estimate_lines(estimate: MemoryEstimate) -> Iterator[str]:
+    rows = [
+        (name, *map(_size, (use["weights"], use["cache"], use["compute"], use["total"], use["free"])))
+        for name, use in estimate["devices"].items()
+    ]
+    yield from _table([("Device", "Weights", "Cache", "Compute", "Total", "Free"), *rows])
+    verdict = "fits" if estimate["fits"] else "does not fit"
+    layers = f"{estimate['offloaded_layers']} of {estimate['layers']} layers offloaded"
+    yield f"The model {verdict}: {_size(estimate['total'])} in all, with {layers}."
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Plain aligned columns, never wrapped, so that a command or a loader's message can be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _amount(amount: MemoryAmount) -> str:
+    return f"{_size(amount['free'])} free of {_size(amount['total'])}" if amount["total"] else "none"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -1,0 +1,120 @@
+"""Works out the memory that a model and a context will take on each device, without reading the weights."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+from llamaaddon import _addon
+from llamaaddon._support import load_log, model_file, system
+from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath
+
+__all__ = ["choose_gpu_layers", "estimate_memory"]
+
+_LAYER_TENSOR = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
+_INPUT_TENSOR = re.compile(r"(?:per_layer_)?(?:token_embd|position_embd|token_types)\.")
+# Drivers take memory that llama.cpp does not plan: kernels, scratch pools, rounding.
+_SPARE_BYTES, _SPARE_FRACTION = 256 << 20, 0.05
+
+
+def estimate_memory(
+    path: StrPath, model_options: ModelOptions | None = None, context_options: ContextOptions | None = None
+) -> MemoryEstimate:
+    """What `AddonModel(path, model_options)` and one context with `context_options` would take.
+
+    Raises what loading them would, except for lack of memory.
+    """
+    with contextlib.closing(_Planner(path, model_options, context_options)) as planner:
+        layers = (model_options or {}).get("gpuLayers")
+        return planner.estimate(-1 if layers is None else layers)
+
+
+def choose_gpu_layers(
+    path: StrPath, model_options: ModelOptions | None = None, context_options: ContextOptions | None = None
+) -> int:
+    """The largest `gpuLayers` that fits the devices now, with that context. The option itself is ignored.
+
+    Without a GPU or an RPC worker it is 0, and the file is not opened.
+    """
+    with contextlib.closing(_Planner(path, model_options, context_options)) as planner:
+        if not planner.has_devices:
+            return 0
+        everything = planner.estimate(-1)
+        if _fits_devices(everything):
+            return everything["layers"]
+        counts = range(1, everything["layers"])
+        return bisect.bisect_left(counts, True, key=lambda count: not _fits_devices(planner.estimate(count)))
+
+
+def _fits_devices(estimate: MemoryEstimate) -> bool:
+    return all(use["fits"] for name, use in estimate["devices"].items() if name != "CPU")
+
+
+class _Planner:
+    """Keeps the workers connected and the file's index at hand over several estimates."""
+
+    def __init__(self, path: StrPath, model: ModelOptions | None, context: ContextOptions | None) -> None:
+        self._model = _addon.AddonModel(path, model)
+        if (model or {}).get("vocabOnly"):
+            raise ValueError("a model loaded with vocabOnly has no weights and no context to estimate")
+        self._context = context or {}
+        self._placement = self._model._place()
+        self._sizes: dict[str, int] = {}
+        self.has_devices = bool(self._placement.chosen)
+
+    def close(self) -> None:
+        self._placement.close()
+        _addon._flush_log()
+
+    def estimate(self, layers: int) -> MemoryEstimate:
+        parts = model_file.check(self._model._file)
+        log = self._model._rehearse(self._placement, layers, self._context)
+        self._sizes = self._sizes or _addon._tensor_sizes(parts)
+        names = self._placement.log_names()
+
+        def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
+            return sum(size for where, size in uses if names.get(where, "CPU") == device)
+
+        uses = [*_weights(log, self._sizes)], [*load_log.caches(log)], load_log.compute_buffers(log)
+        devices: dict[str, DeviceEstimate] = {}
+        for name, free, spare in self._capacities():
+            weights, cache, compute = (bytes_on(name, use) for use in uses)
+            total = weights + cache + compute
+            devices[name] = {
+                "weights": weights,
+                "cache": cache,
+                "compute": compute,
+                "total": total,
+                "free": free,
+                "fits": total == 0 or total + spare <= free,
+            }
+        return {
+            "layers": len(load_log.layer_devices(log)),
+            "offloaded_layers": load_log.offloaded_layers(log),
+            "total": sum(device["total"] for device in devices.values()),
+            "fits": all(device["fits"] for device in devices.values()),
+            "devices": devices,
+        }
+
+    def _capacities(self) -> Iterator[tuple[str, int, int]]:
+        """Each device's name, free bytes, and bytes to leave free."""
+        host = system.memory()["free"]
+        yield "CPU", host, 0
+        for device in self._placement.chosen:
+            free = device["free"] if device["total"] else host  # with no figures, it computes in RAM
+            yield device["name"], free, max(_SPARE_BYTES, int(device["total"] * _SPARE_FRACTION))
+
+
+def _weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
+    layers = load_log.layer_devices(log)
+    placed: dict[str, set[str]] = {}
+    for name in filter(sizes.__contains__, load_log.wanted_tensors(log)):
+        if layer := _LAYER_TENSOR.match(name):
+            device = layers[min(int(layer[1]), len(layers) - 1)]
+        else:
+            device = "CPU" if _INPUT_TENSOR.match(name) and name not in placed else layers[-1]
+        placed.setdefault(name, set()).add(device)
+    return ((device, sizes[name]) for name, devices in placed.items() for device in devices)

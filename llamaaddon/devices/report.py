@@ -1,0 +1,54 @@
+"""Describes the processors, memory, devices and back ends that llamaaddon can use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+
+from llamaaddon import _addon
+from llamaaddon._support import rpc as workers
+from llamaaddon._support import system
+from llamaaddon.types import DeviceReport, MemoryAmount, Probe, _Device
+
+__all__ = ["probe"]
+
+
+def probe(rpc: Sequence[str] = ()) -> Probe:
+    """This machine, the RPC workers in use, and those in `rpc`, as plain data. Sizes are bytes.
+
+    Raises `BackendError` if a worker in `rpc` cannot be reached.
+    """
+    with contextlib.closing(_addon._Placement([], workers.addresses(rpc))):
+        devices = _addon._devices()
+    memory = system.memory()
+    features = re.search(r"CPU : (.*?)(?:\w+ : |$)", _addon.systemInfo())
+    variant = re.search(r"ggml-cpu-(.+)\.\w+$", os.path.basename(_addon._cpu_module_file()))
+    _addon._flush_log()
+    return {
+        "llama_cpp": _addon._llama_version(),
+        "cpu": {
+            "cores": system.math_cores(),
+            "logical_cores": system.logical_cores(),
+            "variant": variant[1] if variant else None,
+            "features": re.findall(r"(\w+) = (?!0 )", features[1]) if features else [],
+        },
+        "memory": memory,
+        "swap": system.swap_space(),
+        "devices": [_report(device, memory) for device in devices],
+        "backends": _addon._backends(),
+    }
+
+
+def _report(device: _Device, host: MemoryAmount) -> DeviceReport:
+    # llama.cpp calls all of the machine's RAM free, and knows nothing of containers.
+    amount = host if device["kind"] == "cpu" else device
+    return {
+        "name": device["name"],
+        "description": device["description"],
+        "kind": device["kind"],
+        "backend": device["backend"],
+        "free": amount["free"],
+        "total": amount["total"],
+    }
