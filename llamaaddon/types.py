@@ -45,7 +45,7 @@ class ModelOptions(TypedDict, total=False):
     """The options of `AddonModel`."""
 
     gpuLayers: int | None
-    """Layers to offload. Negative means all, as does leaving it out. Asking for some and getting none warns."""
+    """Layers to offload; all if negative or left out. Asking for some and getting none warns."""
     devices: Sequence[str] | None
     """This machine's GPUs to use, by their names in `probe()`. By default all; an empty list means none."""
     rpc: Sequence[str] | None
