@@ -68,6 +68,8 @@ def _read_head(path: str) -> bytes:
 
 def load_error(path: str, reason: str) -> ModelLoadError:
     """The error for a GGUF file that llama.cpp refused with `reason`."""
+    if "expect general.type to be 'adapter'" in reason:
+        return ModelLoadError(f"{path} is a model, not a LoRA adapter: load it with AddonModel")
     if any(sign in reason for sign in _TRUNCATION):
         return ModelLoadError(f"{path} is truncated or damaged; download it again ({reason})")
     return ModelLoadError(f"cannot load {path}: {reason}")

@@ -10,7 +10,7 @@ from llamaaddon._addon import AddonSampler
 from llamaaddon.binding import state_file
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import worker_of
-from llamaaddon.errors import ContextBusyError, StateFileError
+from llamaaddon.errors import ContextBusyError
 from llamaaddon.types import Integer, Integers, StrPath
 
 if TYPE_CHECKING:
@@ -108,18 +108,15 @@ class AddonContext(_addon.AddonContext):
         return await self._run(sample, undo, *filter(None, (sampler, state)))
 
     async def getSequenceState(self, sequenceId: Integer) -> bytes:
-        """The sequence's cells, for `setSequenceState` with the same model and llama.cpp version."""
-        return await self._run(lambda: self._get_state(sequenceId))
+        """The sequence in the format of a state file, for `setSequenceState` with the same model."""
+        return await self._run(lambda: state_file.to_bytes(self, sequenceId))
 
     async def setSequenceState(self, sequenceId: Integer, state: bytes) -> None:
         """Replace a sequence with a saved state. No logits come with it: decode a token before sampling.
 
         Raises `StateFileError`, leaving the sequence as it was, if the state does not fit this context.
         """
-        try:
-            await self._replace(sequenceId, lambda _: self._set_state(sequenceId, state))
-        except StateFileError as error:
-            raise StateFileError(f"cannot restore the state: {error}") from None
+        await self._replace(sequenceId, lambda target: state_file.from_bytes(target, state))
 
     async def saveSequenceStateToFile(self, filePath: StrPath, sequenceId: Integer, tokens: Integers) -> int:
         """Write the sequence and the tokens that it holds, atomically. Returns the file's size."""
@@ -134,16 +131,14 @@ class AddonContext(_addon.AddonContext):
         Raises `StateFileError`, leaving the sequence as it was. Decode a token before sampling.
         """
         path = _addon._path(filePath, "filePath")
-        return await self._replace(
-            sequenceId, lambda snapshot: state_file.load(self, path, sequenceId, maxContextSize, snapshot)
-        )
+        return await self._replace(sequenceId, lambda target: state_file.load(target, path, maxContextSize))
 
-    async def _replace(self, sequence: Integer, function: Callable[[bytes], T]) -> T:
+    async def _replace(self, sequence: Integer, function: Callable[[state_file.Snapshot], T]) -> T:
         """Run what replaces a sequence. A cancel that comes too late to stop it puts the old one back."""
 
-        def replace() -> tuple[bytes, T]:
-            snapshot = self._get_state(sequence)
+        def replace() -> tuple[state_file.Snapshot, T]:
+            snapshot = state_file.Snapshot.take(self, sequence)
             return snapshot, function(snapshot)
 
-        _, result = await self._run(replace, lambda done: self._set_state(sequence, done[0]))
+        _, result = await self._run(replace, lambda done: done[0].put_back())
         return result

@@ -1,10 +1,11 @@
-"""State files: llama.cpp's sequence format with a trailer of ours. docs/state-files.md gives the layout."""
+"""Saved states: llama.cpp's sequence format with a trailer of ours. See docs/state-files.md."""
 
 from __future__ import annotations
 
 import json
 import os
 import struct
+import sys
 import zlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,55 +33,100 @@ class _Contents(NamedTuple):
     details: dict[str, Any]  # empty for a file from another program
 
 
+class Snapshot(NamedTuple):
+    """A sequence as it is now, to go back to."""
+
+    context: _addon.AddonContext
+    sequence: Integer
+    state: bytes
+    source: list[int] | None
+
+    @classmethod
+    def take(cls, context: _addon.AddonContext, sequence: Integer) -> Snapshot:
+        return cls(context, sequence, context._get_state(sequence), context._get_source(sequence))
+
+    def put_back(self) -> None:
+        self.context._set_state(self.sequence, self.state, self.source)
+
+
 def save(context: _addon.AddonContext, path: str, sequence: Integer, tokens: Integers) -> int:
-    ids, reproducible = context._describe_tokens(sequence, tokens)
-    head = _HEADER.pack(_LLAMA_MAGIC, _addon._state_version(), len(ids)) + struct.pack(f"={len(ids)}i", *ids)
+    parts = _parts(context, sequence, *context._describe_tokens(sequence, tokens))
+    with replacing(path) as file:
+        return sum(file.write(part) for part in parts)
+
+
+def to_bytes(context: _addon.AddonContext, sequence: Integer) -> bytes:
+    """What `save` would write, with the tokens only if they are known to reproduce the cells."""
+    source = context._get_source(sequence)
+    return b"".join(_parts(context, sequence, source or [], source is not None))
+
+
+def load(target: Snapshot, path: str, limit: Integer) -> NDArray[np.uint32]:
+    """Replace the sequence that `target` was just taken of, and return the file's tokens."""
+    limit = _addon._checked_integer(limit, "maxContextSize", 0, 2**32 - 1)
+    failure = f"cannot load {path}"
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise StateFileError(f"{failure}: it is not a regular file")
+    with open(path, "rb") as file:
+        data = file.read(_HEADER.size)
+        if int.from_bytes(data[:4], sys.byteorder) == _LLAMA_MAGIC:  # anything else may be huge
+            file.seek(0)
+            data = file.read()
+    return _replace(target, memoryview(data), limit, failure)
+
+
+def from_bytes(target: Snapshot, state: object) -> None:
+    """Like `load`, from memory. It also takes what llama.cpp's `llama_state_seq_get_data` gives."""
+    if not isinstance(state, bytes | bytearray | memoryview):
+        raise TypeError(f"state must be the bytes that getSequenceState returned, not {type(state).__name__}")
+    data = memoryview(bytes(state))
+    if data[:4] == target.state[:4]:
+        head = _HEADER.pack(_LLAMA_MAGIC, _addon._state_version(), 0)
+        data = memoryview(head + data[_MEMORY_PREFIX:])
+    _replace(target, data, sys.maxsize, "cannot restore the state")
+
+
+def _parts(
+    context: _addon.AddonContext, sequence: Integer, tokens: list[int], reproducible: bool
+) -> list[bytes | memoryview]:
+    head = _HEADER.pack(_LLAMA_MAGIC, _addon._state_version(), len(tokens))
+    head += struct.pack(f"={len(tokens)}i", *tokens)
     cells = memoryview(context._get_state(sequence))[_MEMORY_PREFIX:]
     details = json.dumps(
         {"model": context._model._fingerprint, "llama": _addon._llama_version(), "reproducible": reproducible}
     ).encode()
     checksum = zlib.crc32(details, zlib.crc32(cells, zlib.crc32(head)))
     footer = _FOOTER.pack(len(head) + len(cells), len(details), checksum, _FORMAT_VERSION, _MAGIC)
-    with replacing(path) as file:
-        return sum(file.write(part) for part in (head, cells, details, footer))
+    return [head, cells, details, footer]
 
 
-def load(
-    context: _addon.AddonContext, path: str, sequence: Integer, limit: Integer, snapshot: bytes
-) -> NDArray[np.uint32]:
-    """Replace the sequence, whose present state is `snapshot`, and return the file's tokens."""
-    limit = _addon._checked_integer(limit, "maxContextSize", 0, 2**32 - 1)
+def _replace(target: Snapshot, data: memoryview, limit: int, failure: str) -> NDArray[np.uint32]:
+    model = target.context._model
     tokens = None
     try:
-        contents = _read(path)
-        if contents.details.get("model", context._model._fingerprint) != context._model._fingerprint:
+        contents = _parse(data)
+        if contents.details.get("model", model._fingerprint) != model._fingerprint:
             raise StateFileError("it was saved with another model, or with other metadata overrides")
-        if len(contents.tokens) and contents.tokens.max() >= context._model.getVocabularySize():
+        if len(contents.tokens) and contents.tokens.max() >= model.getVocabularySize():
             raise StateFileError("its tokens are not in this model's vocabulary")
         tokens = contents.tokens
         if len(tokens) > limit:
             raise StateFileError(f"it holds {len(tokens)} tokens, more than maxContextSize ({limit})")
-        _restore(context, sequence, contents, snapshot)
+        _restore(target, contents)
     except StateFileError as error:
-        stored = None if tokens is None else tokens.tolist()
-        raise StateFileError(f"cannot load {path}: {error}", stored) from None
+        raise StateFileError(f"{failure}: {error}", None if tokens is None else tokens.tolist()) from None
     return tokens
 
 
-def _read(path: str) -> _Contents:
+def _parse(data: memoryview) -> _Contents:
     import numpy as np
 
-    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise StateFileError("it is not a regular file")
-    with open(path, "rb") as file:
-        head = file.read(_HEADER.size)
-        if len(head) < _HEADER.size:
-            raise StateFileError(f"it is truncated: it has {len(head)} bytes")
-        magic, cell_format, count = _HEADER.unpack(head)
-        if magic != _LLAMA_MAGIC:
-            raise StateFileError("it is not a sequence state file")
-        file.seek(0)
-        body, details = _split_trailer(memoryview(file.read()))
+    if len(data) < _HEADER.size:
+        raise StateFileError(f"it is truncated: it has {len(data)} bytes")
+    magic, cell_format, count = _HEADER.unpack_from(data)
+    if magic != _LLAMA_MAGIC:
+        raise StateFileError("it is not a sequence state")
+    body, details = _split_trailer(data)
     cells_start = _HEADER.size + 4 * count
     if len(body) < cells_start:
         raise StateFileError(f"it is truncated: it ends inside its {count} tokens")
@@ -99,19 +145,22 @@ def _split_trailer(data: memoryview) -> tuple[memoryview, dict[str, Any]]:
         raise StateFileError("it is damaged: its length or checksum is wrong")
     try:
         return covered[:body_size], dict(json.loads(bytes(covered[body_size:])))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         raise StateFileError("it is damaged: its trailer cannot be read") from None
 
 
-def _restore(context: _addon.AddonContext, sequence: Integer, contents: _Contents, snapshot: bytes) -> None:
+def _restore(target: Snapshot, contents: _Contents) -> None:
+    context, sequence = target.context, target.sequence
+    same_llama = contents.details.get("llama") == _addon._llama_version()
     reproducible = contents.details.get("reproducible") is True
     if contents.cell_format == _addon._state_version():
         try:
-            state = snapshot[:_MEMORY_PREFIX] + contents.cells
-            return context._set_state(sequence, state, contents.tokens if reproducible else None)
+            state = target.state[:_MEMORY_PREFIX] + contents.cells
+            source = contents.tokens if reproducible else None
+            return context._set_state(sequence, state, source, suspect=not same_llama)
         except StateFileError:
             # llama.cpp may change its cells without changing their version number.
-            if not reproducible or contents.details.get("llama") == _addon._llama_version():
+            if same_llama or not reproducible:
                 raise
     if not reproducible or context._has_adapters():
         obstacle = (
@@ -124,7 +173,7 @@ def _restore(context: _addon.AddonContext, sequence: Integer, contents: _Content
     try:
         context._replay(sequence, contents.tokens)
     except BaseException as error:
-        context._set_state(sequence, snapshot)
+        target.put_back()
         if isinstance(error, ContextFullError):
             raise StateFileError("it is longer than a sequence of this context") from None
         raise

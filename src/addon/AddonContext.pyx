@@ -145,8 +145,11 @@ cdef class AddonContext(_Sequences):
         self._check_batch(batch, encode)
         if encode:
             self._encoded = None
-        with nogil:
-            code = self._handle.get().process(batch, encode)
+        try:
+            with nogil:
+                code = self._handle.get().process(batch, encode)
+        except RuntimeError as error:
+            raise DecodeError(f"llama.cpp could not evaluate the batch: {error}", -3) from None
         self._check_code(code, batch.entries.size())
         self._has_logits = not encode and llama.llama_get_memory(self._handle.get().context) != NULL
         if encode:

@@ -25,9 +25,10 @@ cdef bint _flag(value, str name) except -1:
 cdef _whole(value, str name):
     if type(value) is int:
         return value
-    if _is_boolean(value) or not hasattr(value, "__index__"):
-        raise _wrong_type(name, "an integer", value)
-    return operator.index(value)
+    if not _is_boolean(value):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise _wrong_type(name, "an integer", value)
 
 
 cdef int64_t _integer(value, str name, int64_t low, int64_t high, error=ValueError) except? -1:
@@ -42,11 +43,19 @@ def _checked_integer(value: object, name: str, low: int, high: int) -> int:
 
 
 cdef double _real(value, str name, double low=-FLT_MAX, double high=FLT_MAX) except? -1:
-    if _is_boolean(value) or not hasattr(value, "__float__") or isinstance(value, (str, complex)):
-        raise _wrong_type(name, "a number", value)
-    if not low <= value <= high:
+    cdef double number
+    if type(value) not in (float, int):
+        kind = getattr(getattr(value, "dtype", None), "kind", "f")  # NumPy would convert any of its values
+        is_real = kind in ("f", "i", "u") and not getattr(value, "ndim", 0)
+        if isinstance(value, (bool, complex)) or not hasattr(value, "__float__") or not is_real:
+            raise _wrong_type(name, "a number", value)
+    try:
+        number = value
+    except OverflowError:
+        number = NAN
+    if not low <= number <= high:
         raise ValueError(f"{name} must be a number between {low:g} and {high:g}, not {_shown(value)}")
-    return value
+    return number
 
 
 cdef list _items(values, str name):
@@ -84,8 +93,8 @@ def _path(value: object, name: str) -> str:
     if not isinstance(value, (str, os.PathLike)):
         raise _wrong_type(name, "a str or an os.PathLike", value)
     path = os.fsdecode(value)
-    if b"\0" in os.fsencode(path):
-        raise ValueError(f"{name} must not contain NUL: {path!r}")
+    if not path or b"\0" in os.fsencode(path):
+        raise ValueError(f"{name} must not be empty or contain NUL: {path!r}")
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 

@@ -2,10 +2,13 @@
 // Arguments are validated by the Cython class, which also lets only one thread in at a time.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ledger.hpp"
+#include "log.hpp"
 #include "model.hpp"
 
 namespace addon {
@@ -32,19 +35,21 @@ public:
 
     // Evaluates a batch and returns llama.cpp's code.
     int process(const Batch& batch, bool encode);
-    // Takes back the last successful `process`, unless the memory has changed since `version`.
+    // Takes back the successful `process` that had this version, in each sequence that has not changed since.
     void undo(uint64_t version);
     bool has_output(size_t index) const { return index < outputs.size() && outputs[index]; }
 
     llama_pos first_position(llama_seq_id sequence) const;
     llama_pos last_position(llama_seq_id sequence) const;
+    // False, with nothing removed, when what would be left could not be continued.
     bool remove(llama_seq_id sequence, llama_pos start, llama_pos end);
     bool can_shift() const;
     void shift(llama_seq_id sequence, llama_pos start, llama_pos end, llama_pos delta);
 
     std::string save(llama_seq_id sequence);
     // Returns why the state was refused, in which case the sequence is as it was; else "".
-    std::string restore(llama_seq_id sequence, const uint8_t* state, size_t size);
+    // A state that no checksum vouches for is `suspect`: it is tried out, which discards the last batch's results.
+    std::string restore(llama_seq_id sequence, std::string_view state, bool suspect);
     void copy(llama_seq_id source, llama_seq_id target);
 
     void set_embeddings(bool enabled);
@@ -58,19 +63,26 @@ public:
     std::vector<bool> outputs;  // for each token of the last batch; empty when its results are gone
     std::vector<int> last_rows;  // for each sequence, its last index in that batch, or -1
     bool embeddings = false;
-    uint64_t version = 0;  // rises whenever the memory changes
+    uint64_t version = 0;  // counts the batches
 
 private:
     struct Mark {
         llama_seq_id sequence;
         llama_pos first, last;
+        uint64_t version;  // of the batch; 0 for none
     };
 
     static bool should_abort(void* self);
     void fill(const Batch& batch, bool output_all);
-    void roll_back(bool finished);
+    void roll_back();
+    void take_back(Mark mark);
+    void try_token(llama_seq_id sequence);
+    bool erase(llama_seq_id sequence, llama_pos start, llama_pos end);
+    void note_change(llama_seq_id sequence);
+    bool has_forgotten_window(llama_seq_id sequence, llama_pos position) const;
     void apply_pending_shift();
-    bool load(llama_seq_id sequence, const std::string& state);
+    bool load(llama_seq_id sequence, std::string_view state);
+    const char* load_and_inspect(llama_seq_id sequence, std::string_view state, bool suspect);
     void rebuild_without(llama_seq_id sequence);
 
     const int process_ = current_process();
@@ -78,12 +90,15 @@ private:
     llama_batch_ext* batch_ = nullptr;
     const std::atomic<bool>* abort_ = nullptr;
     std::vector<Mark> marks_;  // the batch's sequences as they were before it
+    std::vector<Mark> undoable_;  // for each sequence, its mark while that batch is still its last change
+    std::optional<AssertionsThrow> planning_;  // from the start of a batch until its graph computes
     std::vector<std::shared_ptr<Adapter>> adapters_;
     std::vector<float> scales_;
     bool recurrent_ = false;
     bool replans_ = false;        // the next batch plans its graph anew
     bool shift_pending_ = false;  // llama.cpp rotates shifted keys only at the start of the next batch
-    bool flushing_ = false;
+    bool trying_ = false;         // the batch is our own, and is neither aborted nor kept
+    bool spoiled_ = false;        // a batch gave NaN, which even a freed cell passes on
 };
 
 }  // namespace addon

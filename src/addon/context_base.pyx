@@ -3,6 +3,8 @@
 # These look a position up in a table of the training length, and abort past its end.
 cdef tuple _LEARNED_POSITIONS = ("bert", "gpt2", "starcoder", "mpt")
 cdef int _LARGEST_BATCH = 1 << 20
+# llama.cpp fills tables for every cell before it finds out whether the cells themselves fit in memory.
+cdef int _LARGEST_CONTEXT = 1 << 24
 
 
 cdef int _thread_count(value, str name) except -1:
@@ -23,7 +25,7 @@ cdef ggml.ggml_type _cache_type(name) except *:
 
 cdef llama.llama_context_params _context_params(dict given) except *:
     cdef llama.llama_context_params params = llama.llama_context_default_params()
-    params.n_ctx = _integer(given.get("contextSize", 4096), "contextSize", 0, native.kPositionLimit)
+    params.n_ctx = _integer(given.get("contextSize", 4096), "contextSize", 0, _LARGEST_CONTEXT)
     most_sequences = llama.llama_max_parallel_sequences()
     params.n_seq_max = _integer(given.get("sequences", 1), "sequences", 1, most_sequences)
     if "batchSize" in given:
@@ -82,6 +84,9 @@ cdef class _ContextBase(_Resource):
                 return
             self._model._check_process()
             model = self._model._hold()
+            if params.n_ctx == 0:
+                trained = llama.llama_model_n_ctx_train(model.get().model)
+                _integer(trained, "the training size, which contextSize 0 asks for,", 1, _LARGEST_CONTEXT)
             if llama.llama_model_has_encoder(model.get().model):
                 # llama.cpp aborts on cross-attention over split caches, and on a position bias
                 # (which flash attention cannot apply) over a unified one that is laid out for it.

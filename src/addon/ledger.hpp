@@ -25,7 +25,7 @@ public:
     }
 
     void append(Cell cell, bool plain) {
-        if (plain && plain_ == cells.size() && size_t(cell.position) == plain_) ++plain_;
+        if (plain && cell.token != LLAMA_TOKEN_NULL && plain_ == cells.size() && size_t(cell.position) == plain_) ++plain_;
         cells.push_back(cell);
     }
 

@@ -28,8 +28,7 @@ Queue& queue = *new Queue;
 
 thread_local int previous_level = 5;
 thread_local std::vector<LogEntry>* transcript = nullptr;
-thread_local bool assertions_throw = false;
-thread_local bool assertion_fired = false;
+thread_local int assertions_throw = 0;
 
 int addon_level(ggml_log_level level) {
     switch (level) {
@@ -58,7 +57,6 @@ void on_failed_assertion(const char* message) {
         std::fprintf(stderr, "llama.cpp: %s\n", message);  // it aborts when this returns
         return;
     }
-    assertion_fired = true;
     const std::string located = message;
     const size_t slash = located.find_last_of("/\\", located.find(": "));
     throw std::runtime_error(located.substr(slash == std::string::npos ? 0 : slash + 1));
@@ -100,13 +98,8 @@ std::vector<LogEntry> take_transcript() {
     return entries;
 }
 
-AssertionsThrow::AssertionsThrow() {
-    assertions_throw = true;
-    assertion_fired = false;
-}
+AssertionsThrow::AssertionsThrow() { ++assertions_throw; }
 
-AssertionsThrow::~AssertionsThrow() { assertions_throw = false; }
-
-bool AssertionsThrow::fired() const { return assertion_fired; }
+AssertionsThrow::~AssertionsThrow() { --assertions_throw; }
 
 }  // namespace addon

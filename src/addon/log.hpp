@@ -25,8 +25,8 @@ std::vector<LogEntry> take_transcript();
 class AssertionsThrow {
 public:
     AssertionsThrow();
+    AssertionsThrow(const AssertionsThrow&) = delete;
     ~AssertionsThrow();
-    bool fired() const;
 };
 
 }  // namespace addon

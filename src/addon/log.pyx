@@ -24,11 +24,22 @@ def setLoggerLogLevel(level: int) -> None:
     native.set_log_level(_integer(level, "level", 0, 6))
 
 
-cdef object _delivering = threading.RLock()  # keeps the order when several threads flush
+# Keeps the order when several threads flush, and keeps a logger that logs from calling itself.
+cdef object _delivering = threading.Lock()
+
+
+def _renew_log_lock() -> None:
+    global _delivering
+    _delivering = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_log_lock)  # the thread that held it is gone
 
 
 def _flush_log() -> None:
-    if not native.log_is_pending() or native.on_worker_thread or not _delivering.acquire(blocking=False):
+    lock = _delivering
+    if not native.log_is_pending() or native.on_worker_thread or not lock.acquire(blocking=False):
         return
     try:
         for level, text in list(native.take_log()):
@@ -37,7 +48,7 @@ def _flush_log() -> None:
             except Exception as error:
                 _report_logger_failure(error)
     finally:
-        _delivering.release()
+        lock.release()
 
 
 cdef void _report_logger_failure(error) noexcept:

@@ -1,11 +1,12 @@
 # The C++ of this folder, as Cython sees it. The headers hold the contracts.
 from cpython.ref cimport PyObject
-from libc.stdint cimport int32_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.pair cimport pair
 from libcpp.string cimport string
+from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
 cimport llama
@@ -126,6 +127,7 @@ cdef extern from "context.hpp" namespace "addon" nogil:
 
     cppclass Cell "addon::Ledger::Cell":
         int32_t position
+        int32_t token
 
     cppclass Ledger:
         vector[Cell] cells
@@ -147,7 +149,7 @@ cdef extern from "context.hpp" namespace "addon" nogil:
         cbool can_shift()
         void shift(int32_t sequence, int32_t start, int32_t end, int32_t delta) except +raise_in_python
         string save(int32_t sequence) except +raise_in_python
-        string restore(int32_t sequence, const uint8_t* state, size_t size) except +raise_in_python
+        string restore(int32_t sequence, string_view state, cbool suspect) except +raise_in_python
         void copy(int32_t source, int32_t target) except +raise_in_python
         void set_embeddings(cbool enabled)
         void set_adapters(vector[shared_ptr[Adapter]] adapters, vector[float] scales) except +raise_in_python

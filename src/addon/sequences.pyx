@@ -29,7 +29,8 @@ cdef class _Sequences(_ContextBase):
     def removeTokenCellsFromSequence(self, sequenceId: int, startPos: int, endPos: int) -> bool:
         """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
 
-        Returns False, with nothing removed, when the model is recurrent and can only be emptied.
+        Returns False, with nothing removed, when the rest could not be continued: the model is recurrent,
+        or its sliding window has dropped cells that the next token would need. Empty the sequence then.
         """
         with self._use():
             sequence = self._sequence(sequenceId)
@@ -80,8 +81,24 @@ cdef class _Sequences(_ContextBase):
                 state = self._handle.get().save(sequence)
             return state
 
-    def _set_state(self, sequenceId: int, state: bytes, source: Integers | None = None) -> None:
-        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known."""
+    def _get_source(self, sequenceId: int) -> list[int] | None:
+        """The tokens that alone reproduce the sequence, if they are known."""
+        cdef native.Ledger* ledger
+        cdef vector[int32_t] tokens
+        with self._use():
+            ledger = &self._handle.get().ledgers[self._sequence(sequenceId)]
+            for cell in ledger.cells:
+                tokens.push_back(cell.token)
+            return <list>tokens if ledger.is_reproduced_by(tokens) else None
+
+    def _set_state(
+        self, sequenceId: int, state: bytes, source: Integers | None = None, suspect: bool = False
+    ) -> None:
+        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known.
+
+        A state that may be damaged is `suspect`. Trying it out discards the last batch's results.
+        """
+        cdef bint tried = suspect
         cdef _Transcript transcript = _Transcript()
         cdef const uint8_t[::1] data
         cdef vector[int32_t] tokens
@@ -98,7 +115,9 @@ cdef class _Sequences(_ContextBase):
                 raise StateFileError("the state is empty")
             with transcript:
                 with nogil:
-                    refusal = self._handle.get().restore(sequence, &data[0], data.shape[0])
+                    refusal = self._handle.get().restore(
+                        sequence, string_view(<const char*>&data[0], data.shape[0]), tried
+                    )
             if not refusal.empty():
                 logged = any([level <= 2 for level, _ in transcript.entries])
                 raise StateFileError(_explain_refusal(transcript.reason() if logged else refusal.decode()))
@@ -139,6 +158,7 @@ cdef str _explain_refusal(str reason):
         ("n_stream", "it comes from a context with another number of sequences"),
         ("V transposition", "it comes from a context with another flashAttention setting"),
         ("key type", "it comes from a context with another kvCacheType"),
+        ("rotation", "it comes from a context with another kvCacheType"),
         ("cells in kv cache", "it is longer than a sequence of this context"),
         ("mismatched", "it comes from another model"),
         ("end of buffer", "it is truncated"),
