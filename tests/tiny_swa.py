@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 WINDOW = 16
-LAYERS, WIDTH, HEADS, HEAD_SIZE, HIDDEN = 2, 64, 2, 32, 96
+WIDTH, HEADS, HEAD_SIZE, HIDDEN = 64, 2, 32, 96
 START, END = 256, 257  # a byte's token is its value; these follow
 
 
@@ -33,17 +33,17 @@ def write_gguf(writer, shapes, seed):
     writer.close()
 
 
-def write_swa_model(path, seed=0):
-    """Write a model whose first layer sees `WINDOW` tokens and whose second sees all. Returns `path`."""
+def write_swa_model(path, seed=0, layers=2, window=WINDOW):
+    """Write a model in which every other layer sees only `window` tokens (0 for all). Returns `path`."""
     writer = gguf.GGUFWriter(path, "gemma3")
     writer.add_context_length(4096)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)
     writer.add_head_count(HEADS)
     writer.add_head_count_kv(HEADS)
     writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window(window)
     writer.add_uint32("gemma3.attention.sliding_window_pattern", 2)
     add_byte_tokenizer(writer)
 
@@ -55,6 +55,6 @@ def write_swa_model(path, seed=0):
         **dict.fromkeys(["ffn_gate", "ffn_up"], (HIDDEN, WIDTH)),
         "ffn_down": (WIDTH, HIDDEN),
     }
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in block.items()}
+    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     write_gguf(writer, {f"{name}.weight": shape for name, shape in shapes.items()}, seed)
     return path

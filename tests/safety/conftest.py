@@ -1,0 +1,3 @@
+"""The tests here run on tiny models, in a child process."""
+
+from safety.fixtures import child, files  # noqa: F401
