@@ -28,6 +28,7 @@ def setLoggerLogLevel(level: Integer) -> None:
     The default is 5.
     """
 
+def _renew_log_lock() -> None: ...
 def _flush_log() -> None: ...
 
 @disjoint_base
@@ -51,7 +52,14 @@ def _start() -> None:
     """Load the bundled back ends and start llama.cpp, once. Every first use comes through here."""
 
 def loadBackends(forceLoadLibrariesSearchPath: StrPath | None = None) -> None:
-    """Load the bundled back ends, and any back-end modules in the given folder. Optional without one."""
+    """Load the bundled back ends, as any first use does, and those in the folder that are not loaded yet.
+
+    A module that cannot be loaded is not an error: `probe()` gives the loader's message.
+    """
+
+def _backends() -> dict[str, types.BackendStatus]: ...
+def _cpu_module_file() -> str:
+    """The CPU variant that was chosen; empty in a build that has only one."""
 
 def markLoaded() -> bool:
     """Set a process-wide flag and return what it was: False the first time, then True."""
@@ -80,10 +88,10 @@ def getGpuSupportsMmap() -> bool:
     """Whether that GPU, or else the CPU, can compute straight from a memory-mapped file."""
 
 def getGpuVramInfo() -> types.VramInfo:
-    """Bytes summed over all GPUs, 0 without one. `unifiedSize` is the part that is shared with RAM."""
+    """Bytes summed over all GPUs and the RPC workers in use. `unifiedSize` is the part shared with RAM."""
 
 def getGpuDeviceInfo() -> types.GpuDeviceInfo:
-    """The description of each GPU."""
+    """The description of each GPU, then of each device of the RPC workers in use."""
 
 def ensureGpuDeviceIsSupported() -> None:
     """Raise `BackendError` if this is a Vulkan build and Vulkan offers no usable device."""
@@ -112,10 +120,29 @@ def getConsts() -> types.Consts:
 def quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer = 0) -> None:
     """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
 
+def _devices() -> list[types._Device]:
+    """This machine's devices, then those of the workers that are in use."""
+
+@disjoint_base
+class _Placement:
+    """The devices that a model's layers go to, in order. It keeps their workers connected until closed."""
+
+    chosen: Any
+    def __init__(
+        self, names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
+    ) -> None: ...
+    def log_names(self) -> dict[str, str]:
+        """For each name by which llama.cpp's log calls a chosen device or its memory, that device's name."""
+    def close(self) -> None: ...
+
+def _serve_rpc(endpoint: str, names: Sequence[str], threads: Integer) -> None:
+    """Offer the named devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
+
 @disjoint_base
 class AddonModel(_Resource):
     """A GGUF model. The constructor only records its arguments."""
 
+    _expects_gpu: Any
     _file: str
     _fingerprint: str
     _on_progress: Any
@@ -129,6 +156,10 @@ class AddonModel(_Resource):
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
     def _load(self, report: Callable[[float], object] | None = None) -> object:
         """Read the file; `_adopt` then puts the result to use. Returns None if there is nothing to adopt."""
+    def _place(self) -> _Placement:
+        """Choose the devices, and connect to the workers."""
+    def _rehearse(self, where: _Placement, layers: Integer, context: types.ContextOptions) -> str:
+        """llama.cpp's log of planning this model and a context with `layers` offloaded. Reads no weights."""
     def _adopt(self, loaded: object) -> bool:
         """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
     def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
@@ -189,6 +220,8 @@ class AddonModel(_Resource):
         """The number of weights."""
     def getModelDescription(self) -> str:
         """Architecture, size class and file type, such as "llama 256M Q8_0"; empty with `vocabOnly`."""
+    def getOffloadedLayers(self) -> int:
+        """How many layers are on GPUs or RPC workers. The output layer counts as one."""
     def getFileType(self) -> int:
         """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""
     def getFileTypeName(self) -> str:
@@ -202,6 +235,9 @@ class AddonModel(_Resource):
     def getClassifierLabels(self) -> list[str]:
         """The names of those scores; empty when the file has none."""
     def _traits(self) -> types._ModelTraits: ...
+
+def _tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
+    """The bytes of each tensor in files that llama.cpp has accepted."""
 
 @disjoint_base
 class AddonModelLora(_Resource):
@@ -323,7 +359,8 @@ class _Sequences(_ContextBase):
     def removeTokenCellsFromSequence(self, sequenceId: Integer, startPos: Integer, endPos: Integer) -> bool:
         """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
 
-        Returns False, with nothing removed, when the model is recurrent and can only be emptied.
+        Returns False, with nothing removed, when the rest could not be continued: the model is recurrent,
+        or its sliding window has dropped cells that the next token would need. Empty the sequence then.
         """
     def canShift(self) -> bool:
         """Whether `shiftSequenceTokenCells` works with this model."""
@@ -337,8 +374,15 @@ class _Sequences(_ContextBase):
     def getStateSize(self) -> int:
         """The bytes that saving the context's present contents would take. It says nothing about loading."""
     def _get_state(self, sequenceId: Integer) -> bytes: ...
-    def _set_state(self, sequenceId: Integer, state: bytes, source: Integers | None = None) -> None:
-        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known."""
+    def _get_source(self, sequenceId: Integer) -> list[int] | None:
+        """The tokens that alone reproduce the sequence, if they are known."""
+    def _set_state(
+        self, sequenceId: Integer, state: bytes, source: Integers | None = None, suspect: bool = False
+    ) -> None:
+        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known.
+
+        A state that may be damaged is `suspect`. Trying it out discards the last batch's results.
+        """
     def _copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
     def _describe_tokens(self, sequenceId: Integer, tokens: Integers) -> tuple[list[int], bool]:
         """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
