@@ -74,20 +74,27 @@ class ModelDrafter:
 
 
 class Speculator:
-    """Drafts as far ahead as the recent hit rate pays for, which may be not at all."""
+    """Drafts as far ahead as a request's recent hit rate pays for, which may be not at all."""
+
+    _REST = 20  # steps between tries while it does not pay
 
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
+        self._tokens: list[int] = []
         self._hits = self._misses = 0.0
+        self._rested = 0
 
     def draft(self, tokens: list[int], limit: int) -> list[int]:
+        if tokens is not self._tokens:
+            self._tokens, self._hits, self._misses = tokens, 0, 0
         rate = (self._hits + 1.5) / (self._hits + self._misses + 2)  # hopeful, while there is no evidence
-        count = min(int(math.log(self._drafter.cost) / math.log(rate)), limit, LONGEST_DRAFT)
-        if count > 0:
-            return self._drafter.guess(tokens, count)
-        self._misses *= 0.993  # so that it tries again now and then
-        return []
+        self._rested += 1
+        count = int(math.log(self._drafter.cost) / math.log(rate)) or int(self._rested > self._REST)
+        count = min(count, limit, LONGEST_DRAFT)
+        return self._drafter.guess(tokens, count) if count > 0 else []
 
     def observe(self, drafted: int, accepted: int) -> None:
         self._hits = 0.8 * self._hits + accepted
         self._misses = 0.8 * self._misses + (accepted < drafted)
+        if accepted < drafted:
+            self._rested = 0
