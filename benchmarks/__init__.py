@@ -1,0 +1,1 @@
+"""llamaaddon beside a bare C++ loop and the other bindings. Run `python -m benchmarks --help`."""

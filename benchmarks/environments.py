@@ -1,0 +1,132 @@
+"""Where each subject comes from: installing the peers, compiling the bare loop, and the commands to run."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamaaddon.models import cache
+
+ROOT = Path(__file__).parents[1]
+_SUBJECTS = ROOT / "benchmarks/subjects"
+
+OURS, BARE, PORTABLE = "llamaaddon", "bare loop", "portable build"
+OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
+NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
+PEERS = (NODE, XLLAMACPP, PYTHON)
+
+_REQUIREMENTS = {
+    NODE: ["node-llama-cpp@3.21.1"],
+    XLLAMACPP: ["xllamacpp==2026.10.11549"],
+    PYTHON: ["llama-cpp-python==0.3.38"],
+    RWKV: ["rwkv==0.8.32", "torch==2.13.0", "numpy"],
+}
+
+
+class BenchmarkError(Exception):
+    """Something that the user can put right, or a subject that failed."""
+
+
+def work_folder() -> Path:
+    """Where the compiled loop and the random models are kept. Anything in it may be deleted."""
+    folder = cache.directory().parent / "benchmarks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@dataclass(frozen=True)
+class Environments:
+    peers: Path
+    portable_python: Path | None
+    use_peers: bool = True
+
+    def has(self, subject: str) -> bool:
+        if subject == PORTABLE:
+            return self.portable_python is not None
+        if subject not in _REQUIREMENTS:
+            return True
+        package = f"lib/*/site-packages/{subject.replace('-', '_')}-*.dist-info"
+        pattern = f"node_modules/{NODE}/package.json" if subject == NODE else package
+        return self.use_peers and any((self.peers / subject).glob(pattern))
+
+    def command(self, subject: str) -> list[str | Path]:
+        if subject == BARE:
+            return [_compile_bare_loop(), _libraries()]
+        commands: dict[str, list[str | Path]] = {
+            OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
+            PORTABLE: [self.portable_python or "", _SUBJECTS / "ours_engine.py"],
+            OUR_SAMPLER: [sys.executable, _SUBJECTS / "ours_sampler.py"],
+            OUR_RWKV: [sys.executable, _SUBJECTS / "any_rwkv.py", OUR_RWKV],
+            RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],
+            PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],
+            XLLAMACPP: [self._python(XLLAMACPP), _SUBJECTS / "peer_xllamacpp.py"],
+            NODE: ["node", _SUBJECTS / "peer_node_llama_cpp.mjs", self.peers / NODE],
+        }
+        return commands[subject]
+
+    def install_peers(self) -> None:
+        """Install those that are missing. llama-cpp-python compiles for ten minutes or more."""
+        for peer, requirements in _REQUIREMENTS.items():
+            folder = self.peers / peer
+            if self.has(peer):
+                print(f"{peer} is installed in {folder}")
+                continue
+            folder.mkdir(parents=True, exist_ok=True)
+            if peer == NODE:
+                _run("npm", "install", "--prefix", folder, "--save-exact", *requirements)
+            else:
+                _run(sys.executable, "-m", "venv", folder)
+                _run(
+                    self._python(peer), "-m", "pip", "install", *requirements, CMAKE_ARGS="-DLLAVA_BUILD=OFF"
+                )
+
+    def _python(self, peer: str) -> Path:
+        return self.peers / peer / "bin/python"
+
+
+def _run(*command: str | Path, **environment: str) -> None:
+    if shutil.which(command[0]) is None:
+        raise BenchmarkError(f"this needs {command[0]}, which is not on the PATH")
+    if subprocess.run(command, env=os.environ | environment).returncode:
+        raise BenchmarkError(f"this command failed: {' '.join(map(str, command))}")
+
+
+def _libraries() -> Path:
+    extension = importlib.util.find_spec("llamaaddon._addon")
+    assert extension is not None and extension.origin is not None
+    return Path(extension.origin).with_name("lib")
+
+
+def _headers() -> Path:
+    """Those of the user's own llama.cpp, or of any cached build of the pinned version."""
+    if prefix := os.environ.get("LLAMAADDON_LLAMA_PREFIX"):
+        return Path(prefix, "include")
+    pin = (ROOT / "vendor/llama.cpp/pin.cmake").read_text("utf-8")
+    for inputs in sorted(cache.directory().parent.glob("llama.cpp/*/build-inputs.txt")):
+        if inputs.read_text("utf-8").split()[1] in pin:
+            return inputs.with_name("include")
+    raise BenchmarkError(
+        "the bare loop needs llama.cpp's headers: install llamaaddon from this checkout, "
+        "or set LLAMAADDON_LLAMA_PREFIX to the llama.cpp that it was built with"
+    )
+
+
+@functools.cache
+def _compile_bare_loop() -> Path:
+    """Link the loop to the very libraries that the installed extension uses."""
+    source, folder, headers = _SUBJECTS / "bare.cpp", _libraries(), _headers()
+    libraries = [file for name in ("llama", "ggml", "ggml-base") for file in folder.glob(f"lib{name}.*")]
+    inputs = source.read_bytes() + (headers / "llama.h").read_bytes() + str(libraries).encode()
+    program = work_folder() / f"bare-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    if not program.exists():
+        flags = ["-std=c++17", "-O2", f"-I{headers}", f"-Wl,-rpath,{folder}"]
+        if sys.platform == "linux":
+            flags.append("-Wl,--disable-new-dtags")  # so that the libraries find each other there too
+        with cache.replacing(program) as partial:
+            _run(os.environ.get("CXX", "c++"), *flags, source, *libraries, "-o", partial)
+    return program

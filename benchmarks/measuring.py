@@ -1,0 +1,126 @@
+"""Runs a row's contenders in turns until its ratios are known well enough, and judges its targets."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benchmarks.environments import PEERS
+from benchmarks.processes import Message, Pool, Setup
+
+FASTEST_PEER = "the fastest peer"
+FEWEST_ROUNDS = 6  # with fewer, not even the whole range is a 95% interval of the median
+PRECISION = 0.03
+
+
+class Contender(NamedTuple):
+    setup: Setup
+    job: Message
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on our value, or on its ratio to (or its `difference` from) that of `against` in each round."""
+
+    bound: float
+    against: str | None = None
+    at_most: bool = False
+    difference: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    unit: str
+    value: Callable[[Message], float]
+    contenders: Mapping[str, Contender]  # by label; the first is the one that the targets are about
+    targets: Sequence[Target]
+    follow: bool = field(default=False, kw_only=True)  # all generate as many tokens as the first chooses to
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """The 95% interval of the median, from order statistics alone. None if there are too few values."""
+    count, dropped, tail = len(values), -1, 0
+    while 40 * (tail := tail + math.comb(count, dropped + 1)) <= 2**count:
+        dropped += 1
+    ordered = sorted(values)
+    return (ordered[dropped], ordered[-1 - dropped]) if dropped >= 0 else None
+
+
+def judge(target: Target, values: Mapping[str, Sequence[float]]) -> Message:
+    """A target is met when the interval reaches it. `met` is None without an interval or an opponent."""
+    samples, against = next(iter(values.values())), target.against
+    verdict = {**vars(target), "median": None, "interval": None, "met": None, "precise": True}
+    if against == FASTEST_PEER:
+        peers = [peer for peer in PEERS if peer in values]
+        against = max(peers, key=lambda peer: statistics.median(values[peer]), default=against)
+    if against is not None:
+        if against not in values:
+            return verdict
+        pairs = zip(samples, values[against], strict=True)
+        samples = [ours - theirs if target.difference else ours / theirs for ours, theirs in pairs]
+    median, interval = statistics.median(samples), median_interval(samples)
+    verdict |= {"opponent": against, "median": median, "interval": interval, "precise": False}
+    if interval is not None:
+        low, high = interval
+        scale = max(abs(median), target.bound)
+        verdict["met"] = low <= target.bound if target.at_most else high >= target.bound
+        verdict["precise"] = high - low <= 2 * PRECISION * scale
+    return verdict
+
+
+def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_ROUNDS) -> Message:
+    """Do at least `fewest_rounds`, and then more until every interval is precise or `seconds` have passed."""
+    contenders = {
+        label: Contender(setup, dict(job))
+        for label, (setup, job) in row.contenders.items()
+        if pool.environments.has(setup.subject)
+    }
+    pool.keep_only([setup for setup, _ in contenders.values()])
+    first = next(iter(contenders.values()))
+    if row.follow:
+        tokens = pool[first.setup].ask(first.job)["tokens"]
+        for _, job in list(contenders.values())[1:]:
+            job["tokens"] = tokens
+    for setup, job in contenders.values():
+        pool[setup].ask(_warm_up(job))
+
+    opponents = {target.against for target in row.targets}
+    judged = {next(iter(contenders)), *opponents, *(PEERS if FASTEST_PEER in opponents else ())}
+    values: dict[str, list[float]] = {label: [] for label in contenders}
+    answers: dict[str, Message] = {}
+    start, rounds = time.monotonic(), 0
+    while True:
+        # Those that are only shown sit out most rounds. Reversing the order cancels a steady drift.
+        order = [label for label in contenders if label in judged or rounds % FEWEST_ROUNDS in (0, 3)]
+        for label in order[:: -1 if rounds % 2 else 1]:
+            answers[label] = pool[contenders[label].setup].ask(contenders[label].job)
+            values[label].append(row.value(answers[label]))
+        rounds += 1
+        verdicts = [judge(target, values) for target in row.targets]
+        out_of_time = (time.monotonic() - start) * (rounds + 1) / rounds > seconds
+        if rounds >= fewest_rounds and (out_of_time or all(verdict["precise"] for verdict in verdicts)):
+            break
+
+    subjects = {
+        label: {
+            "median": statistics.median(values[label]),
+            "values": values[label],
+            "last_answer": answers[label],
+            "subject": setup.subject,
+            **{key: value for key, value in pool[setup].hello.items() if key in ("version", "settings")},
+        }
+        for label, (setup, _) in contenders.items()
+    }
+    return {"title": row.title, "unit": row.unit, "rounds": rounds, "subjects": subjects, "targets": verdicts}
+
+
+def _warm_up(job: Message) -> Message:
+    """The same kind of work but less of it, which pages the weights in and compiles any grammar."""
+    if job["do"] not in ("generate", "addon_loop") or job.get("cached"):
+        return job
+    return job | {"prompts": [prompt[:16] for prompt in job["prompts"]], "tokens": 2}

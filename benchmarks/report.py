@@ -1,0 +1,176 @@
+"""Results on disk, and as Markdown tables and a chart.
+
+A results file is JSON: tables by title, each with its rows by name, as `measuring.measure` returns them.
+"""
+
+import json
+import statistics
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from benchmarks.environments import BARE, OURS, PEERS, BenchmarkError
+from benchmarks.measuring import FASTEST_PEER
+from benchmarks.processes import Message
+from benchmarks.rows import ROWS
+from llamaaddon._support.files import replacing
+
+Tables = dict[str, dict[str, Message]]
+
+START, END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
+_COLOURS = dict(
+    zip((OURS, BARE, *PEERS), ("#0072b2", "#888888", "#009e73", "#e69f00", "#cc79a7"), strict=True)
+)
+
+
+def load(path: Path) -> Tables:
+    try:
+        tables: Tables = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise BenchmarkError(f"{path} is not a results file: {error}") from None
+    return tables
+
+
+def save(path: Path, table: str, name: str, row: Message) -> None:
+    """Add or replace one row, and keep all the others."""
+    tables = load(path)
+    rows = tables.get(table, {}) | {name: row}
+    tables[table] = {known: rows[known] for known in ROWS if known in rows} | rows
+    _write(path, json.dumps(json.loads(json.dumps(tables), parse_float=_rounded), indent=1) + "\n")
+
+
+def publish(tables: Tables, page: Path) -> None:
+    """Replace what lies between the page's markers, and write the chart beside it."""
+    before, _, rest = (page.read_text("utf-8") if page.exists() else "").partition(START)
+    _, marker, after = rest.partition(END)
+    if not marker:
+        raise BenchmarkError(f"{page} must have the lines {START} and {END}")
+    picture, drawing = page.with_suffix(".svg"), chart(tables)
+    image = ""
+    if drawing:
+        _write(picture, drawing)
+        image = f"![Speed beside the other bindings]({picture.name})\n\n"
+    _write(page, f"{before}{START}\n\n{image}{markdown(tables)}\n{END}{after}")
+
+
+def markdown(tables: Tables) -> str:
+    return "\n".join(line for title, rows in tables.items() for line in _table(title, rows))
+
+
+def summary(row: Message) -> str:
+    """One row as plain lines, for the terminal."""
+    lines = [f"  {label}: {_spread(subject)}" for label, subject in row["subjects"].items()]
+    lines += [f"  -> {_goal(target)}: {_outcome(target)}".replace("**", "") for target in row["targets"]]
+    return "\n".join([f"{row['title']} ({row['unit']}; {row['rounds']} rounds)", *lines])
+
+
+def _table(title: str, rows: dict[str, Message]) -> Iterator[str]:
+    yield f"### {title}\n"
+    beside_peers = [row for name, row in rows.items() if name in ROWS and ROWS[name].group == "peers"]
+    others = [row for row in rows.values() if row not in beside_peers]
+    if beside_peers:
+        labels = [label for label in _COLOURS if any(label in row["subjects"] for row in beside_peers)]
+        yield from _header(labels)
+        for row in beside_peers:
+            yield _line(
+                row, [_spread(row["subjects"][key]) if key in row["subjects"] else "" for key in labels]
+            )
+        yield ""
+    if others:
+        yield from _header(["Measured"])
+        for row in others:
+            yield _line(
+                row, ["<br>".join(f"{key}: {_spread(item)}" for key, item in row["subjects"].items())]
+            )
+        yield ""
+    subjects = [subject for row in rows.values() for subject in row["subjects"].values()]
+    versions = {f"{item['subject']} {item['version']}": None for item in subjects if item["subject"] != BARE}
+    machines = dict.fromkeys(row["machine"] for row in rows.values())
+    peers = [name for name in versions if not name.startswith(OURS)]
+    yield f"{'; '.join([*machines, *peers])}.\n"
+    yield "\n".join(["```sh", *dict.fromkeys(row["command"] for row in rows.values()), "```\n"])
+
+
+def _header(labels: list[str]) -> list[str]:
+    columns = ["Work", *labels, "Target", "Result (95% interval)"]
+    return [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+
+
+def _line(row: Message, cells: list[str]) -> str:
+    goals, outcomes = ("<br>".join(map(describe, row["targets"])) for describe in (_goal, _outcome))
+    return f"| {' | '.join([row['title'] + ' (' + row['unit'] + ')', *cells, goals, outcomes])} |"
+
+
+def _spread(subject: Message) -> str:
+    """The median, and half the distance between the quartiles."""
+    if len(subject["values"]) < 2:
+        return _number(subject["median"])
+    low, _, high = statistics.quantiles(subject["values"], method="inclusive")
+    return f"{_number(subject['median'])} ±{_number((high - low) / 2, 2)}"
+
+
+def _goal(target: Message) -> str:
+    bound = f"{'≤' if target['at_most'] else '≥'} {target['bound']:g}"
+    against = target["against"]
+    if against == FASTEST_PEER and "opponent" in target:
+        against = f"{against} ({target['opponent']})"
+    return bound if against is None else f"{bound} {'over' if target['difference'] else '×'} {against}"
+
+
+def _outcome(target: Message) -> str:
+    if target["median"] is None:
+        return "not run"
+    if target["interval"] is None:
+        return f"{_number(target['median'])}, too few rounds"
+    low, high = map(_number, target["interval"])
+    verdict = "met" if target["met"] else "**missed**"
+    worst = target["interval"][1 if target["at_most"] else 0]
+    if target["met"] and not target["precise"] and (worst > target["bound"]) == target["at_most"]:
+        verdict = "met, by a wide interval"
+    return f"{_number(target['median'])} ({low} to {high}) {verdict}"
+
+
+def _number(value: float, digits: int = 3) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}"
+
+
+def _rounded(text: str) -> float:
+    return float(f"{float(text):.6g}")
+
+
+def chart(tables: Tables) -> str:
+    """Bars for each speed that a peer was measured at, scaled to the row's fastest; or nothing."""
+    parts, y = [], 8
+    for title, rows in tables.items():
+        speeds = [
+            row for row in rows.values() if row["unit"].endswith("/s") and row["subjects"].keys() & PEERS
+        ]
+        if speeds:
+            parts.append(
+                f'<text x="12" y="{y + 16}" font-size="14" font-weight="bold">{escape(title)}</text>'
+            )
+            y += 24
+        for first in range(0, len(speeds), 2):
+            for column, row in enumerate(speeds[first : first + 2]):
+                parts.append(f'<g transform="translate({12 + 400 * column} {y})">{"".join(_bars(row))}</g>')
+            y += 28 + 14 * max(len(row["subjects"]) for row in speeds[first : first + 2])
+    if not parts:
+        return ""
+    size = f'width="820" height="{y}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def _bars(row: Message) -> Iterator[str]:
+    yield f'<text y="12" font-size="12">{escape(row["title"].replace("`", ""))} ({row["unit"]})</text>'
+    fastest = max(subject["median"] for subject in row["subjects"].values())
+    for index, (label, subject) in enumerate(row["subjects"].items()):
+        y, width = 18 + 14 * index, round(230 * subject["median"] / fastest)
+        yield f'<text x="100" y="{y + 10}" text-anchor="end">{escape(label)}</text>'
+        yield f'<rect x="106" y="{y}" width="{width}" height="12" fill="{_COLOURS[label]}"/>'
+        yield f'<text x="{110 + width}" y="{y + 10}">{_number(subject["median"])}</text>'
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(str(path)) as file:
+        file.write(text.encode())

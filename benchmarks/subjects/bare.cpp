@@ -1,0 +1,226 @@
+// The limit: llama.cpp's C API in a plain loop that neither samples nor makes text. See protocol.py.
+
+#include <chrono>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "llama.h"
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Prompts = std::vector<std::vector<llama_token>>;
+
+// Finds values by key at any depth, which is all the JSON that the driver's messages need.
+struct Message {
+    std::string line;
+
+    bool has(const std::string& key) const { return line.find('"' + key + "\":") != std::string::npos; }
+
+    std::istringstream at(const std::string& key) const {
+        if (!has(key)) throw std::runtime_error("the message has no " + key);
+        return std::istringstream(line.substr(line.find('"' + key + "\":") + key.size() + 3));
+    }
+
+    double number(const std::string& key) const {
+        double value = 0;
+        at(key) >> value;
+        return value;
+    }
+
+    std::string text(const std::string& key) const {
+        std::string value;
+        at(key) >> std::quoted(value);
+        return value;
+    }
+
+    Prompts prompts() const {
+        std::istringstream in = at("prompts");
+        Prompts lists;
+        char mark;
+        for (in >> mark; mark != ']'; in >> mark) {
+            lists.emplace_back();
+            llama_token token;
+            for (in >> mark; mark != ']' && in >> token; in >> mark) lists.back().push_back(token);
+        }
+        return lists;
+    }
+};
+
+void answer(Clock::time_point start, const char* counted, size_t count) {
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    std::cout << "= {\"seconds\": " << seconds << ", \"" << counted << "\": " << count << "}" << std::endl;
+}
+
+ggml_type cache_type(const std::string& name) {
+    for (int type = 0; type < GGML_TYPE_COUNT; ++type) {
+        const char* known = ggml_type_name(ggml_type(type));
+        if (known && name == known) return ggml_type(type);
+    }
+    throw std::runtime_error("unknown cache type " + name);
+}
+
+class Loop {
+public:
+    // The settings are those that llama.cpp logged for the Engine that this loop is compared with.
+    void load(const Message& setup) {
+        llama_model_params model_params = llama_model_default_params();
+        model_params.n_gpu_layers = 0;
+        model_ = llama_model_load_from_file(setup.text("model").c_str(), model_params);
+        if (!model_) throw std::runtime_error("cannot load the model");
+
+        llama_context_params params = llama_context_default_params();
+        params.n_threads = params.n_threads_batch = int(setup.number("threads"));
+        params.n_ctx = uint32_t(setup.number("n_ctx"));
+        params.n_seq_max = uint32_t(setup.number("n_seq_max"));
+        params.n_batch = uint32_t(setup.number("n_batch"));
+        params.n_ubatch = uint32_t(setup.number("n_ubatch"));
+        params.n_outputs_max = uint32_t(setup.number("n_outputs_max"));
+        params.kv_unified = setup.text("kv_unified") == "true";
+        params.type_k = params.type_v = cache_type(setup.text("cache_type"));
+        if (setup.text("flash_attn") == "enabled") params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+        if (setup.text("flash_attn") == "disabled") params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+        params.embeddings = setup.number("embeds") != 0;
+        params.swa_full = false;
+        params.no_perf = true;
+        context_ = llama_init_from_model(model_, params);
+        if (!context_) throw std::runtime_error("cannot create the context");
+        batch_ = llama_batch_ext_init(context_);
+    }
+
+    void generate(const Message& job) {
+        const Prompts prompts = job.prompts();
+        const size_t tokens = size_t(job.number("tokens"));
+        forget();
+        const auto start = Clock::now();
+        for (size_t sequence = 0; sequence < prompts.size(); ++sequence) {
+            const auto& prompt = prompts[sequence];
+            for (size_t position = 0; position < prompt.size(); ++position) {
+                if (queued_ == llama_n_batch(context_)) process();
+                add(sequence, position, prompt[position], position + 1 == prompt.size());
+            }
+        }
+        process();
+        for (size_t step = 1; step < tokens; ++step) {  // the prompt's logits give the first token
+            for (size_t sequence = 0; sequence < prompts.size(); ++sequence) {
+                const auto& prompt = prompts[sequence];
+                add(sequence, prompt.size() + step - 1, prompt[step % prompt.size()], true);
+            }
+            process();
+        }
+        answer(start, "tokens", tokens * prompts.size());
+    }
+
+    // Fills each batch with as many texts as fit, in order.
+    void embed(const Message& job) {
+        const Prompts texts = job.prompts();
+        const auto start = Clock::now();
+        for (size_t next = 0; next < texts.size();) {
+            size_t count = 0;
+            do {
+                for (size_t position = 0; position < texts[next].size(); ++position) {
+                    add(count, position, texts[next][position], true);
+                }
+                ++count, ++next;
+            } while (next < texts.size() && count < llama_n_seq_max(context_) &&
+                     queued_ + texts[next].size() <= llama_n_batch(context_));
+            process();
+            for (size_t sequence = 0; sequence < count; ++sequence) {
+                if (!llama_get_embeddings_seq(context_, llama_seq_id(sequence))) throw std::runtime_error("no embedding");
+            }
+            forget();
+        }
+        answer(start, "texts", texts.size());
+    }
+
+private:
+    void forget() {
+        if (llama_memory_t memory = llama_get_memory(context_)) llama_memory_seq_rm(memory, -1, -1, -1);
+    }
+
+    void add(size_t sequence, size_t position, llama_token token, bool output) {
+        const int index = llama_batch_ext_add_token(batch_, llama_seq_id(sequence), token);
+        if (index < 0) throw std::runtime_error("the batch refused a token");
+        const llama_pos at = llama_pos(position), positions[4] = {at, at, at, 0};
+        llama_batch_ext_set_pos(batch_, index, positions);
+        llama_batch_ext_set_output_logits(batch_, index, output);
+        ++queued_;
+    }
+
+    void process() {
+        const auto type = llama_get_memory(context_) ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE;
+        if (llama_process(context_, type, batch_) != 0) throw std::runtime_error("the batch failed");
+        llama_synchronize(context_);
+        llama_batch_ext_clear(batch_);
+        queued_ = 0;
+    }
+
+    llama_model* model_ = nullptr;
+    llama_context* context_ = nullptr;
+    llama_batch_ext* batch_ = nullptr;
+    size_t queued_ = 0;
+};
+
+// llama.cpp's own chain on rows of logits, with the candidate array filled as llama_sampler_sample does it.
+void sample(const Message& job) {
+    const size_t size = size_t(job.number("size")), rows = size_t(job.number("rows"));
+    const size_t calls = size_t(job.number("calls"));
+    std::vector<float> logits(size * rows);
+    std::ifstream file(job.text("logits"), std::ios::binary);
+    if (!file.read(reinterpret_cast<char*>(logits.data()), std::streamsize(logits.size() * sizeof(float)))) {
+        throw std::runtime_error("cannot read the logits");
+    }
+
+    llama_sampler* chain = llama_sampler_chain_init({true});
+    if (job.number("temperature") == 0) {
+        llama_sampler_chain_add(chain, llama_sampler_init_greedy());
+    } else {
+        if (job.number("top_k") > 0) llama_sampler_chain_add(chain, llama_sampler_init_top_k(int(job.number("top_k"))));
+        llama_sampler_chain_add(chain, llama_sampler_init_top_p(float(job.number("top_p")), 1));
+        llama_sampler_chain_add(chain, llama_sampler_init_temp(float(job.number("temperature"))));
+        llama_sampler_chain_add(chain, llama_sampler_init_dist(1));
+    }
+
+    std::vector<llama_token_data> candidates(size);
+    const auto start = Clock::now();
+    for (size_t call = 0; call < calls; ++call) {
+        const float* row = &logits[call % rows * size];
+        for (size_t token = 0; token < size; ++token) candidates[token] = {llama_token(token), row[token], 0};
+        llama_token_data_array array = {candidates.data(), size, -1, false};
+        llama_sampler_apply(chain, &array);
+        llama_sampler_accept(chain, array.data[array.selected].id);
+    }
+    answer(start, "calls", calls);
+    llama_sampler_free(chain);
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+    if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(arguments[1]);
+    llama_backend_init();
+
+    Message message;
+    Loop loop;
+    std::getline(std::cin, message.line);
+    if (message.has("n_ctx")) loop.load(message);
+    std::cout << "= {\"version\": \"ggml " << ggml_version() << "\"}" << std::endl;
+
+    while (std::getline(std::cin, message.line)) {
+        const std::string job = message.text("do");
+        if (job == "generate") {
+            loop.generate(message);
+        } else if (job == "embed") {
+            loop.embed(message);
+        } else if (job == "sample") {
+            sample(message);
+        } else {
+            throw std::runtime_error("unknown job " + job);
+        }
+    }
+}

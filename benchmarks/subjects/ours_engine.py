@@ -1,0 +1,200 @@
+"""llamaaddon as a subject: the Engine through its public API, and the awaited addon loop beside it."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import statistics
+from collections.abc import Callable
+from importlib.metadata import version
+from time import perf_counter
+from typing import Any
+
+from protocol import Message, serve
+
+import llamaaddon
+
+_LOGGED = ("n_ctx", "n_seq_max", "n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
+
+
+class Blocking:
+    """Runs each job of `Jobs` on one event loop."""
+
+    def __init__(self, setup: Message) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._jobs = Jobs(setup)
+        self.hello = self._loop.run_until_complete(self._jobs.open())
+
+    def __getattr__(self, name: str) -> Callable[[Message], Message]:
+        return lambda job: self._loop.run_until_complete(getattr(self._jobs, name)(job))
+
+
+class Jobs:
+    def __init__(self, setup: Message) -> None:
+        self._options = {key: setup[key] for key in ("threads", "sequences", "context_size")} | setup[
+            "engine"
+        ]
+        self._llm = llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
+        self._context: llamaaddon.AddonContext | None = None
+        self._settings: Message = {}
+        self._fillers = itertools.count()
+
+    async def open(self) -> Message:
+        """Reports the settings that llama.cpp really got, so that the bare loop can take the same."""
+        fragments: list[str] = []
+        llamaaddon.setLogger(lambda _, text: fragments.append(text))
+        await self._llm.open()
+        llamaaddon.setLogger(None)
+        log = "".join(fragments)
+        for name in _LOGGED:
+            value = re.findall(rf"llama_context: {name} += (\w+)", log)[0]
+            self._settings[name] = int(value) if value.isdigit() else value
+        self._settings["cache_type"] = [*re.findall(r"K \((\w+)\)", log), "f16"][0]
+        return {"version": version("llamaaddon"), "settings": self._settings}
+
+    async def _forget(self) -> None:
+        """Fill every sequence with a token that begins no prompt, which evicts the prefix cache."""
+        size = self._llm.model.getVocabularySize()
+        tokens = [size // 2 + next(self._fillers) % (size // 4) for _ in range(self._options["sequences"])]
+        await asyncio.gather(*(self._llm.complete([token], max_tokens=1) for token in tokens))
+
+    async def _stream(self, prompt: Any, **options: Any) -> Any:
+        stream = self._llm.complete(prompt, **options)
+        async for _ in stream:
+            pass
+        return stream.result
+
+    async def generate(self, job: Message) -> Message:
+        """With `cached`, the prompts are evaluated beforehand on purpose, and may be texts."""
+        constraint = {key: job[key] for key in ("grammar", "schema") if key in job}
+        options = {"max_tokens": job["tokens"], "min_p": 0, "seed": 1, "ignore_eos": not constraint}
+        options |= job["sampling"] | constraint
+        if job.get("cached"):
+            await asyncio.gather(*(self._llm.complete(prompt, max_tokens=1) for prompt in job["prompts"]))
+        else:
+            await self._forget()
+        start = perf_counter()
+        results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in job["prompts"]))
+        seconds = perf_counter() - start
+        if not job.get("cached") and any(result.usage.cached_tokens > 1 for result in results):  # 1 is BOS
+            raise RuntimeError("the prefix cache served a prompt that was meant to be cold")
+        tokens = sum(result.usage.completion_tokens for result in results)
+        return {"seconds": seconds, "tokens": tokens, "text": results[0].text}
+
+    async def embed(self, job: Message) -> Message:
+        start = perf_counter()
+        vectors = await self._llm.embed(job["texts"])
+        return {"seconds": perf_counter() - start, "texts": len(vectors)}
+
+    async def gap(self, job: Message) -> Message:
+        """The longest pause in a stream while a long prompt is read, in usual pauses."""
+        await self._forget()
+        times: list[float] = []
+        arrival = None
+        async for _ in self._llm.complete(job["prompts"][0], temperature=0, ignore_eos=True):
+            times.append(perf_counter())
+            if arrival is not None and arrival.done():
+                break
+            if len(times) == job["tokens"]:
+                arrival = asyncio.ensure_future(self._llm.complete(job["prompts"][1], max_tokens=1))
+        else:
+            raise RuntimeError("the stream ended before the long prompt was read")
+        arrival.result()
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        return {"gaps": max(gaps[job["tokens"] - 1 :]) / statistics.median(gaps[: job["tokens"] - 1])}
+
+    async def lag(self, job: Message) -> Message:
+        """How late a 2 ms timer fires during generation: the 99th percentile."""
+        generating = asyncio.ensure_future(self.generate(job))
+        delays = []
+        while not generating.done():
+            due = perf_counter() + 0.002
+            await asyncio.sleep(0.002)
+            delays.append(perf_counter() - due)
+        generating.result()
+        return {"ms": 1000 * sorted(delays)[len(delays) * 99 // 100]}
+
+    async def churn(self, job: Message) -> Message:
+        """Many short requests, `at_once` at a time, with every third one cancelled."""
+        import psutil
+
+        numbers = iter(range(job["requests"]))
+        ends: list[float] = []
+        memory: list[int] = []
+        fifth, size = job["requests"] // 5, self._llm.model.getVocabularySize()
+
+        async def request(number: int) -> None:
+            prompt = [number % size, number // size, 1, 2]
+            if number % 3:
+                await self._llm.complete(prompt, max_tokens=4, ignore_eos=True)
+            elif number % 2:  # while it runs
+                async for _ in self._llm.complete(prompt, ignore_eos=True):
+                    break
+            else:  # while it waits
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._llm.complete(prompt, ignore_eos=True), 0.001)
+
+        async def client() -> None:
+            for number in numbers:
+                await request(number)
+                ends.append(perf_counter())
+                if len(ends) in (fifth, job["requests"]):
+                    memory.append(psutil.Process().memory_info().rss)
+
+        start = perf_counter()
+        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(job["at_once"]))), 600)
+        # The first and the last fifth are left out: the queue fills in one and drains in the other.
+        early, late = (ends[(index + 1) * fifth] - ends[index * fifth] for index in (1, 3))
+        return {"seconds": ends[-1] - start, "slowdown": late / early, "MB": (memory[1] - memory[0]) / 1e6}
+
+    async def _empty_context(self) -> llamaaddon.AddonContext:
+        if self._context is None:
+            settings = self._settings
+            self._context = llamaaddon.AddonContext(
+                self._llm.model,
+                threads=self._options["threads"],
+                contextSize=settings["n_ctx"],
+                sequences=settings["n_seq_max"],
+                batchSize=settings["n_ubatch"],
+                maxOutputs=settings["n_outputs_max"],
+                flashAttention={"enabled": True, "disabled": False}.get(settings["flash_attn"]),
+                unifiedCache=settings["kv_unified"] == "true",
+                kvCacheType=settings["cache_type"],
+            )
+            await self._context.init()
+        self._context.disposeSequence(0)
+        return self._context
+
+    async def addon_loop(self, job: Message) -> Message:
+        context, sampler = await self._empty_context(), llamaaddon.AddonSampler(self._llm.model)
+        tokens, position = job["prompts"][0], 0
+        start = perf_counter()
+        for _ in range(job["tokens"]):
+            context.initBatch(len(tokens))
+            [index] = context.addToBatch(0, position, tokens, [len(tokens) - 1])
+            await context.decodeBatch()
+            position += len(tokens)
+            tokens = [await context.sampleToken(index, sampler)]
+        return {"seconds": perf_counter() - start, "tokens": job["tokens"]}
+
+    async def cancel(self, job: Message) -> Message:
+        """The longest time from `cancel()` until the context is usable, over cancels at several `delays`."""
+        waits = []
+        for delay in job["delays"]:
+            context = await self._empty_context()
+            tokens = job["prompts"][0][: context.getBatchSize()]
+            context.initBatch(len(tokens))
+            context.addToBatch(0, 0, tokens, [len(tokens) - 1])
+            decoding = asyncio.ensure_future(context.decodeBatch())
+            await asyncio.sleep(delay)
+            start = perf_counter()
+            if decoding.cancel():
+                await asyncio.wait([decoding])
+                waits.append(perf_counter() - start)
+        if not waits:
+            raise RuntimeError("every decode ended before it could be cancelled")
+        return {"ms": 1000 * max(waits)}
+
+
+if __name__ == "__main__":
+    serve(Blocking)

@@ -1,0 +1,54 @@
+"""xllamacpp as a subject: llama.cpp's server in process, called directly from a thread for each stream."""
+
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+import xllamacpp
+from protocol import Message, serve
+
+
+class Subject:
+    def __init__(self, setup: Message) -> None:
+        params = xllamacpp.CommonParams()
+        params.model.path = setup["model"]
+        params.hostnames = ["127.0.0.1"]  # it always opens a port
+        params.n_gpu_layers = 0
+        params.n_parallel = setup["sequences"]
+        params.n_ctx = setup["sequences"] * setup["context_size"]
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup["threads"]
+        params.cache_ram_mib = 0  # it would spend time saving prompts that are never reused
+        self._server = xllamacpp.Server(params)
+        self._pool = ThreadPoolExecutor(setup["sequences"])
+        self.hello = {"version": xllamacpp.__version__}
+
+    def generate(self, job: Message) -> Message:
+        request = {
+            "max_tokens": job["tokens"],
+            "min_p": 0,
+            "seed": 1,
+            "cache_prompt": False,
+            **job["sampling"],
+        }
+        if "grammar" in job:
+            request["grammar"] = job["grammar"]
+        elif "schema" in job:
+            request["json_schema"] = job["schema"]
+        else:
+            request["ignore_eos"] = True
+        if job["sampling"]["temperature"] == 0:
+            request["top_k"] = 1  # the same token, without passing the whole vocabulary down its chain
+        start = perf_counter()
+        requests = [request | {"prompt": prompt} for prompt in job["prompts"]]
+        replies = list(self._pool.map(self._server.handle_completions, requests))
+        seconds = perf_counter() - start
+        for reply in replies:
+            if "error" in reply or reply["timings"]["cache_n"]:
+                raise RuntimeError(f"the request failed, or was served from the cache: {reply}")
+        # It counts the token that ends generation, and the other subjects do not.
+        ended = sum(reply["choices"][0]["finish_reason"] == "stop" for reply in replies)
+        tokens = sum(reply["usage"]["completion_tokens"] for reply in replies) - ended
+        return {"seconds": seconds, "tokens": tokens, "text": replies[0]["choices"][0]["text"]}
+
+
+if __name__ == "__main__":
+    serve(Subject)

@@ -1,0 +1,50 @@
+"""What the subjects are asked."""
+
+# Each begins with another word, so that concurrent streams share no prefix.
+OPENINGS = (
+    "Once upon a time there lived a miller who kept",
+    "The history of the printing press begins with a",
+    "Photosynthesis is the process by which green plants turn",
+    "When the train finally arrived at the coast, nobody",
+    "Here is how to bake a simple loaf of bread",
+    "Many programmers learn their first language by copying small",
+    "In the middle of the night the harbour lights",
+    "Dear neighbours, we are writing to tell you about",
+)
+
+PASSAGE = (
+    "The village library opens at nine on weekdays and at ten on Saturdays. Members may borrow six books "
+    "for three weeks, and can renew them twice by telephone. The reading room on the first floor has twelve "
+    "desks, two computers and a view of the river. Children meet there every Tuesday for an hour of stories. "
+    "In winter the building closes early, because the old boiler cannot keep the rooms warm after dark."
+)
+EDIT = f"Repeat this text exactly, but change Tuesday to Friday.\n\n{PASSAGE}"
+PROSE = "Write a short story about a lighthouse keeper."
+JSON = "Describe a person as a JSON object with a name, an age, an address, a job and a list of hobbies."
+
+RECORD = (
+    "Extract the customer as JSON.\n\nMaria Keller, 34, is a nurse in Graz, Austria. "
+    "Her email is maria@example.org and she is subscribed."
+)
+_FIELDS = {
+    "first_name": "string",
+    "last_name": "string",
+    "age": "integer",
+    "occupation": "string",
+    "city": "string",
+    "country": "string",
+    "email": "string",
+    "is_subscribed": "boolean",
+}
+RECORD_SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
+    "required": list(_FIELDS),
+    "additionalProperties": False,
+}
+
+
+def sentences(count: int) -> list[str]:
+    """Texts of 5 to 44 words."""
+    words = PASSAGE.split()
+    return [" ".join(words[number % 29 :][: 5 + number * 7 % 40]) for number in range(count)]

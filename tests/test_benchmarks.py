@@ -1,0 +1,49 @@
+"""The benchmark command runs, merges and publishes. Nothing here asserts a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def benchmarks(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
+    results, page = tmp_path / "results.json", tmp_path / "page.md"
+    quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--results", results]
+    assert "[records] left out" in benchmarks("streams", "records", "--engine=kv_type=q8_0", *quick)
+    benchmarks("greedy", "--rounds=1", *quick)
+
+    rows = json.loads(results.read_bytes())["random-tiny Q4_0"]
+    assert list(rows) == ["greedy", "streams"]
+    ours, bare = rows["streams"]["subjects"].values()
+    assert ours["last_answer"]["tokens"] == bare["last_answer"]["tokens"] == 8 * 32
+    assert (ours["settings"]["n_seq_max"], ours["settings"]["cache_type"]) == (8, "q8_0")
+    ratios = [a / b for a, b in zip(ours["values"], bare["values"], strict=True)]
+    assert rows["streams"]["targets"][0]["interval"] == pytest.approx([min(ratios), max(ratios)], rel=1e-4)
+
+    page.write_text("Before\n<!-- benchmarks: start -->\nstale\n<!-- benchmarks: end -->\nAfter\n")
+    benchmarks("--results", results, "--publish", page)
+    text = page.read_text("utf-8")
+    assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
+    assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "not run" in text
+
+
+def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.measuring import FASTEST_PEER, Target, judge, median_interval
+
+    ranks = {5: None, 6: (1, 6), 9: (2, 8), 20: (6, 15), 100: (40, 61)}
+    assert {count: median_interval(range(1, count + 1)) for count in ranks} == ranks
+    values = {"llamaaddon": [10, 11, 12] * 2, "xllamacpp": [10] * 6, "node-llama-cpp": [5] * 6}
+    assert [judge(Target(bound, FASTEST_PEER), values)["met"] for bound in (1.2, 1.21)] == [True, False]
+    assert [judge(Target(bound, at_most=True), values)["met"] for bound in (10, 9.9)] == [True, False]
