@@ -9,7 +9,7 @@ import codecs
 import re
 from typing import NamedTuple
 
-from llamaaddon._support.gbnf_rules import Rule, Symbol, check_recursion
+from llamaaddon._support.gbnf_rules import Rule, Symbol, check_rules
 from llamaaddon.errors import GrammarError
 
 MAX_CHARACTERS = 1 << 20
@@ -20,6 +20,8 @@ MAX_EXPANSION = 1_000_000  # symbols, with every repetition written out
 _BLANK = re.compile(r"(?:[ \t]+|#[^\r\n]*)*")
 _BLANK_LINES = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*")
 _NAME = re.compile(r"[A-Za-z0-9-]+")
+_FILE_NAME = re.compile(r"[^=#\n]+\.gbnf")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _NUMBER = re.compile(r"[0-9]+")
 _PLAIN_TEXT = re.compile(r'[^"\\]+')
 _ESCAPE = re.compile(r'\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|[trn\\"\[\]-])')
@@ -29,6 +31,7 @@ _COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?
 
 
 class Summary(NamedTuple):
+    text: str  # what to give llama.cpp
     names_tokens: bool
     token_names: list[str]  # those given by spelling, which only a model can resolve
     negates_non_ascii: bool
@@ -38,6 +41,8 @@ def read(path: str) -> str:
     """A grammar file's text, whatever byte-order mark and line endings it was saved with."""
     with open(path, "rb") as file:
         data = file.read(4 * MAX_CHARACTERS + 8)
+        if file.read(1):
+            raise GrammarError(f"{path} is longer than the limit of {MAX_CHARACTERS} characters")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return re.sub(r"\r\n?", "\n", data.decode(encoding))
@@ -50,12 +55,14 @@ def check(text: str, root: str) -> Summary:
     """Raise `GrammarError` for a grammar that llama.cpp would refuse, misread or take too long over."""
     if len(text) > MAX_CHARACTERS:
         raise GrammarError(f"the grammar is longer than the limit of {MAX_CHARACTERS} characters")
+    if _FILE_NAME.fullmatch(text):
+        raise GrammarError(f"{text!r} is a file name, not GBNF text: pass it as a pathlib.Path")
     parser = _Parser(text)
     parser.parse()
     if root not in parser.named:
         raise GrammarError(f"the grammar has no root rule named {root!r}")
-    check_recursion(parser.rules)
-    return Summary(parser.names_tokens, parser.token_names, parser.negates_non_ascii)
+    check_rules(parser.rules)
+    return Summary(parser.safe_text(), parser.names_tokens, parser.token_names, parser.negates_non_ascii)
 
 
 class _Parser:
@@ -70,10 +77,13 @@ class _Parser:
         self.expansion = 0
         self.names_tokens = self.negates_non_ascii = False
         self.token_names: list[str] = []
+        self.token_sets: list[tuple[int, int]] = []
 
     def parse(self) -> None:
-        if "\0" in self.text:
-            raise self.error("NUL is not allowed", self.text.index("\0"))
+        if found := _NOT_TEXT.search(self.text):
+            raise self.error(
+                f"{'NUL' if found[0] == chr(0) else 'a lone surrogate'} is not allowed", found.start()
+            )
         self.skip(True)
         if self.at == len(self.text):
             raise GrammarError("the grammar is empty")
@@ -82,6 +92,19 @@ class _Parser:
         for name, rule in self.named.items():
             if not rule.alternatives:
                 raise self.error(f"the rule {name!r} is undefined", self.first_use[name])
+        if self.expansion + sum(rule.inlined_size() for rule in self.rules) > MAX_EXPANSION:
+            raise GrammarError(f"the alternatives expand past the limit of {MAX_EXPANSION} symbols")
+
+    def safe_text(self) -> str:
+        """The text with each set of token ids `T` written as `(T|T)`.
+
+        llama.cpp factors out what alternatives begin with, and aborts if that cuts such a set in two.
+        """
+        parts, done = [], 0
+        for start, end in self.token_sets:
+            parts.append(f"{self.text[done:start]}({self.text[start:end]}|{self.text[start:end]})")
+            done = end
+        return "".join(parts) + self.text[done:]
 
     def error(self, problem: str, at: int | None = None) -> GrammarError:
         at = self.at if at is None else at
@@ -164,8 +187,8 @@ class _Parser:
             return self.character_class()
         if self.take("."):
             return [None]
-        if self.take("!") or self.text.startswith("<", self.at):
-            return self.token()
+        if self.text.startswith(("!", "<"), self.at):
+            return self.token(name)
         if reference := self.match(_NAME):
             return [self.rule_named(reference)]
         if not self.take("("):
@@ -210,7 +233,9 @@ class _Parser:
         self.negates_non_ascii |= negated and highest > 0x7F
         return [None] if highest >= 0 else []
 
-    def token(self) -> list[Symbol]:
+    def token(self, name: str) -> list[Symbol]:
+        start = self.at
+        self.take("!")
         self.names_tokens = True
         if spelled := self.match(_TOKEN_NAME):
             self.token_names.append(spelled[0])
@@ -219,6 +244,11 @@ class _Parser:
                 ids = [int(bound) for bound in span.split("-")]
                 if ids != sorted(ids) or ids[-1] >= 1 << 32:
                     raise self.error(f"invalid token ids {span}", numbered.start())
+            if not numbered[1].isdigit():
+                self.token_sets.append((start, self.at))
+                group = self.new_rule(name)
+                group.alternatives = [[None], [None]]
+                return [group]
         else:
             raise self.expected("a token, such as <think> or <[5]>")
         return [None]

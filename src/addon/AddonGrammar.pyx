@@ -36,7 +36,7 @@ cdef class AddonGrammar:
         **options: Unpack[types.GrammarOptions],
     ) -> None:
         global _byte_vocabulary
-        if self._token_names is not None:
+        if self._token_names is not None or self._language is not None:
             raise RuntimeError("this AddonGrammar has already been constructed")
         root = merge_options(params, options, types.GrammarOptions).get("rootRuleName", "root")
         if isinstance(grammarPath, os.PathLike):
@@ -47,7 +47,7 @@ cdef class AddonGrammar:
             raise _wrong_type("the grammar", "GBNF text or an os.PathLike", grammarPath)
         self._source.root = _text(root, "rootRuleName")
         summary = gbnf.check(text, root)
-        self._source.text = _text(text, "the grammar")
+        self._source.text = _text(summary.text, "the grammar")
         self._source.names_tokens = summary.names_tokens
         self._source.negates_non_ascii = summary.negates_non_ascii
         if not summary.token_names:
@@ -57,7 +57,7 @@ cdef class AddonGrammar:
         self._token_names = summary.token_names
 
     def isTextCompatible(self, testText: str) -> bool:
-        """Whether the whole text matches; a valid beginning is not enough. Text with NUL never does."""
+        """Whether the whole text matches; a valid beginning is not enough. GBNF never matches NUL."""
         cdef string text = _text(testText, "testText")
         cdef unique_ptr[native.Grammar] grammar
         cdef size_t done = 0

@@ -36,10 +36,11 @@ cdef class AddonSampler(_Resource):
     ) -> None:
         """Replace the whole configuration: a key left out turns its stage off, except `seed`.
 
-        The same seed, or none, continues the random stream; another restarts it. After an error the
-        previous configuration still holds.
+        The same seed, or none, continues the random stream; another restarts it. DRY keeps its history if
+        its values are unchanged and its sequence breakers are given. After an error the previous
+        configuration still holds.
         """
-        cdef native.SamplerConfig parsed
+        cdef native.SamplerConfig parsed, nothing
         with self._use():
             given = merge_options(config, options, types.SamplerConfig)
             size = self._model.getVocabularySize()
@@ -55,6 +56,8 @@ cdef class AddonSampler(_Resource):
                 if (<AddonGrammarEvaluationState>state)._model is not self._model:
                     raise ValueError("grammarEvaluationState was created for another model")
 
+            if parsed.dry.strength != 0 and "dryRepeatPenaltySequenceBreakers" not in given:
+                self._handle.get().configure(nothing)
             if parsed.dry.strength == 0:
                 self._handle.get().configure(parsed)
             else:

@@ -1,6 +1,7 @@
 #include "grammar.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <ctime>
 
@@ -9,9 +10,11 @@
 namespace addon {
 namespace {
 
-constexpr double kSecondsToAccept = 0.2;  // one character
-constexpr double kSecondsToTest = 1.0;    // kCandidatesPerTest tokens
 constexpr size_t kCandidatesPerTest = 1024;
+constexpr double kAcceptsPerTest = 4;  // the time allowed for those candidates, over that for one character
+
+// A long list of alternatives is slow without being ambiguous, so a large grammar gets more time.
+double seconds_to_accept(const std::string& text) { return std::min(0.25 + 0.25 * double(text.size()) / 10000, 4.0); }
 
 // Processor time, so that a loaded machine does not make a sound grammar look ambiguous.
 double thread_seconds() {
@@ -24,11 +27,18 @@ double thread_seconds() {
 #endif
 }
 
+double wall_seconds() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Reading the processor time costs more than most steps do, so a recent reading stands in for a new one.
 template <class Step>
 void within(double seconds, Step step) {
-    const double start = thread_seconds();
+    thread_local double read_at = -INFINITY, reading = 0;
+    const double start = wall_seconds();
+    if (start - read_at > 0.01) read_at = start, reading = thread_seconds();
     step();
-    if (thread_seconds() - start > seconds) {
+    if (wall_seconds() - start > seconds && thread_seconds() - reading > seconds) {
         throw GrammarTooSlow("the grammar is too ambiguous: one matching step took over " +
                              std::to_string(int(seconds * 1000)) +
                              " ms; rewrite it so that a text can be read in fewer ways");
@@ -43,6 +53,7 @@ std::shared_ptr<Grammar> Grammar::start(std::shared_ptr<Model> model, const Gram
     auto grammar = std::make_shared<Grammar>();
     grammar->state_.reset(state, llama_sampler_free);
     grammar->model_ = std::move(model);
+    grammar->seconds_to_accept_ = seconds_to_accept(source.text);
     grammar->names_tokens_ = source.names_tokens;
     grammar->negates_non_ascii_ = source.negates_non_ascii;
     return grammar;
@@ -55,9 +66,24 @@ bool Grammar::allows(llama_token token) const {
 }
 
 void Grammar::test(std::vector<llama_token_data>& candidates) const {
+    // llama.cpp tries every reading of a token in turn, which can take time exponential in its length.
+    // Accepting bytes merges the readings and can be timed, so long tokens are set aside for that.
+    const TokenTree& tree = model_->token_tree();
+    std::vector<std::pair<size_t, llama_token>> aside;
+    for (size_t i = 0; i < candidates.size() && !names_tokens_; ++i) {
+        if (!tree.nodes[candidates[i].id].is_long) continue;
+        aside.emplace_back(i, candidates[i].id);
+        candidates[i].id = tree.byte_tokens[static_cast<unsigned char>(model_->piece(candidates[i].id, true)[0])];
+    }
     for (size_t done = 0; done < candidates.size(); done += kCandidatesPerTest) {
         llama_token_data_array part{&candidates[done], std::min(kCandidatesPerTest, candidates.size() - done), -1, false};
-        within(kSecondsToTest, [&] { llama_sampler_apply(state_.get(), &part); });
+        within(kAcceptsPerTest * seconds_to_accept_, [&] { llama_sampler_apply(state_.get(), &part); });
+    }
+    for (const auto& [i, token] : aside) {
+        candidates[i].id = token;
+        if (candidates[i].logit != -INFINITY && !Grammar(*this).accept_bytes(model_->piece(token, true))) {
+            candidates[i].logit = -INFINITY;
+        }
     }
 }
 
@@ -93,7 +119,7 @@ void Grammar::accept(llama_token token) {
     if (!names_tokens_ && std::all_of(piece.begin(), piece.end(), has_token) && accept_bytes(piece)) return;
 
     auto state = copy_state();
-    within(kSecondsToAccept, [&] { llama_sampler_accept(state.get(), token); });
+    within(seconds_to_accept_, [&] { llama_sampler_accept(state.get(), token); });
     state_ = std::move(state);
 }
 
@@ -102,7 +128,7 @@ bool Grammar::accept_bytes(const std::string& text) {
     auto state = copy_state();
     try {
         for (const unsigned char byte : text) {
-            within(kSecondsToAccept, [&] { llama_sampler_accept(state.get(), byte_tokens[byte]); });
+            within(seconds_to_accept_, [&] { llama_sampler_accept(state.get(), byte_tokens[byte]); });
         }
     } catch (const GrammarTooSlow&) {
         throw;

@@ -43,6 +43,7 @@ private:
 
     std::shared_ptr<Model> model_;
     std::shared_ptr<llama_sampler> state_;
+    double seconds_to_accept_ = 0;  // one character
     bool names_tokens_ = false;
     bool negates_non_ascii_ = false;
 };

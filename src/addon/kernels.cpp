@@ -125,6 +125,7 @@ void select_from(const float* row, size_t size, float floor, Candidates& out) {
 void select_nucleus(const float* row, size_t size, double share, Candidates& out) {
     thread_local std::vector<float> weights;
     const float top = highest(row, size);
+    if (std::isinf(top)) return select_best(row, size, 1, out);
     const double total = weigh(row, size, top, 1.0f, weights);
     const double wanted = share * total;
 

@@ -1,10 +1,13 @@
 #include "token_tree.hpp"
 
+#include <algorithm>
 #include <string_view>
 #include <unordered_map>
 
 namespace addon {
 namespace {
+
+constexpr size_t kLongestShortToken = 16;
 
 // Well-formed UTF-8 without NUL, except that the last character may be cut short.
 bool starts_valid_text(std::string_view text) {
@@ -38,8 +41,11 @@ TokenTree::TokenTree(const Model& model) : nodes(model.vocabulary_size) {
         if (piece.size() == 1 && piece[0] != '\0') byte_tokens[static_cast<unsigned char>(piece[0])] = token;
         if (starts_valid_text(piece)) by_piece.emplace(piece, token);
     }
+    const auto is_ascii_token = [&](unsigned char byte) { return byte < 0x80 && byte_tokens[byte] != LLAMA_TOKEN_NULL; };
     for (llama_token token = 0; token < model.vocabulary_size; ++token) {
         std::string_view prefix = pieces[token];
+        nodes[token].is_long =
+            prefix.size() > kLongestShortToken && std::all_of(prefix.begin(), prefix.end(), is_ascii_token);
         auto parent = by_piece.end();
         if (starts_valid_text(prefix)) {
             nodes[token].ends_in_ascii = static_cast<unsigned char>(prefix.back()) < 0x80;

@@ -15,6 +15,7 @@ public:
     struct Node {
         std::vector<llama_token> children;  // the tokens whose longest prefix in the vocabulary is this one
         bool ends_in_ascii = true;
+        bool is_long = false;  // over 16 ASCII characters, each of which has a token of its own
     };
 
     std::vector<Node> nodes;  // by token id
