@@ -150,6 +150,8 @@ class Matcher:
         if not self._state.is_error():
             return
         reason = self._state.get_error().partition("\n")[0][:300]
+        if "recursion limit" in reason:
+            raise GrammarError(f"the {self._kind} is nested too deeply")
         if "NoExtension" not in reason:
             raise GrammarError(f"cannot enforce the {self._kind}: {reason}")
         if self._vocabulary is bytes_vocabulary():

@@ -12,16 +12,14 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
 from llamaaddon.binding import patterns
 from llamaaddon.binding.schema_formats import BASE64, FORMATS
+from llamaaddon.binding.schema_numbers import EXACT, bounds
 from llamaaddon.binding.schema_proofs import TYPES, Schema, can_end, excludes
 from llamaaddon.errors import GrammarError
-
-_EXACT = 2**53  # llguidance holds numbers as doubles
 
 _ANNOTATIONS = frozenset({
     "$anchor", "$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description",
@@ -69,10 +67,9 @@ def as_text(schema: object) -> str:
     if isinstance(schema, str):
         return schema.removeprefix("\ufeff")
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        try:
-            schema = schema.model_json_schema()
-        except (TypeError, RuntimeError) as error:
-            raise GrammarError(f"the Pydantic model has no JSON Schema: {error}") from error
+        from llamaaddon.binding.schema_pydantic import schema_of
+
+        schema = schema_of(schema)
     if not isinstance(schema, Mapping | bool):
         kind = schema.__name__ if isinstance(schema, type) else type(schema).__name__
         raise TypeError(f"the schema must be a mapping, JSON text or a Pydantic model class, not {kind}")
@@ -206,7 +203,7 @@ class _Rewriter:
             beside, below = role if delegates else _Role.PART, _Role.WHOLE
 
         result: dict[str, Any] = {}
-        extras: list[Schema] = []
+        extras = [_bounds(given, path), _tag(schema)]
         for keyword, value in given.items():
             if keyword == "$ref":
                 if (value, beside) not in self.references:
@@ -218,13 +215,12 @@ class _Rewriter:
             elif keyword in ("properties", *_FREE_KEYS, *_ITEMS):
                 result[keyword] = self.children(keyword, value, path, below)
             elif keyword in ("format", "contentEncoding"):
-                extras += filter(None, [_format(keyword, value, path)])
+                extras.append(_format(keyword, value, path))
             elif keyword not in _BOUNDS:
                 result[keyword] = _assertion(keyword, value, path)
-        result |= _bounds(given, path)
         if "oneOf" in result:
             branches = result.pop("oneOf")
-            self.choices.append((path, dict(result), branches, given["oneOf"]))
+            self.choices.append((path, {"allOf": [dict(result), *extras]}, branches, given["oneOf"]))
             extras.append({"anyOf": branches})
 
         closed = role is _Role.WHOLE and _close(result, members)
@@ -237,7 +233,6 @@ class _Rewriter:
         if given.get("minProperties", 0) > len(given.get("required", ())) + 1:
             raise _refusal(path, "minProperties", "cannot be enforced: free keys might repeat")
         for extra in extras:
-            assert isinstance(extra, dict)
             result |= {"allOf": [*result.get("allOf", ()), extra]} if extra.keys() & result.keys() else extra
         return result
 
@@ -309,6 +304,8 @@ def _assertion(keyword: str, value: Any, path: str) -> Any:
         if value < 0 or value != int(value):
             raise _refusal(path, keyword, f"must be a whole number, not {value}")
         return int(value)
+    if keyword == "enum" and not value:
+        raise _refusal(path, keyword, "is empty")
     if keyword == "type":
         for name in [value] if isinstance(value, str) else value:
             if name not in TYPES:
@@ -323,27 +320,18 @@ def _assertion(keyword: str, value: Any, path: str) -> Any:
 def _is_exact(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, _NUMBER) or abs(value) <= _EXACT
+    return not isinstance(value, _NUMBER) or abs(value) <= EXACT
 
 
-def _bounds(given: dict[str, Any], path: str) -> dict[str, float]:
-    """Inclusive bounds only, so that a long decimal, read as a double, cannot round onto a forbidden one."""
-    bounds = {}
-    for inclusive, exclusive, inward in (
-        ("minimum", "exclusiveMinimum", 1),
-        ("maximum", "exclusiveMaximum", -1),
-    ):
-        limits = [given[inclusive]] if inclusive in given else []
-        strict = given.get(exclusive, False)
-        if strict is True:  # draft 4
-            strict = given.get(inclusive, False)
-        if strict is not False:
-            exact = Decimal(str(strict))
-            step = min(Decimal(10) ** (exact.adjusted() - 13) if exact else Decimal("1e-14"), Decimal(1))
-            limits.append(float(exact + inward * step))
-        if limits:
-            tightest = max(inward * limit for limit in limits)
-            if tightest > _EXACT:
-                raise _refusal(path, exclusive if exclusive in given else inclusive, "is beyond 2**53")
-            bounds[inclusive] = inward * max(tightest, -_EXACT)
-    return bounds
+def _bounds(given: dict[str, Any], path: str) -> dict[str, Any]:
+    try:
+        return bounds(given)
+    except OverflowError as error:
+        raise _refusal(path, error.args[0], "is beyond 2**53, which cannot be generated exactly") from None
+
+
+def _tag(schema: Any) -> dict[str, Any]:
+    """Pydantic needs a union's tag even where it has a default, which makes it optional in the schema."""
+    discriminator = schema.get("discriminator")
+    name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    return {"required": [name]} if isinstance(name, str) else {}
