@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 32
 _NOT_TEXT = 1 | 2 | 8  # the attributes of unknown, unused and control tokens
+_UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 _vocabularies: weakref.WeakKeyDictionary[AddonModel, Vocabulary] = weakref.WeakKeyDictionary()
@@ -30,7 +31,7 @@ class Vocabulary:
     def __init__(self, pieces: list[bytes], ends: list[int], tokenize: Callable[[str], list[int]]) -> None:
         tokenizer = LLTokenizer(TokenizerWrapper(_Speller(pieces, ends[0], tokenize)), eos_token=ends)
         self.ends = frozenset(ends)
-        self.lacks = frozenset(range(256)).difference(b"".join(pieces))  # bytes that are in no token
+        self.lacks = _UTF8_BYTES.difference(b"".join(pieces))  # bytes that are in no token
         self.only_ends = sum(1 << end for end in ends).to_bytes((len(pieces) + 31) // 32 * 4, "little")
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(
             functools.partial(LLMatcher, tokenizer, log_level=0, limits=_LIMITS)

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from llamaaddon.binding import patterns
 from llamaaddon.binding.schema_formats import BASE64, FORMATS
 from llamaaddon.binding.schema_numbers import EXACT, bounds
-from llamaaddon.binding.schema_proofs import TYPES, Schema, can_end, excludes
+from llamaaddon.binding.schema_proofs import TYPES, Schema, can_end, overlapping
 from llamaaddon.errors import GrammarError
 
 _ANNOTATIONS = frozenset({
@@ -143,16 +143,10 @@ class _Rewriter:
             pointer, role = key = self.pending.pop()
             targets[self.references[key]] = self.subschema(self.resolve(pointer), pointer, role)
         for path, outer, rewritten, originals in self.choices:
-            for index, branch in enumerate(rewritten):
-                narrowed = {"allOf": [outer, branch]}
-                for other, original in enumerate(originals):
-                    if other != index and not excludes(narrowed, targets.__getitem__, original, self.resolve):
-                        raise _refusal(
-                            path,
-                            "oneOf",
-                            f"has alternatives {index} and {other} that a value might both match: "
-                            "use 'anyOf', or tell them apart by type or by a required constant",
-                        )
+            if pair := overlapping(outer, rewritten, targets.__getitem__, originals, self.resolve):
+                problem = f"has alternatives {pair[0]} and {pair[1]} that one value might both match"
+                advice = "use 'anyOf', or tell them apart by type or by a required constant"
+                raise _refusal(path, "oneOf", f"{problem}: {advice}")
         if not can_end(top, targets):
             raise GrammarError(
                 "no finite value satisfies the schema: it is false, or a '$ref' must recur forever"
@@ -224,13 +218,10 @@ class _Rewriter:
             extras.append({"anyOf": branches})
 
         closed = role is _Role.WHOLE and _close(result, members)
+        self.compares_keys |= "patternProperties" in given
         if role is not _Role.PART and not closed:
-            self.compares_keys |= any(
-                "patternProperties" in member
-                or (member.keys() & {"properties", "required"} and member.get(_FREE_KEYS[0]) is not False)
-                for member in members
-            )
-        if given.get("minProperties", 0) > len(given.get("required", ())) + 1:
+            self.compares_keys |= any(map(_mixes_keys, members))
+        if not closed and given.get("minProperties", 0) > len(set(given.get("required", ()))) + 1:
             raise _refusal(path, "minProperties", "cannot be enforced: free keys might repeat")
         for extra in extras:
             result |= {"allOf": [*result.get("allOf", ()), extra]} if extra.keys() & result.keys() else extra
@@ -248,7 +239,10 @@ class _Rewriter:
         named = {name: self.subschema(child, f"{inside}/{name}", role) for name, child in value.items()}
         if keyword == "properties":
             return named
-        return {_pattern(keyword, name, path): child for name, child in named.items()}
+        translated = {_pattern(keyword, name, path): child for name, child in named.items()}
+        if len(translated) < len(named):
+            raise _refusal(path, keyword, "has two patterns that mean the same")
+        return translated
 
 
 def _overlap(members: list[dict[str, Any]]) -> bool:
@@ -265,18 +259,34 @@ def _overlap(members: list[dict[str, Any]]) -> bool:
     )
 
 
+def _mixes_keys(schema: dict[str, Any]) -> bool:
+    return ("properties" in schema or "required" in schema) and schema.get(
+        "additionalProperties"
+    ) is not False
+
+
 def _close(result: dict[str, Any], members: list[dict[str, Any]]) -> bool:
-    """Shut out unlisted properties where the schema is silent on them: nobody wants them invented."""
-    listed = [name for member in members for name in member.get("properties", ())]
-    if not any("properties" in member for member in members) or any(
+    """Shut out unlisted properties and other types where the schema is silent: nobody wants them."""
+    if not any("properties" in member or "patternProperties" in member for member in members):
+        return False
+    if "properties" in result and not any(member.keys() & {"type", "const", "enum"} for member in members):
+        result["type"] = "object"
+    names = [
+        name
+        for keyword in ("properties", "required")
+        for member in members
+        for name in member.get(keyword, ())
+    ]
+    if any(
         member.get("additionalProperties", False) is not False
-        or member.keys() & {"patternProperties", "minProperties", "const", "enum"}
+        or member.keys() & {"const", "enum"}
+        or member.get("minProperties", 0) > len(set(names))
+        or ("patternProperties" in member and len(members) > 1)
         for member in members
     ):
         return False
     if result.get("additionalProperties") is not False:
-        required = [name for member in members for name in member.get("required", ())]
-        result["properties"] = dict.fromkeys(listed + required, True) | result.get("properties", {})
+        result["properties"] = dict.fromkeys(names, True) | result.get("properties", {})
         result["additionalProperties"] = False
     return True
 

@@ -11,6 +11,7 @@ from typing import Any
 
 EXACT = 2**53  # llguidance holds numbers as doubles
 _DIGITS = 14  # an exclusive bound moves inward by one in this significant digit
+_SMALLEST = Decimal("1e-30")  # llguidance cannot compile a bound with hundreds of decimal places
 
 
 def bounds(given: dict[str, Any]) -> dict[str, Any]:
@@ -48,4 +49,7 @@ def _limit(given: dict[str, Any], inclusive: str, exclusive: str, inward: int) -
     tightest = inward * max(Decimal(-EXACT), *(inward * limit for limit in limits))
     if abs(tightest) > EXACT:
         raise OverflowError(exclusive if exclusive in given else inclusive)
-    return tightest.to_integral_value(ROUND_CEILING if inward > 0 else ROUND_FLOOR) if whole else tightest
+    rounding = ROUND_CEILING if inward > 0 else ROUND_FLOOR
+    if whole:
+        return tightest.to_integral_value(rounding)
+    return tightest.quantize(_SMALLEST, rounding) if abs(tightest) < 1e-10 else tightest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,7 +14,20 @@ _TYPE_OF = {list: "array", bool: "boolean", int: "number", float: "number", dict
 _DEEPEST = 4  # levels of properties, and of nested unions, searched for a difference
 
 
-def excludes(ours: Schema, resolve_ours: Resolver, theirs: Schema, resolve_theirs: Resolver) -> bool:
+def overlapping(
+    outer: Schema, ours: list[Schema], resolve_ours: Resolver, theirs: list[Schema], resolve_theirs: Resolver
+) -> tuple[int, int] | None:
+    """Different indexes such that a value of `outer` and `ours[i]` might be valid under `theirs[j]`."""
+    constants = [branch.get("const") if isinstance(branch, dict) else None for branch in theirs]
+    if len({value for value in constants if isinstance(value, str | int)}) == len(theirs):
+        return None  # a list of labelled constants, which can be too long to compare in pairs
+    for i, j in itertools.permutations(range(len(ours)), 2):
+        if not _excludes({"allOf": [outer, ours[i]]}, resolve_ours, theirs[j], resolve_theirs):
+            return i, j
+    return None
+
+
+def _excludes(ours: Schema, resolve_ours: Resolver, theirs: Schema, resolve_theirs: Resolver) -> bool:
     """True only if no value of `ours` is valid under `theirs`. Each side resolves its own references."""
 
     def apart(left: list[Schema], right: list[Schema], depth: int) -> bool:

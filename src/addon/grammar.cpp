@@ -73,7 +73,8 @@ void Grammar::test(std::vector<llama_token_data>& candidates) const {
     for (size_t i = 0; i < candidates.size() && !names_tokens_; ++i) {
         if (!tree.nodes[candidates[i].id].is_long) continue;
         aside.emplace_back(i, candidates[i].id);
-        candidates[i].id = tree.byte_tokens[static_cast<unsigned char>(model_->piece(candidates[i].id, true)[0])];
+        const unsigned char first = model_->piece(candidates[i].id, true)[0];
+        candidates[i].id = tree.byte_tokens[first];  // most long tokens fail here already
     }
     for (size_t done = 0; done < candidates.size(); done += kCandidatesPerTest) {
         llama_token_data_array part{&candidates[done], std::min(kCandidatesPerTest, candidates.size() - done), -1, false};

@@ -41,7 +41,7 @@ TokenTree::TokenTree(const Model& model) : nodes(model.vocabulary_size) {
         if (piece.size() == 1 && piece[0] != '\0') byte_tokens[static_cast<unsigned char>(piece[0])] = token;
         if (starts_valid_text(piece)) by_piece.emplace(piece, token);
     }
-    const auto is_ascii_token = [&](unsigned char byte) { return byte < 0x80 && byte_tokens[byte] != LLAMA_TOKEN_NULL; };
+    const auto is_ascii_token = [&](unsigned char byte) { return byte < 0x80 && byte_tokens[byte] >= 0; };
     for (llama_token token = 0; token < model.vocabulary_size; ++token) {
         std::string_view prefix = pieces[token];
         nodes[token].is_long =

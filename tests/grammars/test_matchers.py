@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import pytest
 import rwkv
-from grammars.everyday_schemas import BOOLEAN, record, whole
+from grammars.everyday_schemas import BOOLEAN, SCHEMAS, record, whole
 from grammars.random_text import random_texts
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 from sampling.small_models import TINY_SIZE, load, sampler_for, tiny, tiny_path
@@ -119,6 +119,21 @@ def test_finished_means_that_only_the_end_can_follow(pattern, text, finished):
     assert matcher.finished() == finished
     assert all(matcher.allows(token) for token in tiny()._end_tokens())
     assert any(matcher.allows(token) for token in range(256)) != finished
+
+
+@pytest.mark.parametrize("name", ["Customer", "tool call", "other scripts", "temperature"])
+def test_taking_a_token_back_restores_the_mask(model, name):
+    matcher = matcher_for(model, AddonGrammar.fromJsonSchema(SCHEMAS[name], False))
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        mask, forced = matcher.mask(), matcher.forced()
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
+        regretted, kept = random.choice(allowed, 2).tolist()
+        matcher.accept(regretted)
+        matcher.forced()
+        matcher.undo()
+        assert (matcher.mask(), matcher.forced()) == (mask, forced)
+        matcher.accept(kept)
 
 
 def test_a_control_token_is_never_text(model):

@@ -36,8 +36,13 @@ from llamaaddon import AddonGrammar, GrammarError
         ({"anyOf": [STRING, NULL]}, ['"a"', "null", r'"\u00e9"'], ["1", r'"\ud800"']),
         (whole(-3, 12), ["-3", "12"], ["-4", "13", "1.5"]),
         (INTEGER | {"exclusiveMinimum": 0, "exclusiveMaximum": 10}, ["1", "9"], ["0", "10"]),
-        (NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0.000001", "0.999999"], ["0.0", "0." + "9" * 20]),
+        (
+            NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1},
+            ["0.000001", "0.999999"],
+            ["0.0", "0." + "9" * 20],
+        ),
         (NUMBER | {"multipleOf": 0.01}, ["19.99", "3", "0.5"], ["0.001"]),
+        (NUMBER | {"minimum": 5e-324, "maximum": 1e308}, ["0.001", "1"], ["0", "-1"]),
         (whole(0, 2**64), [str(2**53)], [str(2**64 + 1), "-1"]),
         (INTEGER | {"format": "int32"}, [str(2**31 - 1)], [str(2**31)]),
         (STRING | {"minLength": 2, "maxLength": 2}, ['"é😀"', r'"\n\""'], ['"é"', '"abc"']),
@@ -51,15 +56,34 @@ from llamaaddon import AddonGrammar, GrammarError
             ['{"a":null,"c":1}'],
             ['{"a":null,"a":1}', r'{"a":null,"\u0061":1}'],
         ),
-        (SCHEMAS["inheritance"], ['{"id":1,"owner":{"name":""}}'], ['{"id":1}', '{"id":1,"owner":{"name":""},"x":1}']),
-        ({"allOf": [record(a=record(x=NULL)), record(a=record(y=NULL))]}, ['{"a":{"x":null,"y":null}}'], ['{"a":{}}']),
+        (
+            SCHEMAS["inheritance"],
+            ['{"id":1,"owner":{"name":""}}'],
+            ['{"id":1}', '{"id":1,"owner":{"name":""},"x":1}'],
+        ),
+        (
+            {"allOf": [record(a=record(x=NULL)), record(a=record(y=NULL))]},
+            ['{"a":{"x":null,"y":null}}'],
+            ['{"a":{}}'],
+        ),
         (SCHEMAS["either contact"], ['{"fax":1}', '{"phone":"1234567"}'], ["{}"]),
-        (SCHEMAS["Owner"], ['{"pets":[{"kind":"cat","lives":9},{"kind":"puppy","trained":true}]}'], ['{"pets":[{"lives":9}]}']),
+        (
+            SCHEMAS["Owner"],
+            ['{"pets":[{"kind":"cat","lives":9},{"kind":"puppy","trained":true}]}'],
+            ['{"pets":[{"lives":9}]}'],
+        ),
+        ({"properties": {"a": NULL}, "minProperties": 1}, ['{"a":null}'], ["{}", '{"b":1}', "1"]),
+        ({"type": "object", "patternProperties": {r"^\w$": NULL}}, ['{"a":null}'], ['{"a":1}', '{"é":1}']),
+        ({"oneOf": [{"const": n, "title": "T"} for n in range(2000)]}, ["1999"], ["2000"]),
         ({"type": "object"}, ['{"any":[1,{}]}'], ["[]"]),
         (True, ["1", '{"a":[]}'], ["", "nul"]),
-        (listing(NULL, uniqueItems=False, title="T", examples=[{"not": 1}], **{"x-order": 1}), ["[null,null]"], ["[1]"]),
+        (
+            listing(NULL, uniqueItems=False, title="T", examples=[{"not": 1}], **{"x-order": 1}),
+            ["[null,null]"],
+            ["[1]"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_keyword_holds_at_its_edges(schema, allowed, refused):
     grammar = AddonGrammar.fromJsonSchema(schema)
     assert [text for text in allowed + refused if grammar.isTextCompatible(text)] == allowed
@@ -114,7 +138,9 @@ def test_a_pydantic_model_gets_values_that_it_accepts_where_its_usual_schema_is_
         stock: dict[int, bool]
         codes: dict[Annotated[str, pydantic.Field(pattern="^[a-c]$")], None]
 
-    texts = list(random_texts(tiny(), AddonGrammar.fromJsonSchema(Listing), range(10), 3000, favoured=b'",}:'))
+    texts = list(
+        random_texts(tiny(), AddonGrammar.fromJsonSchema(Listing), range(10), 3000, favoured=b'",}:')
+    )
     assert len([Listing.model_validate_json(text) for text in texts]) >= 8
 
 
@@ -164,6 +190,8 @@ def test_the_cache_tells_property_orders_apart_and_sees_changes():
         {"patternProperties": {r"\bx": NULL}},
         {"oneOf": [INTEGER, NUMBER]},
         {"oneOf": [record(a=NULL), record(["b"], b=NULL)]},
+        {"oneOf": [{"const": 1}, {"const": 1.0}]},
+        {"patternProperties": {"a": NULL, "[a]": STRING}},
         {"minProperties": 2},
         {"const": 2**53 + 1},
         {"minimum": 1e300},

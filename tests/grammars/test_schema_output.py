@@ -107,7 +107,8 @@ def containers(inner):
         properties=st.dictionaries(NAMES, inner, max_size=2),
         required=st.lists(NAMES, max_size=2, unique=True),
         additionalProperties=st.booleans() | inner,
-        minProperties=st.integers(0, 2),
+        minProperties=st.integers(0, 1),
+        patternProperties=st.dictionaries(st.just("^[ad]"), inner),
     )
     arrays = some(
         "array", items=inner, prefixItems=st.lists(inner, min_size=1, max_size=2), minItems=st.integers(0, 2)

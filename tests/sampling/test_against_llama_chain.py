@@ -81,7 +81,7 @@ def finite(entries):
 
 
 def assert_same_candidates(config, row, probabilities, kept):
-    """`row` has been through llama.cpp's first stages. Tied tokens are interchangeable, so logits are compared."""
+    """`row` has been through llama.cpp's first stages. Ties are interchangeable, so logits are compared."""
     greedy = config["temperature"] == 0
     top_k, top_p, min_p = (
         (0, 1, 0) if greedy else (config.get("topK", 0), config.get("topP", 1), config.get("minP", 0))
