@@ -75,6 +75,13 @@ def load_error(path: str, reason: str) -> ModelLoadError:
     return ModelLoadError(f"cannot load {path}: {reason}")
 
 
+def check_constants(metadata: Mapping[str, str]) -> None:
+    """Raise for a value that llama.cpp accepts when it loads, and aborts on when it computes."""
+    for key, value in metadata.items():
+        if key.endswith("_epsilon") and value.startswith(("-", "nan")):
+            raise ModelLoadError(f"the model cannot be evaluated: {key} must be 0 or more, not {value}")
+
+
 def fingerprint(parts: Sequence[str], overrides: Mapping[str, str]) -> str:
     """A hash of each file's size, start and 256 even samples, and of the overrides.
 

@@ -39,6 +39,7 @@ def _free(resources: Sequence[_Resource]) -> None:
 @atexit.register
 def _stop_at_exit() -> None:
     """A daemon thread that is still computing when the libraries unload would crash the process."""
+    Worker.exiting = True
     models = _addon._live_models()
     for model in models:
         model._dispose()

@@ -36,6 +36,8 @@ class Worker:
     Any other worker's thread ends when its queue is empty.
     """
 
+    exiting = False  # the interpreter is ending, and every object has been disposed of
+
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = persistent
         self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
@@ -104,6 +106,8 @@ class Worker:
             raise
         finally:
             _addon._flush_log()
+        if self.exiting and threading.current_thread() is not threading.main_thread():
+            raise asyncio.CancelledError  # a loop on a daemon thread would print any other exception
         return _outcome(job)
 
     async def complete(self, function: Callable[[], T]) -> T:

@@ -110,6 +110,10 @@ cdef class AddonContext(_Sequences):
         for entry in batch.entries:
             if expected[entry.sequence] < 0:
                 expected[entry.sequence] = context.last_position(entry.sequence) + 1 if remembers else 0
+                if encode and context.last_position(entry.sequence) >= 0:
+                    raise RuntimeError(
+                        f"sequence {entry.sequence} still holds decoded tokens: call disposeSequence first"
+                    )
                 if remembers and has_encoder and entry.sequence not in (self._encoded or ()):
                     raise RuntimeError(f"the last encodeBatch must cover sequence {entry.sequence} first")
             if entry.position != expected[entry.sequence]:

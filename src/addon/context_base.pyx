@@ -84,6 +84,7 @@ cdef class _ContextBase(_Resource):
                 return
             self._model._check_process()
             model = self._model._hold()
+            model_file.check_constants(self._model._metadata)
             if params.n_ctx == 0:
                 trained = llama.llama_model_n_ctx_train(model.get().model)
                 _integer(trained, "the training size, which contextSize 0 asks for,", 1, _LARGEST_CONTEXT)

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import multiprocessing
+import reprlib
 import traceback
 
 import pytest
@@ -27,7 +28,10 @@ class Child:
             spawn = multiprocessing.get_context("spawn")
             self.pipe, theirs = spawn.Pipe()
             self.process = spawn.Process(target=serve, args=(theirs,), daemon=True)
-            self.process.start()
+            with pytest.MonkeyPatch.context() as patch:
+                # NumPy's spinning threads would pass for work in `kit.started`.
+                patch.setenv("OPENBLAS_NUM_THREADS", "1")
+                self.process.start()
             theirs.close()
         self.pipe.send((module, name, arguments))
         try:
@@ -70,9 +74,17 @@ def serve(pipe):
             asyncio.run(run(getattr(importlib.import_module(module), name).__wrapped__, arguments))
             pipe.send(None)
         except BaseException as error:
-            report = traceback.TracebackException.from_exception(error, limit=-3, capture_locals=True)
-            pipe.send("\n".join(line[:300] for line in "".join(report.format()).splitlines()))
+            pipe.send(describe(error))
         faulthandler.cancel_dump_traceback_later()
+
+
+def describe(error):
+    """The traceback, and the local variables of the test and of its helpers."""
+    lines = traceback.format_exception(error)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals["__name__"].startswith("test_"):
+            lines += [f"{name} = {reprlib.repr(value)}\n" for name, value in frame.f_locals.items()]
+    return "".join(lines)
 
 
 async def run(test, arguments):
