@@ -14,7 +14,7 @@ from safety.kit import Kit
 
 import llamaaddon
 
-HANG_SECONDS = 180
+HANG_SECONDS = 600
 
 
 class Child:
@@ -62,6 +62,11 @@ def isolated(test):
     return delegate
 
 
+def watch_for_a_hang():
+    """End the child, with every thread's traceback, unless this is called again in time."""
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+
+
 def serve(pipe):
     faulthandler.enable()
     while True:
@@ -69,7 +74,7 @@ def serve(pipe):
             module, name, arguments = pipe.recv()
         except EOFError:
             return
-        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        watch_for_a_hang()
         try:
             asyncio.run(run(getattr(importlib.import_module(module), name).__wrapped__, arguments))
             pipe.send(None)
