@@ -22,6 +22,11 @@ _IMPOSTORS = (
     (rb"PK\x03\x04", "is a zip archive or a PyTorch checkpoint, not a GGUF file"),
     (rb"lmgg|fmgg|tjgg", "is in the old GGML format, which llama.cpp no longer reads"),
 )
+# Some architectures have tables of integers, or unusual norms, so only the common names are held to a type.
+_MATRIX = re.compile(
+    r"(token_embd|output|blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps)?))\.weight|.*\.lora_[ab]"
+)
+_NORM = re.compile(r"(output|blk\.\d+\.(attn|ffn))_norm\.(weight|bias)")
 _TRUNCATION = ("not within the file bounds", "failed to read", "exceeds remaining", "end of file")
 
 
@@ -73,6 +78,13 @@ def load_error(path: str, reason: str) -> ModelLoadError:
     if any(sign in reason for sign in _TRUNCATION):
         return ModelLoadError(f"{path} is truncated or damaged; download it again ({reason})")
     return ModelLoadError(f"cannot load {path}: {reason}")
+
+
+def check_tensor(path: str, name: str, kind: str) -> None:
+    """Raise if nothing can be computed with this tensor, whose type ggml calls `kind`."""
+    integers = kind in ("i8", "i16", "i32", "i64") and _MATRIX.fullmatch(name)
+    if integers or kind in ("q8_1", "q8_K", "f64") or (kind != "f32" and _NORM.fullmatch(name)):
+        raise ModelLoadError(f"{path} is damaged: its tensor {name} cannot have the type {kind}")
 
 
 def check_constants(metadata: Mapping[str, str]) -> None:

@@ -99,6 +99,7 @@ cdef class AddonModel(_Resource):
             load.metadata = _read_metadata(load.handle.get().model) | self._overridden
             if not params.vocab_only:
                 load.fingerprint = model_file.fingerprint(parts, self._overridden)
+                _check_tensor_types(parts)
                 load.classifies = _is_classifier(load, parts)
                 load.offloaded = load_log.offloaded_layers(_logged(transcript))
             self._staged = load

@@ -53,6 +53,12 @@ cdef class AddonModelLora(_Resource):
             self._check_alive()
             if not self._handle:
                 raise model_file.load_error(self._file, transcript.reason())
+            try:
+                _check_tensor_types([self._file])
+            except BaseException:
+                self._free()
+                raise
+            self._check_alive()
             self._ready = True
 
     def _dispose(self) -> None:

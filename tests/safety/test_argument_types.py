@@ -84,6 +84,7 @@ async def test_anything_else_is_not_tokens(kit, tokens):
 def integer_arguments(kit):
     """For the name of each integer argument, a call that passes it a value."""
     model, context, path = kit.model, kit.context, kit.folder / "absent"
+    context.initBatch(2)
     return [
         ("token", lambda value: model.getTokenString(value)),
         ("tokens", lambda value: model.detokenize([value])),

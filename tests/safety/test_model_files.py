@@ -133,6 +133,32 @@ async def test_a_damaged_header_is_refused_or_harmless(files, tmp_path):
     assert outcomes == {False, True}
 
 
+def retyped(source, target, name, kind):
+    reader = gguf.GGUFReader(shutil.copy(source, target), "r+")
+    [tensor] = [tensor for tensor in reader.tensors if tensor.name == name]
+    tensor.field.parts[4][0] = gguf.GGMLQuantizationType[kind]
+    reader.data.flush()
+    return target
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("output.weight", "I32"), ("output_norm.weight", "I32"), ("blk.1.ffn_down.weight", "Q8_1")],
+)
+@isolated
+async def test_a_model_tensor_of_an_impossible_type_is_refused(files, tmp_path, name, kind):
+    with raises(ModelLoadError, match=f"{name} cannot have the type {kind.lower()}"):
+        await load(retyped(files.llama, tmp_path / "damaged.gguf", name, kind))
+
+
+@isolated
+async def test_an_adapter_tensor_of_an_impossible_type_is_refused(kit):
+    with raises(ModelLoadError, match="lora_a cannot have the type i32"):
+        await kit.lora(
+            retyped(kit.files.lora, kit.folder / "damaged.gguf", "blk.0.attn_q.weight.lora_a", "I32")
+        )
+
+
 @pytest.mark.parametrize("kind", KINDS[1:])
 @isolated
 async def test_absurd_overrides_are_refused_or_harmless(files, kind):
