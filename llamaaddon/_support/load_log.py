@@ -14,6 +14,12 @@ def cpu_module(log: str) -> str:
     return found[1] if found else ""
 
 
+def ignored_override(log: str) -> str:
+    """Why an override had no effect; empty if none was passed over."""
+    found = re.search(r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)", log)
+    return f"the override for {found[1]} must be of type {found[2]}, not {found[3]}" if found else ""
+
+
 def layer_devices(log: str) -> list[str]:
     """The device of each layer, ending with the output layer."""
     return re.findall(r"^load_tensors: layer +\d+ assigned to device (.+), is_swa", log, re.MULTILINE)

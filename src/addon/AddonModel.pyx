@@ -11,6 +11,7 @@ cdef class _Load:
     cdef shared_ptr[native.Model] handle
     cdef atomic[cbool]* cancelled
     cdef atomic[cbool]* aborted
+    cdef _Placement placement
     cdef bint reports
     cdef float reported
     cdef object report
@@ -25,7 +26,9 @@ cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
         (<_Load>load).reported = fraction
         with gil:
             (<_Load>load).report(fraction)
-    return not ((<_Load>load).cancelled.load() or (<_Load>load).aborted.load())
+    if (<_Load>load).cancelled.load() or (<_Load>load).aborted.load():
+        return False
+    return (<_Load>load).placement.intact()
 
 
 cdef class AddonModel(_Resource):
@@ -88,11 +91,15 @@ cdef class AddonModel(_Resource):
             load.report, load.reports, load.reported = report, report is not None, -1
             params.progress_callback = _on_load_progress
             params.progress_callback_user_data = <void*>load
-            load.handle = self._read(params, self._place(), transcript)
+            load.placement = self._place()
+            load.handle = self._read(params, load.placement, transcript)
+            load.placement = None
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
             if not load.handle:
                 raise _load_error(self._file, transcript.reason())
+            if ignored := load_log.ignored_override(_logged(transcript)):
+                raise model_file.load_error(self._file, ignored)
             if load.reports and load.reported < 1:
                 report(1.0)
             load.report = None
@@ -365,8 +372,9 @@ cdef class AddonModel(_Resource):
             (llama.LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_REPEAT, "repeatPenalty", float),
             (llama.LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_LAST_N, "repeatPenaltyMaxTokens", int),
         ):
-            with contextlib.suppress(KeyError, ValueError, OverflowError):  # absent, or not a number
-                defaults[name] = kind(float(self._metadata[_decoded(llama.llama_model_meta_key_str(key))]))
+            with contextlib.suppress(KeyError, ValueError):  # absent, or not a finite number
+                value = float(self._metadata[_decoded(llama.llama_model_meta_key_str(key))])
+                defaults[name] = kind(_real(value, name))
         return defaults
 
     def getClassifierOutputCount(self) -> int:

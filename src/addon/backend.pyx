@@ -157,7 +157,7 @@ def getGpuType() -> Literal["cuda", "vulkan", "metal", False] | None:
 
 def getGpuSupportsMmap() -> bool:
     """Whether that GPU, or else the CPU, can compute straight from a memory-mapped file."""
-    local = _local_devices()
+    local = _local_devices(measure=True)
     preferred = [d for d in local if _gpu_type(d)] + [d for d in local if d["kind"] == "cpu"]
     return bool(preferred) and preferred[0]["maps_host_memory"] and getSupportsMmap()
 

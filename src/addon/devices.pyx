@@ -3,7 +3,8 @@
 cdef vector[weak_ptr[devices.Remote]] _remotes  # guarded by the GIL
 
 
-cdef dict _describe(ggml.ggml_backend_dev_t device):
+cdef dict _describe(ggml.ggml_backend_dev_t device, bint measure=True):
+    """Measuring starts the driver on a CUDA device, which then takes memory there."""
     cdef ggml.ggml_backend_dev_props props
     kinds = {
         ggml.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
@@ -12,10 +13,11 @@ cdef dict _describe(ggml.ggml_backend_dev_t device):
     }
     backend = _decoded(ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device)))
     memset(&props, 0, sizeof(props))
-    with nogil:
-        ggml.ggml_backend_dev_get_props(device, &props)
+    if measure:
+        with nogil:
+            ggml.ggml_backend_dev_get_props(device, &props)
     return {
-        "name": _decoded(props.name),
+        "name": _decoded(ggml.ggml_backend_dev_name(device)),
         "description": _decoded(props.description).strip(),
         "kind": kinds.get(ggml.ggml_backend_dev_type(device), "accelerator"),
         "backend": backends.family(backend),
@@ -27,10 +29,15 @@ cdef dict _describe(ggml.ggml_backend_dev_t device):
     }
 
 
-cdef list _local_devices():
+cdef ggml.ggml_backend_dev_t _handle(dict device) except NULL:
+    return <ggml.ggml_backend_dev_t><uintptr_t>device["handle"]
+
+
+cdef list _local_devices(bint measure=False):
     _start()
     with _starting:
-        return [_describe(ggml.ggml_backend_dev_get(index)) for index in range(ggml.ggml_backend_dev_count())]
+        count = ggml.ggml_backend_dev_count()
+        return [_describe(ggml.ggml_backend_dev_get(index), measure) for index in range(count)]
 
 
 cdef list _remote_devices(shared_ptr[devices.Remote] remote):
@@ -49,7 +56,7 @@ cdef list _remote_devices(shared_ptr[devices.Remote] remote):
 def _devices() -> list[types._Device]:
     """This machine's devices, then those of the workers that are in use."""
     cdef vector[weak_ptr[devices.Remote]] remotes = _remotes
-    found = _local_devices()
+    found = _local_devices(measure=True)
     for index in range(remotes.size()):
         found += _remote_devices(remotes[index].lock())
     return found
@@ -105,16 +112,16 @@ cdef class _Placement:
     def __init__(
         self, names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
     ) -> None:
-        local = backends.choose_devices(_local_devices(), names)
+        local = backends.choose_devices(_local_devices(measure=names is None), names)
         self.chosen = []
         for address in workers:
             self.workers.push_back(_connect(address))
             self.chosen += _remote_devices(self.workers.back())
         self.check()
-        self.chosen += local
+        self.chosen += [_describe(_handle(device)) for device in local]
         backends.check_split(self.chosen, shares, llama.llama_max_devices())
         for device in self.chosen:
-            self.handles.push_back(<ggml.ggml_backend_dev_t><uintptr_t>device["handle"])
+            self.handles.push_back(_handle(device))
         if shares is not None:
             self.shares = [share / max(shares) for share in shares]  # so that their sum is finite
             self.shares.resize(llama.llama_max_devices())
@@ -124,6 +131,13 @@ cdef class _Placement:
         params.devices = self.handles.data()
         if not self.shares.empty():
             params.tensor_split = self.shares.data()
+
+    cdef bint intact(self) noexcept nogil:
+        cdef size_t index
+        for index in range(self.workers.size()):
+            if not self.workers[index].get().usable():
+                return False
+        return True
 
     cdef int check(self) except -1:
         try:
@@ -155,7 +169,7 @@ def _serve_rpc(endpoint: str, names: Sequence[str], threads: int) -> None:
     cdef string where = _c_text(endpoint, "endpoint", 255)
     cdef int count = _integer(threads, "threads", 1, ggml.GGML_MAX_N_THREADS)
     for device in backends.find_devices(_local_devices(), names):
-        handles.push_back(<ggml.ggml_backend_dev_t><uintptr_t>device["handle"])
+        handles.push_back(_handle(device))
     with nogil:
         devices.serve(where, handles, count)
     raise BackendError(f"llama.cpp cannot serve on {endpoint}")

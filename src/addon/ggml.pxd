@@ -66,7 +66,6 @@ cdef extern from "ggml-backend.h" nogil:
         bint buffer_from_host_ptr
 
     struct ggml_backend_dev_props:
-        const char* name
         const char* description
         const char* device_id
         size_t memory_free

@@ -27,6 +27,7 @@ namespace {
 // A request is a command byte, a 64-bit size and a body. A reply is a 64-bit size and a body.
 constexpr size_t kSize = sizeof(uint64_t), kHeader = 1 + kSize, kChunk = 1 << 18;
 constexpr size_t kVersionBytes = 4, kTransportBytes = 24;  // the two parts of a greeting
+constexpr uint64_t kPage = 4096;                           // serves as any address or alignment
 
 // The commands that get a reply.
 enum Command : uint8_t {
@@ -47,7 +48,7 @@ enum Command : uint8_t {
 
 struct Reply {
     uint64_t size;
-    uint64_t stand_in = 0;  // how a made-up reply starts; the rest is zeros
+    std::array<uint64_t, 2> stand_in{};  // how a made-up reply starts; the rest is zeros
 };
 
 uint64_t number_at(const char* bytes) {
@@ -56,12 +57,14 @@ uint64_t number_at(const char* bytes) {
     return number;
 }
 
-// Sets `reply` if the request that ends at `end` gets one.
+// Sets `reply` if the request that ends at `end` gets one. Every made-up reply reports success,
+// because llama.cpp asserts on several kinds of failure.
 bool expects(Reply& reply, uint8_t command, const char* end) {
     switch (command) {
-        case kAllocate: case kMemory: reply = {16}; return true;
-        case kAlignment: case kBufferBase: reply = {8, 4096}; return true;  // llama.cpp asserts on 0
-        case kLargestBuffer: reply = {8, UINT64_MAX}; return true;
+        case kAllocate: reply = {16, {kPage, number_at(end - kSize)}}; return true;
+        case kAlignment: case kBufferBase: reply = {8, {kPage}}; return true;
+        case kLargestBuffer: reply = {8, {UINT64_MAX}}; return true;
+        case kMemory: reply = {16}; return true;
         case kAllocationSize: reply = {8}; return true;
         case kDeviceCount: reply = {4}; return true;
         case kSetByHash: case kCopy: case kJoinPeers: reply = {1}; return true;
@@ -169,7 +172,7 @@ struct Relay::Link {
             if (!failure && !read_all(worker, data + start, count)) fail(kLost);
             if (failure) {
                 std::memset(data + start, 0, count);
-                if (start) std::memcpy(data + start, &reply.stand_in, kSize);
+                if (start) std::memcpy(data + start, reply.stand_in.data(), sizeof reply.stand_in);
             }
             if (!write_all(client, data, start + count)) return false;
             left -= count;
