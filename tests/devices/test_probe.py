@@ -134,7 +134,7 @@ async def test_not_asking_for_gpu_layers_does_not_warn(tiny_path, options):
 
 
 async def test_an_unknown_device_is_named_with_those_that_exist(tiny_path):
-    with pytest.raises(BackendError, match="no device 'CUDA77', only .*CPU"):
+    with pytest.raises(BackendError, match=r"no device 'CUDA77', only .*CPU"):
         await AddonModel(tiny_path, devices=["CUDA77"]).init()
 
 
