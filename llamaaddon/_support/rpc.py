@@ -23,6 +23,8 @@ connecting = threading.Lock()
 
 def addresses(given: Sequence[str]) -> list[str]:
     """`given`, once each is known to be a "host:port" of its own."""
+    if isinstance(given, str):
+        raise TypeError(f"rpc must be a sequence of addresses, such as [{given!r}]")
     if len({_split(address) for address in given}) < len(given):
         raise ValueError(f"name each RPC worker once, not {', '.join(given)}")
     return list(given)

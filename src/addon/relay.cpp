@@ -89,9 +89,8 @@ bool read_all(int socket, char* data, size_t size) {
     return transfer_all(size, [&](size_t done, size_t left) { return recv(socket, data + done, left, 0); });
 }
 
-// Python ignores SIGPIPE, so writing to a closed socket only fails.
 bool write_all(int socket, const char* data, size_t size) {
-    return transfer_all(size, [&](size_t done, size_t left) { return send(socket, data + done, left, 0); });
+    return transfer_all(size, [&](size_t done, size_t left) { return send(socket, data + done, left, MSG_NOSIGNAL); });
 }
 
 void set_read_timeout(int socket, int seconds) {

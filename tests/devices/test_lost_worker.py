@@ -65,6 +65,19 @@ async def case(path, worker):
     check(case, tiny_path)
 
 
+def test_a_death_fails_every_request_of_an_engine(tiny_path):
+    case = """
+@run
+async def case(path, worker):
+    async with Engine(path, rpc=[worker.address], devices=[], context_size=64) as llm:
+        assert len((await llm.complete("abc", max_tokens=3, ignore_eos=True)).tokens) == 3
+        worker.close()
+        answers = await asyncio.gather(llm.complete("de"), llm.complete("fg"), return_exceptions=True)
+        assert [type(answer) for answer in answers] == [BackendError] * 2, answers
+"""
+    check(case, tiny_path)
+
+
 def test_a_death_during_a_load_fails_it(q8_path):
     case = """
 @run

@@ -72,6 +72,8 @@ def test_the_probe_lists_the_workers_it_is_given(workers):
     assert [(device["name"], device["kind"]) for device in remote] == [(name, "gpu") for name in workers]
     assert all(0 < device["free"] <= device["total"] for device in remote)
     assert not any(device["backend"] == "rpc" for device in probe()["devices"])
+    with pytest.raises(TypeError, match="sequence"):
+        probe(workers[0])
 
 
 async def test_a_model_that_named_no_worker_uses_none(tiny_path, workers):
