@@ -148,6 +148,8 @@ cdef class AddonContext(_Sequences):
         try:
             with nogil:
                 code = self._handle.get().process(batch, encode)
+        except BackendError:
+            raise
         except RuntimeError as error:
             raise DecodeError(f"llama.cpp could not evaluate the batch: {error}", -3) from None
         self._check_code(code, batch.entries.size())

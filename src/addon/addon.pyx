@@ -48,6 +48,7 @@ from llamaaddon.errors import (
 # Before any call into llama.cpp: it must be our copy.
 cdef str _library_folder = libraries.claim([os.fsdecode(file) for file in native.linked_libraries()])
 native.grammar_error = <PyObject*>GrammarError
+native.backend_error = <PyObject*>BackendError
 native.install_log_hooks()
 
 include "arguments.pyx"

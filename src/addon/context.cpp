@@ -23,6 +23,7 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
         AssertionsThrow guard;
         self->context = llama_init_from_model(model->model, params);
     }
+    model->check_workers();
     if (!self->context) return nullptr;
     llama_set_abort_callback(self->context, should_abort, self.get());
     self->memory_ = llama_get_memory(self->context);
@@ -53,6 +54,7 @@ bool Context::should_abort(void* pointer) {
 
 int Context::process(const Batch& batch, bool encode) {
     if (*abort_ && !trying_) return kAborted;
+    model->check_workers();
     drop_disposed_adapters();
     const bool remembers = memory_ && !encode;
     const bool output_all = embeddings || !remembers;
@@ -75,6 +77,7 @@ int Context::process(const Batch& batch, bool encode) {
         planning_.emplace();  // an adapter of an odd shape fails an assertion only when a graph is built
         code = llama_process(context, remembers ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch_);
         llama_synchronize(context);
+        model->check_workers();
     } catch (const std::bad_alloc&) {
         code = kOutOfMemory;
     } catch (...) {
@@ -216,6 +219,7 @@ std::string Context::save(llama_seq_id sequence) {
     apply_pending_shift();
     std::string state(llama_state_seq_get_size(context, sequence), '\0');
     const size_t size = llama_state_seq_get_data(context, reinterpret_cast<uint8_t*>(state.data()), state.size(), sequence);
+    model->check_workers();
     if (size == 0) throw std::runtime_error("llama.cpp could not read the sequence's state");
     state.resize(size);
     return state;

@@ -140,11 +140,8 @@ cdef class _Placement:
         return True
 
     cdef int check(self) except -1:
-        try:
-            for index in range(self.workers.size()):
-                self.workers[index].get().check()
-        except RuntimeError as error:
-            raise BackendError(str(error)) from None
+        for index in range(self.workers.size()):
+            self.workers[index].get().check()
         return 0
 
     def log_names(self) -> dict[str, str]:

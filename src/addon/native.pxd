@@ -16,6 +16,7 @@ from native_errors cimport raise_in_python
 cdef extern from "process.hpp" namespace "addon" nogil:
     cbool on_worker_thread
     PyObject* grammar_error
+    PyObject* backend_error
     vector[string] linked_libraries()
 
 

@@ -17,6 +17,7 @@ namespace addon {
 inline thread_local bool on_worker_thread = false;
 
 inline PyObject* grammar_error = nullptr;
+inline PyObject* backend_error = nullptr;
 
 // Turns the C++ exception being handled into a Python one.
 inline void raise_in_python() {
@@ -29,6 +30,8 @@ inline void raise_in_python() {
         throw;
     } catch (const GrammarTooSlow& error) {
         raise(grammar_error, error.what());
+    } catch (const WorkerLost& error) {
+        raise(backend_error, error.what());
     } catch (const std::bad_alloc&) {
         PyErr_NoMemory();
     } catch (const std::exception& error) {
