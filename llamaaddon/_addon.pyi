@@ -274,7 +274,7 @@ class AddonGrammar:
         **options: Unpack[types.GrammarOptions],
     ) -> None: ...
     def isTextCompatible(self, testText: str) -> bool:
-        """Whether the whole text matches; a valid beginning is not enough. Text with NUL never does."""
+        """Whether the whole text matches; a valid beginning is not enough. GBNF never matches NUL."""
 
 @disjoint_base
 class AddonGrammarEvaluationState(_Resource):
@@ -298,8 +298,9 @@ class AddonSampler(_Resource):
     ) -> None:
         """Replace the whole configuration: a key left out turns its stage off, except `seed`.
 
-        The same seed, or none, continues the random stream; another restarts it. After an error the
-        previous configuration still holds.
+        The same seed, or none, continues the random stream; another restarts it. DRY keeps its history if
+        its values are unchanged and its sequence breakers are given. After an error the previous
+        configuration still holds.
         """
     @staticmethod
     def canBeNextTokenForGrammarEvaluationState(

@@ -100,7 +100,8 @@ cdef class AddonContext(_Sequences):
             raise RuntimeError("this model has no encoder: use decodeBatch")
 
         pools = pooling not in (llama.LLAMA_POOLING_TYPE_NONE, llama.LLAMA_POOLING_TYPE_LAST)
-        if (pools and context.embeddings) or not remembers or not llama.llama_get_causal_attn(context.context):
+        causal = llama.llama_get_causal_attn(context.context)
+        if (pools and context.embeddings) or not remembers or not causal:
             limit = llama.llama_n_ubatch(context.context)
             if size > limit:
                 raise ValueError(

@@ -263,7 +263,8 @@ async def test_threads_that_share_native_objects_get_errors_and_never_crash(file
         await model.loadLora(lora)
         grammar = AddonGrammar("root ::= [a-z]+")
         victim = [context, sampler, lora, model][seed % 4]
-        outcomes.update(sum(in_threads(meddling(model, context, sampler, lora, grammar, victim)), []))
+        for found in in_threads(meddling(model, context, sampler, lora, grammar, victim)):
+            outcomes.update(found)
     assert {None, ContextBusyError, DisposedError} <= set(outcomes)
 
 

@@ -1,4 +1,4 @@
-"""Careless calls on models, samplers, grammars and adapters. After each, the kit's objects must still work."""
+"""Careless calls on models, samplers, grammars and adapters. After each, the kit must still work."""
 
 import math
 
