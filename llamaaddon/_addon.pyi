@@ -411,18 +411,18 @@ class AddonContext(_Sequences):
     def _undo_decode(self, version: Integer) -> None: ...
     def _replay(self, sequenceId: Integer, tokens: Integers) -> None:
         """Make the sequence hold exactly these tokens, leaving the caller's batch alone."""
-    def _step(self, draws: Sequence[tuple[AddonSampler, int, Sequence[int]]]) -> list[list[int] | Exception]:
-        """Decode the batch, then sample for each `(sampler, index, draft)`, releasing the GIL once.
+    def _step(self, parts: list[types._StepPart]) -> list[list[int] | Exception]:
+        """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
-        Each result is the tokens up to the first that differs from the draft, or that draw's own error.
+        Each result is the tokens up to the first that differs from the draft, or that part's own error.
         """
     def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
         """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""
     def _sample(
         self, index: Integer, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
     ) -> Any: ...
-    def _score(self, index: Integer, tokens: Integers) -> list[tuple[float, bool]]:
-        """For consecutive rows from `index`: each token's log-probability, and if it is the likeliest."""
+    def _score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
+        """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
     def getEmbedding(self, inputTokensLength: Integer, maxVectorSize: Integer = 0) -> NDArray[np.float64]:
         """The pooled embedding of sequence 0, or without pooling that of batch index `inputTokensLength - 1`.
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from llamaaddon._addon import AddonGrammarEvaluationState
+    from llamaaddon._addon import AddonGrammarEvaluationState, AddonSampler
 
 __all__ = [
     "BackendStatus",
@@ -287,3 +287,8 @@ class _ContextTraits(TypedDict):
     has_memory: bool
     pooling: int
     position_limit: int
+
+
+# A sequence, its next position, tokens, how many of the last ones get logits, and what samples from those.
+# With a sampler, the tokens after the first of those rows are a draft.
+_StepPart: TypeAlias = "tuple[int, int, list[int], int, AddonSampler | None]"

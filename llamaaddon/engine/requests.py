@@ -23,6 +23,7 @@ class Request(Task, Generic[R]):
 
     def __init__(self, prompt: Prompt, adapter: Hashable) -> None:
         super().__init__(prompt.tokens, adapter, prompt.source)
+        self.sampler: AddonSampler | None = None
         self.cached = 0
         self.cancelled = False
         self.outcome: R | BaseException | None = None
@@ -52,6 +53,8 @@ class Scoring(Request[Score]):
 
 
 class Generating(Request[Result]):
+    sampler: AddonSampler
+
     def __init__(
         self,
         prompt: Prompt,

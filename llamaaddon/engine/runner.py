@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from llamaaddon import _addon
@@ -17,8 +17,11 @@ from llamaaddon.engine.requests import Generating, Request, Scoring
 from llamaaddon.engine.scheduler import Chunk, Limits, Scheduler
 from llamaaddon.engine.speculation import Speculator
 from llamaaddon.errors import DisposedError
+from llamaaddon.types import _StepPart
 
 SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
+
+_TASK, _SEQUENCE, _CANCELLED = attrgetter("task"), attrgetter("task.slot.id"), attrgetter("cancelled")
 
 
 class Adapter(NamedTuple):
@@ -84,19 +87,30 @@ class Runner:
     def _admit(self) -> None:
         wave = []
         for request, match in self._scheduler.admit():
-            with self._on_behalf_of([request]):
+            try:
                 self._restore(request, match)
                 if isinstance(request, Generating):
                     request.take([])
-                if request.source and request.outcome is None:
-                    wave.append(request)
+            except Exception as error:
+                self._fail(request, error)
+            self._report(request)
+            if request.source and request.outcome is None:
+                wave.append(request)
         if wave:
-            with self._on_behalf_of(wave), self._abortable(wave):
-                self._use_adapter(wave[0].adapter)
-                self._context.initBatch(sum(len(request.source) for request in wave))
-                for request in wave:
-                    self._context.addToBatch(request.slot.id, 0, request.source, ())
-                self._context._decode(True)
+            self._encode(wave)
+
+    def _encode(self, wave: list[Request[Any]]) -> None:
+        try:
+            self._begin_batch(wave)
+            self._context.initBatch(sum(len(request.source) for request in wave))
+            for request in wave:
+                self._context.addToBatch(request.slot.id, 0, request.source, ())
+            self._context._decode(True)
+        except Exception as error:
+            for request in wave:
+                self._fail(request, error)
+        finally:
+            self._end_batch()
 
     def _restore(self, request: Request[Any], match: Match) -> None:
         """Make the request's slot hold the cached beginning of its prompt, and nothing else."""
@@ -117,46 +131,39 @@ class Runner:
             slot.tokens = []
 
     def _step(self, chunks: list[Chunk[Request[Any]]]) -> None:
-        context = self._context
-        chunks.sort(
-            key=lambda chunk: chunk.task.slot.id
-        )  # llama.cpp evaluates runs of ascending ids together
-        requests = [chunk.task for chunk in chunks]
+        """Runs once for each token, on caches that the weights have just flushed: every call here counts."""
+        chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
+        requests = list(map(_TASK, chunks))
         try:
-            with self._abortable(requests):
-                self._use_adapter(requests[0].adapter)
-                draft = (
-                    self._draft(chunks[0]) if self._speculator and len(self._scheduler.running) == 1 else []
-                )
-                context.initBatch(sum(chunk.end - chunk.start for chunk in chunks) + len(draft))
-                draws, first_rows, size = [], [], 0
-                for chunk in chunks:
-                    request, tokens = chunk.task, chunk.task.tokens[chunk.start : chunk.end] + draft
-                    wanted = range(chunk.end - chunk.start - chunk.rows, len(tokens))
-                    context.addToBatch(request.slot.id, chunk.start, tokens, wanted)
-                    first_rows.append(size + wanted.start)
-                    size += len(tokens)
-                    if chunk.rows and isinstance(request, Generating):
-                        draws.append((request.sampler, first_rows[-1], draft))
-                started = time.perf_counter()
-                results = iter(context._step(draws))
+            self._begin_batch(requests)
+            draft = self._draft(chunks[0]) if self._speculator and len(self._scheduler.running) == 1 else []
+            parts: list[_StepPart] = []
+            for chunk in chunks:
+                request = chunk.task
+                tokens = request.tokens[chunk.start : chunk.end] + draft
+                sampler = request.sampler if chunk.rows else None
+                parts.append((request.slot.id, chunk.start, tokens, chunk.rows + len(draft), sampler))
+            started = time.perf_counter()
+            results = self._context._step(parts)
         except Exception as error:
             for request in requests:
                 self._fail(request, error)
             self._forget_emptied()
             return
+        finally:
+            self._end_batch()
         if not draft:
             self._scheduler.observe(chunks, time.perf_counter() - started)
-        for chunk, row in zip(chunks, first_rows, strict=True):
-            sampled = next(results) if chunk.rows and isinstance(chunk.task, Generating) else []
-            with self._on_behalf_of([chunk.task]):
-                self._advance(chunk, row, sampled, draft)
+        for chunk, sampled in zip(chunks, results, strict=True):
+            try:
+                self._advance(chunk, sampled, draft)
+            except Exception as error:
+                self._fail(chunk.task, error)
+            self._report(chunk.task)
 
-    def _advance(
-        self, chunk: Chunk[Request[Any]], row: int, sampled: list[int] | Exception, draft: list[int]
-    ) -> None:
-        request, slot = chunk.task, chunk.task.slot
-        slot.tokens += request.tokens[chunk.start : chunk.end]
+    def _advance(self, chunk: Chunk[Request[Any]], sampled: list[int] | Exception, draft: list[int]) -> None:
+        request, slot, start, end, rows = chunk.task, chunk.task.slot, chunk.start, chunk.end, chunk.rows
+        slot.tokens += request.tokens[start:end]
         if draft and self._speculator:
             accepted = 0 if isinstance(sampled, Exception) else len(sampled) - 1
             slot.tokens += draft[:accepted]
@@ -164,17 +171,17 @@ class Runner:
             self._speculator.observe(len(draft), accepted)
         if isinstance(sampled, Exception):
             raise sampled
-        if chunk.end in request.pauses:
+        if end in request.pauses:
             self._cache.add_checkpoint(slot, self._context._get_state(slot.id))
-        if isinstance(request, Scoring) and chunk.rows:
-            first = chunk.end - chunk.rows
-            targets = request.continuation[first + 1 - request.prompt_length :][: chunk.rows]
-            request.take(first, self._context._score(row, targets))
-        elif isinstance(request, Generating) and sampled:
+        if isinstance(request, Generating) and sampled:
             if request.logprobs is not None:
                 chosen = [token for token in sampled if token >= 0]
-                request.logprobs += [score for score, _ in self._context._score(row, chosen)]
+                scores = self._context._score(slot.id, rows + len(draft), chosen)
+                request.logprobs += [score for score, _ in scores]
             request.take(sampled)
+        elif isinstance(request, Scoring) and rows:
+            targets = request.continuation[end - rows + 1 - request.prompt_length :][:rows]
+            request.take(end - rows, self._context._score(slot.id, rows, targets))
 
     def _draft(self, chunk: Chunk[Request[Any]]) -> list[int]:
         request = chunk.task
@@ -183,7 +190,12 @@ class Runner:
             return []
         return self._speculator.draft(request.tokens, request.room - 1) if self._speculator else []
 
-    def _use_adapter(self, adapter: Hashable) -> None:
+    def _begin_batch(self, requests: list[Request[Any]]) -> None:
+        """Until `_end_batch`, evaluation stops as soon as all of these have been cancelled."""
+        with self._lock:
+            self._in_batch = requests
+            self._context._set_abort(all(map(_CANCELLED, requests)))
+        adapter = requests[0].adapter
         if isinstance(adapter, Adapter) and adapter.lora.disposed:
             raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
         if adapter != self._adapter:
@@ -191,35 +203,16 @@ class Runner:
             self._context.setLoras([one.lora for one in chosen], [one.scale for one in chosen])
             self._adapter = adapter
 
+    def _end_batch(self) -> None:
+        with self._lock:
+            self._in_batch = []
+            self._context._set_abort(False)
+
     def _forget_emptied(self) -> None:
         """After a failed batch, each sequence is unchanged or empty. A running one then starts over."""
         for slot in self._cache.slots:
             if self._context.getSequenceKvCacheMaxPosition(slot.id) < 0:
                 slot.tokens = []
-
-    @contextlib.contextmanager
-    def _abortable(self, requests: list[Request[Any]]) -> Iterator[None]:
-        """Inside the block, evaluation stops as soon as all of these have been cancelled."""
-        with self._lock:
-            self._in_batch = requests
-            self._context._set_abort(all(request.cancelled for request in requests))
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._in_batch = []
-                self._context._set_abort(False)
-
-    @contextlib.contextmanager
-    def _on_behalf_of(self, requests: list[Request[Any]]) -> Iterator[None]:
-        """An error in the block ends these requests alone."""
-        try:
-            yield
-        except Exception as error:
-            for request in requests:
-                self._fail(request, error)
-        for request in requests:
-            self._report(request)
 
     def _fail(self, request: Request[Any], error: Exception) -> None:
         if request.outcome is None:
@@ -243,8 +236,10 @@ class Runner:
                 future = waiters.popleft()
                 futures[future.get_loop()].append(future)
         for loop, waiting in futures.items():
-            with contextlib.suppress(RuntimeError):  # the loop has closed
+            try:
                 loop.call_soon_threadsafe(_resolve, waiting[::-1])
+            except RuntimeError:  # the loop has closed
+                continue
 
 
 def _resolve(futures: list[asyncio.Future[None]]) -> None:

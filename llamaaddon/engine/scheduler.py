@@ -99,17 +99,21 @@ class Scheduler(Generic[T]):
 
     def plan(self) -> list[Chunk[T]]:
         """The next batch, all with one adapter. Streams come first, and prompts share what is left."""
-        group = self._take_turn()
-        streams = [task for task in group if _backlog(task) == 1]
-        chunks = [Chunk(task, len(task.tokens) - 1, len(task.tokens), 1) for task in streams]
-        if len(streams) == len(group):
+        chunks, readers = [], []
+        for task in self._take_turn():
+            start = len(task.slot.tokens)
+            if start + 1 == len(task.tokens):
+                chunks.append(Chunk(task, start, start + 1, 1))
+            else:
+                readers.append(task)
+        if not readers:
             return chunks
 
-        room, spare_rows = self.limits.batch - len(streams), self.limits.scored_rows
+        room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
         if any(len(task.slot.tokens) >= task.prompt_length and not task.scores for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
-        readers = sorted((task for task in group if task not in streams), key=_backlog)
+        readers.sort(key=lambda task: len(task.tokens) - len(task.slot.tokens))
         for number, task in enumerate(readers):
             start = len(task.slot.tokens)
             share = max(room // (len(readers) - number), 1)
@@ -127,8 +131,10 @@ class Scheduler(Generic[T]):
 
     def _take_turn(self) -> list[T]:
         """The running tasks whose adapter has its turn."""
+        if len(self.running) < 2:
+            return self.running
         adapters = list(dict.fromkeys(task.adapter for task in self.running))
-        if adapters and (self._steps_left <= 0 or self._turn not in adapters):
+        if self._steps_left <= 0 or self._turn not in adapters:
             following = adapters.index(self._turn) + 1 if self._turn in adapters else 0
             self._turn, self._steps_left = adapters[following % len(adapters)], _STEPS_PER_TURN
         self._steps_left -= 1
@@ -136,16 +142,14 @@ class Scheduler(Generic[T]):
 
     def observe(self, chunks: list[Chunk[T]], seconds: float) -> None:
         """Learn from a step's duration how much of a prompt fits beside the streams on this machine."""
-        read = sum(chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1)
+        read = 0
+        for chunk in chunks:
+            read += chunk.end - chunk.start if chunk.end - chunk.start > 1 else 0
         if read == 0:
             self._ordinary_step = min(seconds, 1.1 * self._ordinary_step or seconds)  # ignores stalls
         elif read >= self._chunk // 2 and self._ordinary_step:
             fits = int(read * _SLOWDOWN * self._ordinary_step / max(seconds, 1e-9))
             self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, _SMALLEST_CHUNK)
-
-
-def _backlog(task: Task) -> int:
-    return len(task.tokens) - len(task.slot.tokens)
 
 
 def _is_ahead(other: Task, task: Task, cached: int) -> bool:

@@ -62,9 +62,7 @@ class ModelDrafter:
         unread = tokens[kept : kept + self._CATCH_UP]
         guesses: list[int] = []
         while len(guesses) < count and max(unread) < self._shared_size:
-            self._context.initBatch(len(unread))
-            self._context.addToBatch(0, len(self._held), unread, [len(unread) - 1])
-            [sampled] = self._context._step([(self._sampler, len(unread) - 1, ())])
+            [sampled] = self._context._step([(0, len(self._held), unread, 1, self._sampler)])
             self._held += unread
             if len(self._held) < len(tokens) or isinstance(sampled, Exception) or sampled[0] < 0:
                 break

@@ -192,54 +192,70 @@ cdef class AddonContext(_Sequences):
                     self._evaluate(batch, False)
                     batch.entries.clear()
 
-    def _step(self, draws: Sequence[tuple[AddonSampler, int, Sequence[int]]]) -> list[list[int] | Exception]:
-        """Decode the batch, then sample for each `(sampler, index, draft)`, releasing the GIL once.
+    def _step(self, parts: list[types._StepPart]) -> list[list[int] | Exception]:
+        """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
-        Each result is the tokens up to the first that differs from the draft, or that draw's own error.
+        Each result is the tokens up to the first that differs from the draft, or that part's own error.
         """
-        cdef vector[native.Draw] jobs = vector[native.Draw](len(draws))
-        cdef AddonSampler sampler
+        cdef vector[native.Draw] draws
+        cdef native.Batch batch
         cdef AddonGrammarEvaluationState state
-        cdef size_t row
+        cdef _Lease lease
+        cdef list leases = [], states = [], results = []
+        cdef size_t index
         cdef int code
-        with self._use(), contextlib.ExitStack() as leases:
-            self._check_batch(self._batch, False)
-            states, results = [], []
-            for job, (sampler, index, draft) in enumerate(draws[:jobs.size()]):
-                self._check_sampler(sampler)
-                leases.enter_context(sampler._use())
-                jobs[job].sampler = sampler._handle.get()
-                jobs[job].draft = _tokens(draft, "draft", self._vocabulary_size)
-                last = <int64_t>self._batch.entries.size() - 1 - <int64_t>jobs[job].draft.size()
-                jobs[job].index = _integer(index, "index", 0, last, IndexError)
-                for row in range(jobs[job].index, jobs[job].index + jobs[job].draft.size() + 1):
-                    if not self._batch.entries[row].output:
-                        raise IndexError(f"the logits of batch index {row} were not requested")
-                state = sampler._grammar_state
-                states.append(state)
-                results.append(None)
-                if state is not None:
-                    leases.enter_context(state._use())
-                    jobs[job].constraint = state._constraint
+        with self._use():
+            try:
+                for part in parts:
+                    draws.resize(draws.size() + 1)
+                    states.append(self._add_part(batch, draws.back(), part, leases))
+                    results.append(None)
+                _integer(batch.entries.size(), "the batch's size", 1, llama.llama_n_batch(self._settings()))
+                self._check_batch(batch, False)
+                for index, state in enumerate(states):
                     try:
-                        state._before_sampling()
-                    except GrammarError as error:
-                        results[job] = error
-            with nogil:
-                code = native.step(dereference(self._handle), self._batch, jobs)
-            self._check_code(code, self._batch.entries.size())
-            self._has_logits = True
-            for job, state in enumerate(states):
-                try:
-                    if not jobs[job].failure.empty():
-                        raise GrammarError(jobs[job].failure.decode())
-                    if results[job] is None:
                         if state is not None:
-                            state._after_sampling(jobs[job].tokens[0])
-                        results[job] = jobs[job].tokens
-                except GrammarError as error:
-                    results[job] = error
-            return results
+                            state._before_sampling()
+                    except GrammarError as error:
+                        results[index] = error
+                with nogil:
+                    code = native.step(dereference(self._handle), batch, draws)
+                self._check_code(code, batch.entries.size())
+                self._has_logits = True
+                for index, state in enumerate(states):
+                    if results[index] is None:
+                        results[index] = _drawn(draws[index], state)
+                return results
+            finally:
+                for lease in leases:
+                    lease.end()
+
+    cdef _add_part(self, native.Batch& batch, native.Draw& draw, tuple part, list leases):
+        """Returns the sampler's grammar state, if there is one. Both join `leases`."""
+        cdef AddonSampler sampler
+        cdef native.Entry entry
+        cdef size_t index, first_output
+        sequence, position, tokens, rows, sampler = part
+        ids = _tokens(tokens, "tokens", self._vocabulary_size)
+        first_output = ids.size() - <size_t>_integer(rows, "rows", sampler is not None, ids.size())
+        entry.sequence = self._sequence(sequence)
+        entry.position = _integer(position, "position", 0, self._position_limit - <int64_t>ids.size())
+        draw.index = batch.entries.size() + first_output
+        for index in range(ids.size()):
+            entry.token, entry.output = ids[index], index >= first_output
+            batch.entries.push_back(entry)
+            entry.position += 1
+            if index > first_output:
+                draw.draft.push_back(entry.token)
+        if sampler is None:
+            return None
+        self._check_sampler(sampler)
+        leases.append(sampler._use().begin())
+        draw.sampler = sampler._handle.get()
+        if sampler._grammar_state is not None:
+            leases.append(sampler._grammar_state._use().begin())
+            draw.constraint = sampler._grammar_state._constraint
+        return sampler._grammar_state
 
     cdef _check_sampler(self, sampler):
         _check_instance(sampler, AddonSampler, "sampler")
@@ -278,11 +294,12 @@ cdef class AddonContext(_Sequences):
             self._check_sampler(sampler)
             return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
 
-    def _score(self, index: int, tokens: Integers) -> list[tuple[float, bool]]:
-        """For consecutive rows from `index`: each token's log-probability, and if it is the likeliest."""
+    def _score(self, sequenceId: int, rows: int, tokens: Integers) -> list[tuple[float, bool]]:
+        """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
         cdef const float* row
         scores = []
         with self._use():
+            index = self._handle.get().last_rows[self._sequence(sequenceId)] + 1 - rows
             for token in _tokens(tokens, "tokens", self._vocabulary_size):
                 row = self._logits(index + len(scores))
                 best = native.highest(row, self._vocabulary_size)
@@ -327,3 +344,14 @@ cdef class AddonContext(_Sequences):
         with self._use():
             sequence = self._sequence(sequenceId)
             return self._embedding(sequence, self._handle.get().last_rows[sequence])
+
+
+cdef _drawn(native.Draw& draw, AddonGrammarEvaluationState state):
+    if not draw.failure.empty():
+        return GrammarError(draw.failure.decode())
+    try:
+        if state is not None:
+            state._after_sampling(draw.tokens[0])
+    except GrammarError as error:
+        return error
+    return draw.tokens

@@ -88,6 +88,12 @@ cdef class _Lease:
     cdef _Resource resource
 
     def __enter__(self):
+        self.begin()
+
+    def __exit__(self, kind, error, traceback):
+        self.end()
+
+    cdef _Lease begin(self):
         cdef _Resource resource = self.resource
         if resource._process != native.current_process():
             resource._check_process()
@@ -97,8 +103,9 @@ cdef class _Lease:
                 f"the {type(resource).__name__} is busy: await the call that is using it first"
             )
         resource._busy = True
+        return self
 
-    def __exit__(self, kind, error, traceback):
+    cdef end(self):
         self.resource._busy = False
         if self.resource._disposed:
             self.resource._free()

@@ -7,7 +7,7 @@
 namespace addon {
 
 struct Draw {
-    Sampler* sampler;
+    Sampler* sampler;  // null when nothing is to be sampled
     Constraint constraint;
     int index;                       // of the first row of logits in the batch
     std::vector<llama_token> draft;  // the guesses that were evaluated after that row
@@ -21,6 +21,7 @@ inline int step(Context& context, const Batch& batch, std::vector<Draw>& draws) 
     const int code = context.process(batch, false);
     if (code != 0) return code;
     for (Draw& draw : draws) {
+        if (!draw.sampler) continue;
         try {
             for (size_t row = 0; row <= draw.draft.size(); ++row) {
                 const float* logits = llama_get_logits_ith(context.context, draw.index + int(row));
