@@ -29,6 +29,7 @@ SECTIONS = [
     ("Dictionaries", "types.py", ""),
     ("Errors", "errors.py", ""),
 ]  # fmt: skip
+ONLY_RETURNED = {"Generation"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -59,7 +60,7 @@ def members(node: ast.ClassDef, name: str, everything: list[Function | ast.Class
             if isinstance(private, ast.ClassDef) and private.name == base and base.startswith("_"):
                 yield from members(private, name, everything)
     for member, after in pairwise([*node.body, ast.Pass()]):
-        if isinstance(member, Function) and member.name == "__init__":
+        if isinstance(member, Function) and member.name == "__init__" and name not in ONLY_RETURNED:
             yield function(member, name)
         elif isinstance(member, Function) and member.name[0] != "_" and ast.get_docstring(member):
             yield function(member, member.name)

@@ -1,4 +1,4 @@
-"""A process never runs on a mixture of two llama.cpp builds. Copies of our libraries play the other one."""
+"""The default build's libraries: never mixed with another build (which copies of them play), and tuned."""
 
 import os
 import sys
@@ -93,3 +93,21 @@ def test_a_build_with_the_usual_library_names_refuses_llama_cpp(monkeypatch):
     libraries.claim([str(LIBRARIES / "libllama.so.0")])
     with pytest.raises(ImportError, match="would be mixed"):
         __import__("llama_cpp")
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the kernel has none")
+def test_a_contexts_cache_asks_for_huge_pages(q8_path):
+    code = """
+        import asyncio, re, sys, llamaaddon
+
+        async def main():
+            async with llamaaddon.AddonModel(sys.argv[1], devices=[]) as model:
+                async with llamaaddon.AddonContext(model, contextSize=4096, batchSize=1):
+                    maps = open("/proc/self/smaps").read()
+            regions = re.findall(r"\\nSize: +(\\d+).*?VmFlags:([^\\n]*)", maps, re.S)
+            print(sum(int(size) for size, flags in regions if " hg" in flags))
+
+        asyncio.run(main())
+    """
+    cache = 4096 * 30 * 2 * 192 * 2  # cells, layers, keys and values, their width, bytes
+    assert 1024 * int(run_python(code, q8_path).stdout) >= cache - (2 << 20)
