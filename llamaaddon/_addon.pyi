@@ -273,6 +273,8 @@ class AddonGrammar:
         params: types.GrammarOptions | None = None,
         **options: Unpack[types.GrammarOptions],
     ) -> None: ...
+    def _gbnf(self) -> tuple[str, str]:
+        """The text, and the name of its start rule."""
     def isTextCompatible(self, testText: str) -> bool:
         """Whether the whole text matches; a valid beginning is not enough. GBNF never matches NUL."""
 

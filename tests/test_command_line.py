@@ -5,6 +5,7 @@ import os
 import re
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,7 @@ def test_a_schema_file_and_a_regex_apply(q8_path, tmp_path):
         (["chat", "Hi", "--schema", __file__], "not valid JSON"),
         (["chat", "Hi", "--max-tokens", "many"], "--max-tokens"),
         (["chat", "word " * 99, "--context-size", "64"], "context_size is 64"),
+        (["embed", "word " * 999], "pass --truncate"),
         (["complete"], "no prompt"),
         ([], "COMMAND"),
     ],
@@ -73,6 +75,22 @@ def test_an_error_is_one_line_on_stderr(arguments, message):
     status, out, err = run(*arguments)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err
+
+
+def test_a_schema_file_that_holds_null_is_refused(tmp_path):
+    (tmp_path / "s.json").write_text("null")
+    status, _, err = run("chat", "Hi", "--schema", tmp_path / "s.json")
+    assert (status, "must hold a JSON object, not null" in err) == (1, True)
+
+
+def test_input_may_come_from_a_socket_and_piped_output_is_utf_8_in_any_locale(q8_path):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"Hi")
+        ours.shutdown(socket.SHUT_WR)
+        command, locale = [*COMMAND, "complete", "--regex", "日本"], {"PYTHONIOENCODING": "cp1252"}
+        done = subprocess.run(command, stdin=theirs, capture_output=True, env=os.environ | locale)
+    assert (done.returncode, done.stdout.decode()) == (0, "日本\n")
 
 
 def test_embed_prints_one_vector_for_each_line(transformers_results):

@@ -5,10 +5,10 @@ This only gives errors and enforces limits. Matching is llama.cpp's.
 
 from __future__ import annotations
 
-import codecs
 import re
 from typing import NamedTuple
 
+from llamaaddon._support import text_files
 from llamaaddon._support.gbnf_rules import Rule, Symbol, check_rules
 from llamaaddon.errors import GrammarError
 
@@ -43,12 +43,7 @@ def read(path: str) -> str:
         data = file.read(4 * MAX_CHARACTERS + 8)
         if file.read(1):
             raise GrammarError(f"{path} is longer than the limit of {MAX_CHARACTERS} characters")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise GrammarError(f"{path}, line {line}: the file is not valid UTF-8") from None
+    return text_files.decode(data, path, GrammarError)
 
 
 def check(text: str, root: str) -> Summary:

@@ -49,6 +49,13 @@ class Language:
         self._grammar = grammar
         self._start(bytes_vocabulary())
 
+    @functools.cached_property
+    def after_a_space(self) -> Language:
+        """The same texts, each with a space before it."""
+        [rest] = json.loads(self._grammar)["grammars"]
+        grammars = [{"lark_grammar": 'start: " " @rest'}, rest | {"name": "rest"}]
+        return Language(self._kind, json.dumps({"grammars": grammars}))
+
     def matches(self, text: str) -> bool:
         """Whether the whole text belongs to the language."""
         return self._start(bytes_vocabulary()).reads_to_the_end(text.encode())

@@ -10,7 +10,8 @@ _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
 _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{_MINUTE})"
+_LOCAL_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?"
+_TIME = f"{_LOCAL_TIME}(?:Z|[+-]{_MINUTE})"
 
 _N = "[0-9]{1,6}"  # a million years still fits a timedelta
 _CLOCK = f"T(?:{_N}H(?:{_N}M(?:{_N}S)?)?|{_N}M(?:{_N}S)?|{_N}S)"
@@ -29,6 +30,7 @@ def _whole(pattern: str) -> dict[str, Any]:
 
 
 BASE64 = _whole(f"(?:{_SIXBITS}{{4}})*(?:{_SIXBITS}[AQgw]==|{_SIXBITS}{{2}}[AEIMQUYcgkosw048]=)?")
+NAIVE_DATETIME = _whole(f"{_DATE}T{_LOCAL_TIME}")
 
 FORMATS: dict[str, dict[str, Any]] = {
     "date": _whole(_DATE),

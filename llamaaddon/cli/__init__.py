@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in _MODULES:
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)
     args = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that a locale may lack
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import os
 import stat
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from llamaaddon._support import text_files
 
 if TYPE_CHECKING:
     from llamaaddon.engine import Engine
@@ -41,21 +42,9 @@ def piped_input() -> str | None:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):
         return None
-    return (
-        decode(sys.stdin.buffer.read(), "standard input")
-        if stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
-        else None
-    )
-
-
-def decode(data: bytes, origin: str) -> str:
-    """Text as editors save it: UTF-8 or marked UTF-16, with any line endings."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{origin}, line {line}: this is not valid UTF-8") from None
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):  # Node's pipes are sockets
+        return None
+    return text_files.decode(sys.stdin.buffer.read(), "standard input")
 
 
 def _layers(text: str) -> int | str:

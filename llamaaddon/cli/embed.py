@@ -6,6 +6,7 @@ import argparse
 import asyncio
 
 from llamaaddon.cli import common
+from llamaaddon.errors import ContextFullError
 
 _DEFAULT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
@@ -26,5 +27,9 @@ async def _embed(args: argparse.Namespace) -> None:
             raise ValueError("there is no text: give some as arguments, or pipe in one on each line")
         texts = piped.removesuffix("\n").split("\n")  # blank ones too, so that the output lines up
     async with common.engine_from(args) as engine:
-        for vector in await engine.embed(texts, truncate=args.truncate):
-            print(f"[{', '.join(map(str, vector))}]")
+        try:
+            vectors = await engine.embed(texts, truncate=args.truncate)
+        except ContextFullError as error:
+            raise ContextFullError(str(error).replace("truncate=True", "--truncate")) from None
+    for vector in vectors:
+        print(f"[{', '.join(map(str, vector))}]")

@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llamaaddon._support import text_files
 from llamaaddon.cli import common
-from llamaaddon.errors import ContextFullError
+from llamaaddon.errors import ContextFullError, GrammarError
 from llamaaddon.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -87,9 +88,13 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         options["grammar"] = AddonGrammar(args.grammar)
     if args.schema is not None:
         try:
-            options["schema"] = json.loads(common.decode(args.schema.read_bytes(), str(args.schema)))
+            options["schema"] = json.loads(text_files.decode(args.schema.read_bytes(), str(args.schema)))
         except json.JSONDecodeError as error:
             raise ValueError(f"{args.schema} is not valid JSON: {error}") from None
+        if not isinstance(options["schema"], (dict, bool)):
+            raise ValueError(
+                f"{args.schema} must hold a JSON object, not {json.dumps(options['schema']):.40}"
+            )
     return options
 
 
@@ -130,7 +135,7 @@ def _converse(args: argparse.Namespace, system: list[dict[str, str]], options: d
                 asyncio.run(_take_turn(engine, system, turns, line, options, args))
         except (KeyboardInterrupt, asyncio.CancelledError):
             print()
-        except ContextFullError as error:
+        except (ContextFullError, GrammarError) as error:
             _notice(str(error))
         except EOFError:
             print()

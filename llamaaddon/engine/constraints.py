@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
+
 from llamaaddon import _addon
 from llamaaddon._support import gbnf
 from llamaaddon.binding.grammar import AddonGrammar
@@ -18,11 +20,31 @@ KINDS = ("grammar", "schema", "regex", "choices")
 
 
 class Constraint:
-    """Compiles on construction, which may take a while: keep it off the event loop."""
+    """Compiles on construction, which may take a while: keep it off the event loop.
 
-    def __init__(self, model: _addon.AddonModel, kind: str, value: Any) -> None:
-        self.state = _addon.AddonGrammarEvaluationState(model, _compile(kind, value))
+    When `spaced`, the output begins with one more space, for the caller to drop.
+    """
+
+    def __init__(self, model: _addon.AddonModel, kind: str, value: Any, spaced: bool) -> None:
+        grammar = _compile(kind, value)
+        self.state = _addon.AddonGrammarEvaluationState(model, _after_a_space(grammar) if spaced else grammar)
+        self.spaced = spaced
+        self._model = model
         self._parse = getattr(value, "model_validate_json", json.loads) if kind == "schema" else str
+
+    def may_end(self) -> bool:
+        allows = _addon.AddonSampler.canBeNextTokenForGrammarEvaluationState
+        return any(allows(self.state, token) for token in self._model._end_tokens())
+
+    def must_end(self) -> bool:
+        """Whether nothing but the end can follow. This tests the whole vocabulary."""
+        if not self.may_end():
+            return False
+        row = np.zeros(self._model.getVocabularySize(), np.float32)
+        row[self._model._end_tokens()] = -np.inf
+        sampler = _addon.AddonSampler(self._model)
+        sampler.applyConfig(grammarEvaluationState=_addon.AddonGrammarEvaluationState(self.state))
+        return bool(sampler._sample_row(row) < 0)
 
     def reader(self, cut_by: str | None) -> Callable[[str], Any]:
         """What turns the output into `Result.value`."""
@@ -54,9 +76,16 @@ def _compile(kind: str, value: Any) -> _addon.AddonGrammar:
     return _compile_gbnf(value if isinstance(value, str) else gbnf.read(os.fspath(value)))
 
 
+def _after_a_space(grammar: _addon.AddonGrammar) -> _addon.AddonGrammar:
+    if grammar._language is not None:
+        return AddonGrammar._of(grammar._language.after_a_space)
+    text, root = grammar._gbnf()
+    return _compile_gbnf(f'{root}-after-a-space ::= " " {root}\n{text}', f"{root}-after-a-space")
+
+
 @functools.lru_cache(maxsize=64)
-def _compile_gbnf(text: str) -> AddonGrammar:
-    return AddonGrammar(text)
+def _compile_gbnf(text: str, root: str = "root") -> AddonGrammar:
+    return AddonGrammar(text, rootRuleName=root)
 
 
 def _literal(text: str) -> str:

@@ -74,7 +74,7 @@ class Engine:
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
         )
         self._cleanup = contextlib.AsyncExitStack()
-        self._opening = asyncio.Lock()
+        self._opening, self._closing = asyncio.Lock(), asyncio.Lock()
         self._loaded: loading.Loaded | None = None
         self._closed = False
 
@@ -92,7 +92,8 @@ class Engine:
     async def close(self) -> None:
         """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
         self._closed, self._loaded = True, None
-        await self._cleanup.aclose()
+        async with self._closing:
+            await self._cleanup.aclose()
 
     async def __aenter__(self) -> Self:
         return await self.open()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -40,6 +41,7 @@ class Generator:
         self._vocabulary = Vocabulary(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
         self._loras: dict[str, AddonModelLora] = {}
+        self._arrivals = itertools.count()
 
     def chat(
         self, messages: list[dict[str, Any]], variables: Mapping[str, Any], options: Mapping[str, Any]
@@ -78,7 +80,10 @@ class Generator:
         def build(adapter: Adapter | None) -> Generating:
             prompt = make_prompt()
             self._check_fit("the prompt", len(prompt.source or prompt.tokens), 0 if prompt.source else 1)
-            constraint = constraints.Constraint(self._model, kind, options[kind]) if kind else None
+            constraint = None
+            if kind:
+                spaced = self._vocabulary.opens_with_space(prompt)
+                constraint = constraints.Constraint(self._model, kind, options[kind], spaced)
             sampler = _addon.AddonSampler(self._model)
             base: SamplerConfig = {
                 **self._defaults,
@@ -86,7 +91,13 @@ class Generator:
             }
             configure(sampler, base, options, prompt.tokens, self._vocabulary.end_tokens)
             limit = min(most, self._limit - len(prompt.tokens))
-            return Generating(prompt, adapter, self._vocabulary, sampler, constraint, text, limit, logprobs)
+            request = Generating(
+                prompt, adapter, self._vocabulary, sampler, constraint, text, limit, logprobs
+            )
+            request.banned = {
+                token for token, bias in options.get("logit_bias", {}).items() if bias == -math.inf
+            }
+            return request
 
         is_slow = size > _QUICK_TO_TOKENIZE or kind is not None or "dry_strength" in options
         return Generation(self._ticket(build, options.get("lora"), is_slow))
@@ -96,8 +107,11 @@ class Generator:
     ) -> Ticket[R]:
         async def prepare() -> Request[R]:
             self._model._check_process()
+            arrival = next(self._arrivals)
             adapter = None if lora is None else await self._adapter(lora)
-            return await asyncio.to_thread(build, adapter) if is_slow else build(adapter)
+            request = await asyncio.to_thread(build, adapter) if is_slow else build(adapter)
+            request.arrival = arrival
+            return request
 
         return Ticket(self._runner, prepare)
 

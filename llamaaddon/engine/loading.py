@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from llamaaddon import _addon
+from llamaaddon._support import text_files
 from llamaaddon.binding.context import AddonContext
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine.chat import ChatTemplate
@@ -145,7 +146,8 @@ def _require_rewinding(model: _addon.AddonModel, role: str) -> None:
 def _chat_template(model: AddonModel, override: StrPath | None) -> ChatTemplate | str:
     """The template, or why `chat` cannot be used. A bad override raises; a bad model still completes."""
     if override is not None:
-        source = override if isinstance(override, str) else Path(override).read_text("utf-8-sig")
+        is_text = isinstance(override, str)
+        source = str(override) if is_text else text_files.decode(Path(override).read_bytes(), str(override))
         if "messages" not in source:
             raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
         return ChatTemplate(model, source)

@@ -44,15 +44,21 @@ class Vocabulary:
     def prompt(self, value: str | Integers, name: str = "the prompt") -> Prompt:
         """Text is framed; ids are taken as they are."""
         tokens = self.tokens(value, name)
-        return self.as_prompt(self.framed(tokens) if isinstance(value, str) else tokens, False)
+        return self.as_prompt(self.framed(tokens) if isinstance(value, str) else tokens, False, name)
 
-    def as_prompt(self, tokens: list[int], is_answered: bool) -> Prompt:
+    def as_prompt(self, tokens: list[int], is_answered: bool, name: str = "the prompt") -> Prompt:
         if not tokens:
-            raise ValueError("the prompt is empty, and this model has no token to begin a text with")
+            raise ValueError(f"{name} is empty, and this model has no token to begin a text with")
         if not self.has_encoder:
             return Prompt(tokens, [], is_answered)
         start = self.model.decoderStartToken()
         return Prompt([start if start >= 0 else self.model.tokenBos()], tokens, True)
+
+    def opens_with_space(self, prompt: Prompt) -> bool:
+        """Whether the answer's tokens begin with a space that is not part of it, as SentencePiece's do."""
+        if not prompt.is_answered or self.model.getTokenBytes(self.tokens("a", "a")[0])[:1] != b" ":
+            return False
+        return self.has_encoder or not self.model.getTokenBytes(prompt.tokens[-1])[-1:].isspace()
 
     def continuation(self, context: str | Integers, value: str | Integers) -> list[int]:
         """The tokens of `value` as they are after `context`, where the two do not merge into one."""

@@ -71,17 +71,19 @@ class Generating(Request[Result]):
         self.room = limit  # tokens that may still be generated
         self.logprobs: list[float] | None = [] if logprobs else None
         self.matcher: Any = constraint and constraint.state._matcher
+        self.banned: set[int] = set()
         self._vocabulary = vocabulary
         self._constraint = constraint
         self._text = text
-        self._opens_text = prompt.is_answered and constraint is None
+        self._opens_text = constraint.spaced if constraint else prompt.is_answered
         if limit == 0:  # only counts the prompt, and needs no sequence
             self._finish("length")
 
     def take(self, sampled: list[int]) -> None:
         """Add sampled tokens, then whatever the constraint leaves no choice about."""
+        constraint = self._constraint
         for token in sampled:
-            if token in self._vocabulary.end_tokens or (token < 0 and self._may_end()):
+            if token in self._vocabulary.end_tokens or (token < 0 and constraint and constraint.may_end()):
                 return self._finish("stop")
             if token < 0:
                 raise GrammarError("no token can come next: the constraint and logit_bias rule out them all")
@@ -90,19 +92,20 @@ class Generating(Request[Result]):
                 return None
         # A forced token has no row of logits to read its probability from.
         for token in self.matcher.forced() if self.matcher and self.logprobs is None else ():
-            if self.outcome is None and self.room > 0:
-                self.sampler._remember(token)
-                self._append(token)
+            if self.outcome is not None or self.room == 0 or token in self.banned:
+                break
+            self.sampler._remember(token)
+            self._append(token)
         if self.outcome is None and self.room == 0:
-            self._finish("length")
+            self._finish("stop" if constraint and constraint.must_end() else "length")
         return None
 
     def _append(self, token: int) -> None:
         model = self._vocabulary.model
+        # A grammar matches control tokens by their spelling, so under one they show.
+        data = model.getTokenBytes(token, self._constraint is not None)
         if self._opens_text:  # some tokenizers begin every text with a space that is not part of it
-            data, self._opens_text = model.detokenizeBytes([token]), False
-        else:  # a grammar matches control tokens by their spelling, so under one they show
-            data = model.getTokenBytes(token, self._constraint is not None)
+            data, self._opens_text = data[1:] if self._constraint else model.detokenizeBytes([token]), False
         self.tokens.append(token)
         self.room -= 1
         if piece := self._text.add(data):
@@ -111,11 +114,6 @@ class Generating(Request[Result]):
             self._finish("stop", "a stop string")
         elif self.matcher and self.matcher.finished():
             self._finish("stop")
-
-    def _may_end(self) -> bool:
-        state = self._constraint.state if self._constraint else None
-        allows = AddonSampler.canBeNextTokenForGrammarEvaluationState
-        return state is not None and any(allows(state, token) for token in self._vocabulary.end_tokens)
 
     def _finish(self, reason: Literal["stop", "length"], cut_by: str | None = None) -> None:
         if rest := self._text.finish():
@@ -129,5 +127,4 @@ class Generating(Request[Result]):
             reason,
             self.usage(len(tokens)),
             None if self.logprobs is None else self.logprobs[: len(tokens)],
-            str if self._constraint is None else self._constraint.reader(cut_by),
-        )
+        )._read_with(self._constraint.reader(cut_by) if self._constraint else str)

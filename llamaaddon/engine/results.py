@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -30,7 +30,11 @@ class Result:
     usage: Usage
     logprobs: list[float] | None = None
     """With `logprobs=True`, each token's log-probability under the model, before any sampling option."""
-    _read: Callable[[str], Any] = field(default=str, repr=False, compare=False)
+
+    def _read_with(self, reader: Callable[[str], Any]) -> Result:
+        """The reader is no field, so that `dataclasses.asdict` gives plain data."""
+        vars(self)["_reader"] = reader
+        return self
 
     @cached_property
     def value(self) -> Any:
@@ -38,7 +42,7 @@ class Result:
 
         Raises `GrammarError` if constrained output was cut short.
         """
-        return self._read(self.text)
+        return vars(self).get("_reader", str)(self.text)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
 from llamaaddon.engine.prefix_cache import Match, PrefixCache, Slot, common_length
@@ -23,6 +24,7 @@ class Task:
     def __init__(self, prompt: list[int], adapter: Hashable = None, source: list[int] | None = None) -> None:
         self.tokens = list(prompt)  # grows as the request goes on; its slot holds a beginning of it
         self.prompt_length = len(prompt)
+        self.arrival = 0  # its place in the queue, however long it then took to prepare
         self.adapter = adapter
         self.source = source or []  # an encoder-decoder's input
         self.scores = False  # wants the logits of every token from the prompt's last, not only of the last
@@ -64,7 +66,10 @@ class Scheduler(Generic[T]):
         self._chunk = 2 * _SMALLEST_CHUNK
 
     def add(self, task: T) -> None:
+        later = list(takewhile(lambda other: other.arrival > task.arrival, reversed(self.waiting)))
         self.waiting[task] = None
+        for other in reversed(later):
+            self.waiting.move_to_end(other)
 
     def remove(self, task: T) -> None:
         self.waiting.pop(task, None)

@@ -56,6 +56,10 @@ cdef class AddonGrammar:
             self._over_bytes = _start_grammar(_byte_vocabulary, self._source)
         self._token_names = summary.token_names
 
+    def _gbnf(self) -> tuple[str, str]:
+        """The text, and the name of its start rule."""
+        return self._source.text.decode(), self._source.root.decode()
+
     def isTextCompatible(self, testText: str) -> bool:
         """Whether the whole text matches; a valid beginning is not enough. GBNF never matches NUL."""
         cdef string text = _text(testText, "testText")

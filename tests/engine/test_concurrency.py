@@ -183,3 +183,10 @@ async def test_adapters_apply_per_request_and_never_share_a_prefix(tiny, tiny_pa
     with pytest.raises(DisposedError):
         await ask(own)
     assert (await ask(None)).tokens == alone[0].tokens
+
+
+async def test_each_of_two_closers_waits_until_the_model_is_freed(tiny):
+    model, first = tiny.model, asyncio.ensure_future(tiny.close())
+    await asyncio.sleep(0)
+    await tiny.close()
+    assert first.done() and model._disposed

@@ -1,7 +1,9 @@
 """`grammar=`, `schema=`, `regex=` and `choices=` through the Engine."""
 
 import asyncio
+import dataclasses
 import json
+import math
 import re
 from pathlib import Path
 from typing import Literal
@@ -108,3 +110,21 @@ async def test_a_finished_constraint_ends_even_with_ignore_eos(tiny):
 async def test_bad_constraints_are_refused_by_name(tiny, constraint, error, message):
     with pytest.raises(error, match=message):
         await tiny.complete("a", **constraint)
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+async def test_a_banned_token_is_not_forced(tiny, logprobs):
+    with pytest.raises(GrammarError, match="logit_bias"):
+        await tiny.complete("Say", choices=["yes"], logit_bias={ord("e"): -math.inf}, logprobs=logprobs)
+
+
+async def test_a_grammar_that_is_complete_at_the_limit_was_not_cut_short(tiny):
+    complete = await tiny.complete("Say", grammar='root ::= "ab"', max_tokens=2)
+    assert (complete.finish_reason, complete.value) == ("stop", "ab")
+    assert (await tiny.complete("Say", grammar='root ::= "a" "c"?', max_tokens=1)).finish_reason == "length"
+
+
+async def test_a_result_is_plain_data(tiny):
+    result = await tiny.complete("Say", schema={"const": 7})
+    data = json.loads(json.dumps(dataclasses.asdict(result)))
+    assert (list(data), result.value) == (["text", "tokens", "finish_reason", "usage", "logprobs"], 7)

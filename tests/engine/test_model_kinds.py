@@ -100,3 +100,18 @@ async def test_asking_a_model_for_what_it_cannot_do_is_a_clear_error(smol, embed
         await reranker.embed(["a"])
     with pytest.raises(TypeError, match="each text must be text, not int"):
         await embedder.embed(["a", 1])
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"choices": ["yes", "no"]}, {"regex": "yes|no"}, {"grammar": 'root ::= "yes" | "no"'}]
+)
+async def test_a_constraint_keeps_the_answer_of_a_model_whose_words_begin_with_a_space(t5, constraint):
+    questions = [f"{question} yes or no" for question in ("Can pigs fly?", "Is fire cold?", "Is water wet?")]
+    free = [(await t5.complete(question, **GREEDY)).text for question in questions]
+    assert "no" in free
+    assert [(await t5.complete(question, **GREEDY, **constraint)).value for question in questions] == free
+
+
+async def test_such_a_models_constrained_text_has_no_space_before_it(t5):
+    assert (await t5.complete("What is 2 + 2?", schema={"enum": [4, 5]}, **GREEDY)).text in ("4", "5")
+    assert (await t5.complete("Say nothing.", regex="", **GREEDY)).value == ""

@@ -143,3 +143,12 @@ def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming():
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
 def test_common_length(a, b):
     assert common_length(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
+
+
+def test_a_task_that_was_slow_to_prepare_keeps_its_place():
+    scheduler = Scheduler(PrefixCache(1, rewinds=True), Limits(8, 0))
+    for arrival in (1, 3, 4, 0, 2):
+        task = Task([1, 2])
+        task.arrival = arrival
+        scheduler.add(task)
+    assert [task.arrival for task in scheduler.waiting] == [0, 1, 2, 3, 4]

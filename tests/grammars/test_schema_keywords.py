@@ -247,3 +247,41 @@ def test_a_broken_schema_is_refused_with_the_reason(schema, message, capfd):
 def test_an_argument_of_the_wrong_type_is_a_type_error(arguments):
     with pytest.raises(TypeError, match="must be"):
         AddonGrammar.fromJsonSchema(*arguments)
+
+
+def model_with(annotation, **bounds):
+    return pydantic.create_model("Model", field=(annotation, pydantic.Field(**bounds)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        model_with(pydantic.NaiveDatetime),
+        model_with(pydantic.AwareDatetime),
+        model_with(pydantic.FiniteFloat),
+        model_with(decimal.Decimal),
+        model_with(decimal.Decimal, max_digits=5, decimal_places=2),
+        model_with(decimal.Decimal, max_digits=2, decimal_places=2, gt=0),
+        model_with(dict[float, None]),
+        model_with(dict[bool, None]),
+    ],
+    ids=lambda model: str(model.model_fields["field"].annotation),
+)
+def test_pydantic_accepts_what_is_generated_for_its_stricter_types(model):
+    texts = random_texts(tiny(), AddonGrammar.fromJsonSchema(model), range(20), 500, favoured=b'",}:E')
+    assert len([model.model_validate_json(text) for text in texts]) >= 10
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (model_with(datetime.date, ge=datetime.date(2030, 1, 1)), "ge on a date"),
+        (model_with(list[pydantic.PastDatetime]), "past or future on a datetime"),
+        (model_with(datetime.timedelta, lt=datetime.timedelta(1)), "lt on a timedelta"),
+        (model_with(decimal.Decimal, max_digits=3), "max_digits"),
+        (model_with(dict[pydantic.PositiveInt, None]), "gt on a dictionary's keys"),
+    ],
+)
+def test_a_pydantic_bound_that_no_schema_can_hold_is_refused_by_name(model, reason):
+    with pytest.raises(GrammarError, match=reason):
+        AddonGrammar.fromJsonSchema(model)

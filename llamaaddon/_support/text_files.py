@@ -1,0 +1,13 @@
+"""Reading text as editors save it."""
+
+import codecs
+
+
+def decode(data: bytes, origin: str, error: type[ValueError] = ValueError) -> str:
+    """UTF-8 or marked UTF-16, with any line endings. `origin` names the data in an `error`."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as failure:
+        line = data.count(b"\n", 0, failure.start) + 1
+        raise error(f"{origin}, line {line}: the text is not valid UTF-8") from None
