@@ -408,6 +408,8 @@ class AddonContext(_Sequences):
         self, sequenceId: Integer, firstTokenSequenceIndex: Integer, rows: ArrayLike, logitIndexes: Integers
     ) -> NDArray[np.uint32]:
         """Like `addToBatch`, with one input embedding in place of each token. A batch holds only one kind."""
+    def _encoder_input(self, sequenceId: Integer) -> list[int] | None:
+        """What the sequence's decoded tokens answer, if the model has an encoder and that is known."""
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
     def _undo_decode(self, version: Integer) -> None: ...

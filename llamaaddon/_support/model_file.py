@@ -14,11 +14,14 @@ from llamaaddon.errors import ModelLoadError
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _HEAD_SIZE = 1 << 16
 _ADAPTER_KEY = struct.pack("<Q12sI", 12, b"adapter.type", 8)  # the key, as the header spells it
-_IMPOSTORS = (
+_FAILED_DOWNLOADS = (
     (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself: run `git lfs pull`"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", "is an HTML page: the download failed"),
+)
+_IMPOSTORS = (
+    *_FAILED_DOWNLOADS,
     (rb"(?s)\s*\{", "is JSON, not a GGUF file; a failed download often leaves such an error message"),
-    (rb"(?s).{8}\{\"", "is a safetensors file: give its folder to `llamaaddon convert`"),
+    (rb"(?s).{8}\{\"", "is a safetensors file: name the folder that holds it, or convert that"),
     (rb"PK\x03\x04", "is a zip archive or a PyTorch checkpoint, not a GGUF file"),
     (rb"lmgg|fmgg|tjgg", "is in the old GGML format, which llama.cpp no longer reads"),
 )
@@ -32,7 +35,7 @@ _TRUNCATION = ("not within the file bounds", "failed to read", "exceeds remainin
 
 def check(path: str, adapter: bool = False) -> list[str]:
     """Raise if `path` is plainly not a GGUF model (or adapter). Returns the files that make it up."""
-    head = _read_head(path)
+    head = read_head(path)
     if _ADAPTER_KEY in head and not adapter:
         raise ModelLoadError(f"{path} is a LoRA adapter, not a model: load it with AddonModelLora")
     split = _SPLIT_NAME.fullmatch(path)
@@ -46,11 +49,21 @@ def check(path: str, adapter: bool = False) -> list[str]:
     for part in parts[1:]:
         if not os.path.exists(part):
             raise ModelLoadError(f"a part of the split model is missing: {part}")
-        _read_head(part)
+        read_head(part)
     return parts
 
 
-def _read_head(path: str) -> bytes:
+def check_download(path: os.PathLike[str]) -> None:
+    """Raise if a file of weights, in any format, is what a failed download leaves in their place."""
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_SIZE)
+    for pattern, meaning in _FAILED_DOWNLOADS:
+        if re.match(pattern, head):
+            raise ModelLoadError(f"{path} {meaning}")
+
+
+def read_head(path: str) -> bytes:
+    """The start of a GGUF file. For anything else, raises an error that says what it is."""
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     if os.path.isdir(path):

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+def warn_of_an_unused_gpu(model: _addon.AddonModel) -> None:
+    """For a public function to call once it has loaded a model."""
+    if model._expects_gpu and not model.getOffloadedLayers():
+        reason = why_no_gpu(_addon._backends())
+        warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+
+
 class AddonModel(_addon.AddonModel):
     """A GGUF model. The constructor only records its arguments; `await init()` or `async with` loads it."""
 
@@ -57,9 +64,8 @@ class AddonModel(_addon.AddonModel):
             self._adopt(None)
             raise failures[0]
         ready = self._adopt(loaded)
-        if ready and loaded is not None and self._expects_gpu and not self.getOffloadedLayers():
-            reason = why_no_gpu(_addon._backends())
-            warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=2)
+        if ready and loaded is not None:
+            warn_of_an_unused_gpu(self)
         return ready
 
     async def loadLora(self, lora: _addon.AddonModelLora) -> None:

@@ -92,9 +92,15 @@ def _parts(
     head = _HEADER.pack(_LLAMA_MAGIC, _addon._state_version(), len(tokens))
     head += struct.pack(f"={len(tokens)}i", *tokens)
     cells = memoryview(context._get_state(sequence))[_MEMORY_PREFIX:]
-    details = json.dumps(
-        {"model": context._model._fingerprint, "llama": _addon._llama_version(), "reproducible": reproducible}
-    ).encode()
+    facts = {
+        "model": context._model._fingerprint,
+        "llama": _addon._llama_version(),
+        "reproducible": reproducible,
+    }
+    encoded = context._encoder_input(sequence)
+    if encoded and context.getSequenceKvCacheMaxPosition(sequence) >= 0:
+        facts["encoded"] = encoded
+    details = json.dumps(facts).encode()
     checksum = zlib.crc32(details, zlib.crc32(cells, zlib.crc32(head)))
     footer = _FOOTER.pack(len(head) + len(cells), len(details), checksum, _FORMAT_VERSION, _MAGIC)
     return [head, cells, details, footer]
@@ -112,6 +118,9 @@ def _replace(target: Snapshot, data: memoryview, limit: int, failure: str) -> ND
         tokens = contents.tokens
         if len(tokens) > limit:
             raise StateFileError(f"it holds {len(tokens)} tokens, more than maxContextSize ({limit})")
+        encoded = target.context._encoder_input(target.sequence)
+        if contents.details.get("encoded", encoded) != encoded:
+            raise StateFileError("it answers another input: first give this sequence that input to encode")
         _restore(target, contents)
     except StateFileError as error:
         raise StateFileError(f"{failure}: {error}", None if tokens is None else tokens.tolist()) from None

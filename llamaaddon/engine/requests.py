@@ -13,7 +13,7 @@ from llamaaddon.engine.prompts import Prompt, Vocabulary
 from llamaaddon.engine.results import Result, Score, Usage
 from llamaaddon.engine.scheduler import Task
 from llamaaddon.engine.text import TextStream
-from llamaaddon.errors import GrammarError
+from llamaaddon.errors import DecodeError, GrammarError
 
 R = TypeVar("R")
 
@@ -85,6 +85,8 @@ class Generating(Request[Result]):
         for token in sampled:
             if token in self._vocabulary.end_tokens or (token < 0 and constraint and constraint.may_end()):
                 return self._finish("stop")
+            if token < 0 and not (constraint or self.banned):
+                raise DecodeError("the model's logits are not numbers: its file or adapter is damaged", -3)
             if token < 0:
                 raise GrammarError("no token can come next: the constraint and logit_bias rule out them all")
             self._append(token)

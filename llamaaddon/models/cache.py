@@ -35,6 +35,7 @@ def model_name(source: Path) -> str:
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to write, in a scratch folder. On success it becomes `target` in one step."""
+    target = target.resolve()  # a link stays a link
     with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:
         partial = Path(scratch, target.name)
         yield partial

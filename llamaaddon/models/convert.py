@@ -42,7 +42,7 @@ def convert_once(source: Path, type: str | None) -> Path:
 
 def _output_path(output: str | os.PathLike[str]) -> Path:
     target = Path(output).expanduser()
-    if target.exists() and not target.is_file():
+    if os.fspath(output).endswith(os.sep) or (target.exists() and not target.is_file()):
         raise ValueError(f"the output {target} must be a file name, not a folder or device")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"the output folder {target.parent} does not exist")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llamaaddon.errors import ModelLoadError
+from llamaaddon._support import model_file
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
@@ -106,7 +106,6 @@ def locate(name: str | os.PathLike[str]) -> Path:
     files = source_files(path)
     if missing := [file.name for file in files if not file.exists()]:
         raise FileNotFoundError(f"the split model {text} lacks {', '.join(missing)}")
-    if path.suffix != ".pth" and not is_gguf(files[0]):
-        hint = "; name the folder that holds it" if path.suffix == ".safetensors" else ""
-        raise ModelLoadError(f"{files[0]} is not a GGUF file{hint}")
+    if path.suffix != ".pth":
+        model_file.read_head(str(files[0]))
     return files[0]

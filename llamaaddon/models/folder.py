@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 
+from llamaaddon._support import model_file, text_files
 from llamaaddon.models.refusal import Unsupported
 from llamaaddon.models.tensors import STORAGE_TYPES, Floats, Tensor, Weights, to_floats
 
@@ -29,7 +30,7 @@ class Folder:
     def text(self, name: str) -> str | None:
         """A file's text without a byte-order mark or carriage returns, or None if it is absent."""
         path = self.path / name
-        return path.read_text(encoding="utf-8-sig") if path.is_file() else None
+        return text_files.decode(path.read_bytes(), name) if path.is_file() else None
 
     def json(self, name: str, default: Any = None) -> Any:
         """A JSON file's content. An absent file gives `default`, and is an error if that is None."""
@@ -53,6 +54,7 @@ class Folder:
         for shard in shards:
             if Path(shard).name != shard or not (self.path / shard).is_file():
                 raise FileNotFoundError(f"{self.path} has no {shard}")
+            model_file.check_download(self.path / shard)
             try:
                 with SafetensorsLocal(self.path / shard) as entries:
                     for name, entry in entries.items():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llamaaddon._support import model_file
 from llamaaddon.models.refusal import Unsupported
 from llamaaddon.models.tensors import STORAGE_TYPES, Floats, Tensor, Weights, to_floats
 
@@ -53,6 +54,7 @@ class _Unpickler(pickle.Unpickler):
 @contextlib.contextmanager
 def open_checkpoint(path: Path) -> Iterator[Weights]:
     """Yield a checkpoint's tensors, which can be loaded until exit. A damaged file raises `ValueError`."""
+    model_file.check_download(path)
     try:
         with zipfile.ZipFile(path) as archive:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]

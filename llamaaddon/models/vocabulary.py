@@ -241,13 +241,16 @@ def _add_generation_tokens(writer: GGUFWriter, folder: Folder, tokenizer: Json, 
 
     def configured(role: str) -> list[int]:
         key = f"{role}_token_id"
-        ids = folder.json("generation_config.json", {}).get(key, folder.config.get(key))
+        given = folder.json("generation_config.json", {}).get(key)
+        ids = folder.config.get(key, []) if given is None else given
         return [index for index in (ids if isinstance(ids, list) else [ids]) if index in range(len(tokens))]
 
     first, last = _framing(tokenizer)
     named = {role: ids[0] for role in ("bos", "eos") if (ids := configured(role))}
     named |= _named_tokens(folder, tokens)
     named |= {role: index for role, index in (("bos", first), ("eos", last)) if index is not None}
+    if "eos" not in named:  # llama.cpp would pick an ordinary token
+        raise ValueError("neither eos_token nor eos_token_id names a token of its vocabulary")
     for role, add in (
         ("bos", writer.add_bos_token_id),
         ("eos", writer.add_eos_token_id),

@@ -6,7 +6,6 @@ import logging
 import operator
 import os
 import threading
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaaddon import _addon
+from llamaaddon.binding.model import warn_of_an_unused_gpu
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
 from llamaaddon.rwkv.state import CellFormat, State
@@ -77,6 +77,7 @@ class RWKV:
             convert_model(source, type=plan.file_type) if source.endswith(".pth") else resolve_model(source)
         )
         self._model = _load(path, gpuLayers=_gpu_layers(plan, path))
+        warn_of_an_unused_gpu(self._model)
         architecture, layers, head_size = _dimensions(self._model, path)
         width = self._model.getEmbeddingVectorSize()
         self.version = int(architecture[-1])
@@ -190,10 +191,6 @@ def _dimensions(model: _addon.AddonModel, path: Path) -> tuple[str, int, int]:
 
 def _gpu_layers(plan: Strategy, path: Path) -> int:
     if not plan.uses_gpu:
-        return 0
-    if not _addon.getSupportsGpuOffloading():
-        message = "the strategy names a GPU, but there is none, so the CPU is used: see `llamaaddon probe`"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
         return 0
     if not plan.is_split:
         return -1

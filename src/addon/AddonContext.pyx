@@ -8,6 +8,7 @@ cdef class AddonContext(_Sequences):
     cdef size_t _batch_size  # 0 until initBatch
     cdef bint _has_logits
     cdef set _encoded  # the sequences that the encoder's one stored output covers
+    cdef dict _encoder_inputs  # what each sequence was last given to encode
 
     def initBatch(self, size: int) -> None:
         """Replace the batch with an empty one for up to `size` tokens. Decoding does not empty it."""
@@ -160,7 +161,15 @@ cdef class AddonContext(_Sequences):
         self._check_code(code, batch.entries.size())
         self._has_logits = not encode and llama.llama_get_memory(self._handle.get().context) != NULL
         if encode:
-            self._encoded = {entry.sequence for entry in batch.entries}
+            inputs = {}
+            for entry in batch.entries:
+                inputs.setdefault(entry.sequence, []).append(entry.token)
+            self._encoded, self._encoder_inputs = set(inputs), (self._encoder_inputs or {}) | inputs
+
+    def _encoder_input(self, sequenceId: int) -> list[int] | None:
+        """What the sequence's decoded tokens answer, if the model has an encoder and that is known."""
+        with self._use():
+            return (self._encoder_inputs or {}).get(self._sequence(sequenceId))
 
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""

@@ -150,8 +150,7 @@ cdef class AddonModel(_Resource):
         cdef shared_ptr[native.Model] model = self._read(params, placement, loading)
         if not model:
             raise _load_error(self._file, loading.reason())
-        if llama.llama_model_has_encoder(model.get().model):  # as a real context does
-            settings.kv_unified, settings.flash_attn_type = True, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        _suit_model(&settings, model.get().model)
         with planning:
             with nogil:
                 planned = devices.rehearse_context(dereference(model), settings)

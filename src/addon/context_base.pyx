@@ -56,6 +56,28 @@ cdef llama.llama_context_params _context_params(dict given) except *:
     return params
 
 
+cdef _suit_model(llama.llama_context_params* params, llama.llama_model* model):
+    """Change the settings that llama.cpp would fail on with this model."""
+    ranks = params.pooling_type == llama.LLAMA_POOLING_TYPE_RANK
+    if llama.llama_model_has_encoder(model):
+        if ranks and llama.llama_model_has_decoder(model):
+            raise ValueError("ranking needs a reranker, and this model is an encoder-decoder")
+        # llama.cpp aborts on cross-attention over split caches, and on a position bias
+        # (which flash attention cannot apply) over a unified one that is laid out for it.
+        params.kv_unified = True
+        params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    metadata = _read_metadata(model)
+    if ranks or metadata.get(f"{metadata.get('general.architecture')}.pooling_type", "0") != "0":
+        # It plans pooling for a micro-batch that every sequence has an equal share of.
+        size = params.n_ctx or llama.llama_model_n_ctx_train(model)
+        tokens = min(params.n_ubatch, size)
+        if tokens % params.n_seq_max:
+            params.n_ubatch = tokens - tokens % params.n_seq_max + params.n_seq_max
+            params.n_batch, params.n_ctx = max(params.n_batch, params.n_ubatch), max(size, params.n_ubatch)
+        elif tokens < params.n_ubatch:
+            params.n_ubatch = tokens
+
+
 cdef class _ContextBase(_Resource):
     cdef unique_ptr[native.Context] _handle
     cdef llama.llama_context_params _params
@@ -88,11 +110,7 @@ cdef class _ContextBase(_Resource):
             if params.n_ctx == 0:
                 trained = llama.llama_model_n_ctx_train(model.get().model)
                 _integer(trained, "the training size, which contextSize 0 asks for,", 1, _LARGEST_CONTEXT)
-            if llama.llama_model_has_encoder(model.get().model):
-                # llama.cpp aborts on cross-attention over split caches, and on a position bias
-                # (which flash attention cannot apply) over a unified one that is laid out for it.
-                params.kv_unified = True
-                params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            _suit_model(&params, model.get().model)
             with transcript:
                 with nogil:
                     self._handle = move(native.Context.create(model, params, &self._abort_flag))

@@ -1,6 +1,7 @@
 """Batches, logits, embeddings and the context's settings, against the tiny Llama's forward pass in NumPy."""
 
 import asyncio
+import itertools
 import os
 import re
 import threading
@@ -195,9 +196,18 @@ async def test_an_encoder_decoder_decodes_only_what_it_has_encoded():
     with raises(RuntimeError, match="encodeBatch must cover sequence 1"):
         await feed(context, start, 1)
 
-    # A context that has never encoded can still be given cells, and must not try to decode by itself.
+    await context.setSequenceState(0, state)
+    context.disposeSequence(0)
+    queue(context, source[3:], position=0)
+    await context.encodeBatch()
+    with raises(llamaaddon.StateFileError, match="it answers another input"):
+        await context.setSequenceState(0, state)
+    with raises(ValueError, match="ranking needs a reranker"):
+        await open_context(model, ranking=True)
+
+    # A context that has never encoded can be given another program's cells, and must not decode by itself.
     other = await open_context(model, contextSize=2048)
-    await other.setSequenceState(0, state)
+    await other.setSequenceState(0, state[: state.rindex(b'{"model"')])
     other.shiftSequenceTokenCells(0, 0, -1, 3)
     await other.setSequenceState(1, await other.getSequenceState(0))
     assert span(other, 1) == (3, 3)
@@ -343,3 +353,16 @@ async def test_another_coroutine_and_another_thread_run_during_a_decode(files):
     await cancel(decoding)
     assert sums == [499500]
     assert log.shows_an_aborted_graph()  # so all of that happened while it was computing
+
+
+@isolated
+async def test_pooling_works_with_any_number_of_sequences_and_size_of_batch():
+    model = await load(llamaaddon.resolve_model("hf:sentence-transformers/all-MiniLM-L6-v2"))
+    vectors = []
+    for sequences, size, batch in itertools.product((1, 3, 10), (0, 100, 512), (64, None, 700)):
+        options = {"sequences": sequences, "contextSize": size, "batchSize": batch, "embeddings": True}
+        async with await open_context(model, **options) as context:
+            queue(context, text(9), sequences - 1)
+            await context.decodeBatch()
+            vectors.append(context.getSequenceEmbedding(sequences - 1))
+    np.testing.assert_allclose(vectors, [vectors[0]] * len(vectors), atol=1e-3)

@@ -120,7 +120,10 @@ async def test_special_tokens_keep_their_roles(convert):
 
 def test_the_chat_template_and_sampling_defaults_are_stored(convert, tmp_path):
     sampling = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25}
-    files = {"generation_config.json": sampling, "tokenizer_config.json": {"chat_template": "old"}}
+    files = {
+        "generation_config.json": sampling,
+        "tokenizer_config.json": {"chat_template": "old", "eos_token": "<end>"},
+    }
     stored = metadata(convert(files=files))
     assert stored["tokenizer.chat_template"] == "old"
     assert {key.removeprefix("general.sampling."): stored[key] for key in stored if ".sampling." in key} == {

@@ -63,10 +63,11 @@ def test_a_strategy_with_no_counterpart_is_refused_before_any_work(text, reason)
         RWKV("never-opened", text)
 
 
-def test_a_gpu_strategy_warns_exactly_when_there_is_no_gpu(rwkv_file, recwarn):
-    RWKV(rwkv_file("7"), "cuda fp16 *2 -> cpu fp32")
-    warned = any("names a GPU" in str(warning.message) for warning in recwarn)
-    assert warned != llamaaddon.getSupportsGpuOffloading()
+@pytest.mark.parametrize("strategy", ["cuda fp16", "cuda fp16 *2 -> cpu fp32"])
+def test_a_gpu_strategy_warns_exactly_when_there_is_no_gpu(rwkv_file, recwarn, strategy):
+    RWKV(rwkv_file("7"), strategy)
+    warned = any("all run on the CPU" in str(warning.message) for warning in recwarn)
+    assert warned == (not llamaaddon.getGpuType())
 
 
 def test_a_missing_model_and_another_architecture_are_named(q8_path):

@@ -15,6 +15,7 @@ from llamaaddon.errors import ModelLoadError
 from llamaaddon.models.architectures import bert, llama, rwkv, t5
 from llamaaddon.models.cache import model_name
 from llamaaddon.models.folder import Folder
+from llamaaddon.models.numbers import check_numbers
 from llamaaddon.models.pth import open_checkpoint
 from llamaaddon.models.refusal import Unsupported, require
 from llamaaddon.models.tensors import Tensor, Weights
@@ -73,6 +74,7 @@ def _converter(folder: Folder) -> _Converter:
     require("the architecture", architecture, *_CONVERTERS)
     if "quantization_config" in folder.config:
         raise Unsupported(f"the quantization {folder.config['quantization_config'].get('quant_method')!r}")
+    check_numbers(folder)
     return _CONVERTERS[architecture]
 
 
