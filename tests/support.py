@@ -1,11 +1,13 @@
 """Small helpers that tests of every layer use."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import textwrap
 
 SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 async def feed(context, tokens, sequence=0):

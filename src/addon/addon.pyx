@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, nonecheck=True, auto_pickle=False
+# cython: unraisable_tracebacks=False
 """The native layer: blocking, memory-safe, and unaware of asyncio."""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize

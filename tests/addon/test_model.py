@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 from models import tiny_llama
-from support import feed
+from support import SANITIZED, feed
 
 import llamaaddon
 from llamaaddon import AddonContext, AddonModel, ModelLoadError
@@ -78,7 +78,8 @@ async def test_each_way_of_reading_the_file(tiny, tmp_path, options, mapped):
     path.write_bytes(tiny.read_bytes())
     async with AddonModel(path, options, devices=[]) as model:
         assert bool(mappings(path)) == mapped
-        assert (locked() > before) == options.get("useMlock", False)
+        if not SANITIZED:  # AddressSanitizer replaces mlock with a call that does nothing
+            assert (locked() > before) == options.get("useMlock", False)
         await assert_computes(model)
     assert mappings(path) == []
 

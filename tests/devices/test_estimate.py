@@ -8,7 +8,7 @@ import psutil
 import pytest
 from devices.rpc_workers import captured_log
 from models.rwkv_checkpoints import VERSIONS, random_tensors, write_checkpoint
-from support import run_python
+from support import SANITIZED, run_python
 from tiny_swa import write_swa_model
 
 from llamaaddon import AddonContext, AddonModel, ModelLoadError, resolve_model
@@ -46,6 +46,7 @@ async def assert_matches_a_load(path, model_options, context_options):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's count of a process's data")
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer's shadow memory counts as the process's")
 def test_the_total_is_within_15_percent_of_what_the_process_grows_by(q8_path):
     code = """
         import asyncio, sys, numpy, psutil, llamaaddon

@@ -29,7 +29,7 @@ from safety.kit import (
     started,
     text,
 )
-from support import feed, run_python
+from support import SANITIZED, feed, run_python
 
 import llamaaddon
 from llamaaddon import (
@@ -41,7 +41,6 @@ from llamaaddon import (
     DisposedError,
 )
 
-SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads what Linux says about a process")
 
 
