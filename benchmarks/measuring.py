@@ -15,6 +15,7 @@ from benchmarks.processes import Message, Pool, Setup
 FASTEST_PEER = "the fastest peer"
 FEWEST_ROUNDS = 6  # with fewer, not even the whole range is a 95% interval of the median
 PRECISION = 0.03
+_ROUNDS_PER_PROCESS = 4  # where its memory happens to lie changes a process's speed by several percent
 
 
 class Contender(NamedTuple):
@@ -86,8 +87,6 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
         tokens = pool[first.setup].ask(first.job)["tokens"]
         for _, job in list(contenders.values())[1:]:
             job["tokens"] = tokens
-    for setup, job in contenders.values():
-        pool[setup].ask(_warm_up(job))
 
     opponents = {target.against for target in row.targets}
     judged = {next(iter(contenders)), *opponents, *(PEERS if FASTEST_PEER in opponents else ())}
@@ -95,6 +94,11 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
     answers: dict[str, Message] = {}
     start, rounds = time.monotonic(), 0
     while True:
+        if rounds % _ROUNDS_PER_PROCESS == 0:
+            if rounds:
+                pool.keep_only()
+            for setup, job in list(contenders.values())[:: -1 if rounds % (2 * _ROUNDS_PER_PROCESS) else 1]:
+                pool[setup].ask(_warm_up(job))
         # Those that are only shown sit out most rounds. Reversing the order cancels a steady drift.
         order = [label for label in contenders if label in judged or rounds % FEWEST_ROUNDS in (0, 3)]
         for label in order[:: -1 if rounds % 2 else 1]:

@@ -71,6 +71,7 @@ public:
     void load(const Message& setup) {
         llama_model_params model_params = llama_model_default_params();
         model_params.n_gpu_layers = 0;
+        model_params.load_mode = llama_load_mode_from_str(setup.text("load_mode").c_str());
         model_ = llama_model_load_from_file(setup.text("model").c_str(), model_params);
         if (!model_) throw std::runtime_error("cannot load the model");
 

@@ -50,6 +50,7 @@ class Jobs:
             value = re.findall(rf"llama_context: {name} += (\w+)", log)[0]
             self._settings[name] = int(value) if value.isdigit() else value
         self._settings["cache_type"] = [*re.findall(r"K \((\w+)\)", log), "f16"][0]
+        self._settings["load_mode"] = re.findall(r"load_mode = (\w+)", log)[0]
         return {"version": version("llamaaddon"), "settings": self._settings}
 
     async def _forget(self) -> None:

@@ -51,6 +51,12 @@ def memory() -> MemoryAmount:
     return _tightest(limits)
 
 
+def has_huge_pages() -> bool:
+    """Whether the kernel gives transparent huge pages to memory that asks for them."""
+    mode = _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
+    return "[always]" in mode or "[madvise]" in mode
+
+
 def swap_space() -> MemoryAmount:
     import psutil
 

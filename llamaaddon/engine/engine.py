@@ -35,7 +35,9 @@ class Engine:
     order. Each may use `context_size` tokens: by default the training size, at most 4096. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
     as `tensor_split` says. `speculate` guesses ahead from the text so far, and `draft` with a smaller
-    model. `kv_type` quantizes the cache, for example "q8_0". `chat_template` is Jinja text, or a `Path`.
+    model. `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
+    processes share them; by default they are copied where that is faster and memory is plentiful.
+    `chat_template` is Jinja text, or a `Path`.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Engine:
         draft: StrPath | None = None,
         kv_type: str | None = None,
         flash_attention: bool | None = None,
+        mmap: bool | None = None,
         chat_template: StrPath | None = None,
     ) -> None:
         for name, value in (("model", model), ("draft", draft or ""), ("chat_template", chat_template or "")):
@@ -62,6 +65,7 @@ class Engine:
             context_size = _addon._checked_integer(context_size, "context_size", 2, 1 << 24)
         if gpu_layers != "auto":
             gpu_layers = _addon._checked_integer(gpu_layers, 'gpu_layers, unless "auto",', -1, 2**31 - 1)
+        mmap = None if mmap is None else flag({"mmap": mmap}, "mmap")
         self._settings = loading.Settings(
             model,
             _addon._checked_integer(sequences, "sequences", 1, 256),
@@ -70,7 +74,7 @@ class Engine:
             draft,
             flag({"speculate": speculate}, "speculate"),
             chat_template,
-            {"devices": devices, "tensorSplit": tensor_split, "rpc": rpc},
+            {"devices": devices, "tensorSplit": tensor_split, "rpc": rpc, "useMmap": mmap},
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
         )
         self._cleanup = contextlib.AsyncExitStack()

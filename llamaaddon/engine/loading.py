@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from llamaaddon import _addon
-from llamaaddon._support import text_files
+from llamaaddon._support import model_file, system, text_files
 from llamaaddon.binding.context import AddonContext
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine.chat import ChatTemplate
@@ -96,16 +97,28 @@ def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, 
 async def _place(path: Path, settings: Settings) -> AddonModel:
     """The model, not yet loaded, with its layers assigned to devices."""
     options, layers = settings.model_options, settings.gpu_layers
-    if layers != "auto":
-        return AddonModel(path, options, gpuLayers=layers)
+    if layers == "auto":
+        layers = await _layers_that_fit(path, settings)
+    if layers == 0 and options.get("useMmap") is None:
+        options = {**options, "useMmap": not await asyncio.to_thread(_is_worth_copying, path)}
+    return AddonModel(path, options, gpuLayers=layers)
+
+
+async def _layers_that_fit(path: Path, settings: Settings) -> int:
+    options = settings.model_options
     if not options.get("rpc") and not (await asyncio.to_thread(_addon.getGpuDeviceInfo))["deviceNames"]:
-        return AddonModel(path, options, gpuLayers=0)
+        return 0
     from llamaaddon.devices import choose_gpu_layers
 
     async with AddonModel(path, vocabOnly=True) as header:
         _, context_options = plan_context(header.getMetadata(), settings)
-    layers = await asyncio.to_thread(choose_gpu_layers, path, options, context_options)
-    return AddonModel(path, options, gpuLayers=layers)
+    return await asyncio.to_thread(choose_gpu_layers, path, options, context_options)
+
+
+def _is_worth_copying(path: Path) -> bool:
+    """A mapped file lies on small pages. A copy on huge ones is read faster, if memory is plentiful."""
+    size = sum(map(os.path.getsize, model_file.check(str(path))))
+    return system.has_huge_pages() and size <= system.memory()["free"] // 4
 
 
 async def _speculator(

@@ -1,6 +1,9 @@
 """Embedders, rerankers and encoder-decoders, against transformers' recorded answers."""
 
 import asyncio
+import shutil
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from engines import GREEDY, opened
 
 from llamaaddon import ContextFullError, Engine, resolve_model
+from llamaaddon._support import system
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +119,17 @@ async def test_a_constraint_keeps_the_answer_of_a_model_whose_words_begin_with_a
 async def test_such_a_models_constrained_text_has_no_space_before_it(t5):
     assert (await t5.complete("What is 2 + 2?", schema={"enum": [4, 5]}, **GREEDY)).text in ("4", "5")
     assert (await t5.complete("Say nothing.", regex="", **GREEDY)).value == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+async def test_weights_are_copied_only_where_that_pays_or_is_asked_for(tiny_path, tmp_path, monkeypatch):
+    path = shutil.copy(tiny_path, tmp_path / "own.gguf")
+
+    async def is_mapped(free, huge_pages=True, **options):
+        monkeypatch.setattr(system, "memory", lambda: {"free": int(free * path.stat().st_size)})
+        monkeypatch.setattr(system, "has_huge_pages", lambda: huge_pages)
+        async with Engine(path, devices=[], **options):
+            return str(path) in Path("/proc/self/maps").read_text()
+
+    assert not await is_mapped(4) and not await is_mapped(1, mmap=False)
+    assert await is_mapped(3.9) and await is_mapped(4, huge_pages=False) and await is_mapped(4, mmap=True)
