@@ -222,7 +222,9 @@ def constrained(w: Workload, name: str, message: str, sampling: Message, by_sche
     constraint = {"schema": texts.RECORD_SCHEMA} if by_schema else {"grammar": _json_grammar()}
     contenders = {OURS: Contender(w.setup(), job | constraint), "unconstrained": Contender(w.setup(), job)}
     targets = [Target(1.3 if by_schema else 0.95, "unconstrained")]
-    return Row(f"{name}, prompt cached", "tokens/s", _rate("tokens"), contenders, targets, follow=True)
+    # Under GBNF the end token takes a step of its own, which the unconstrained run never makes.
+    rate = _rate("tokens" if by_schema else "with_ends")
+    return Row(f"{name}, prompt cached", "tokens/s", rate, contenders, targets, follow=True)
 
 
 def sampler(w: Workload, name: str, sampling: Message, size: int) -> Row:

@@ -80,7 +80,8 @@ class Jobs:
         if not job.get("cached") and any(result.usage.cached_tokens > 1 for result in results):  # 1 is BOS
             raise RuntimeError("the prefix cache served a prompt that was meant to be cold")
         tokens = sum(result.usage.completion_tokens for result in results)
-        return {"seconds": seconds, "tokens": tokens, "text": results[0].text}
+        ends = sum(result.finish_reason == "stop" for result in results)
+        return {"seconds": seconds, "tokens": tokens, "with_ends": tokens + ends, "text": results[0].text}
 
     async def embed(self, job: Message) -> Message:
         start = perf_counter()

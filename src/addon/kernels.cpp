@@ -77,6 +77,21 @@ VECTORISED float highest_in(const float* row, size_t size) {
     return top;
 }
 
+// A value that at least `count` logits exceed, or -inf. Each lane's highest is a different token,
+// so one pass over the row's start spares the selection most of the bar's slow climb.
+VECTORISED float first_bar(const float* row, size_t size, size_t count) {
+    constexpr size_t kLanes = 128, kSurveyed = 16384;
+    if (count < 2 || count > kLanes) return -INFINITY;
+    float lanes[kLanes];
+    std::fill_n(lanes, kLanes, -INFINITY);
+    for (size_t done = 0; done + kLanes <= std::min(size, kSurveyed); done += kLanes) {
+#pragma GCC unroll 1
+        for (size_t i = 0; i < kLanes; ++i) lanes[i] = row[done + i] > lanes[i] ? row[done + i] : lanes[i];
+    }
+    std::nth_element(lanes, lanes + kLanes - count, lanes + kLanes);
+    return std::nextafter(lanes[kLanes - count], -INFINITY);
+}
+
 }  // namespace
 
 float highest(const float* row, size_t size) { return highest_in(row, size); }
@@ -87,7 +102,7 @@ void select_best(const float* row, size_t size, size_t count, Candidates& out) {
     storage.resize(2 * count + kBlock);
     Entry* const kept = storage.data();
     size_t held = 0;
-    float bar = -INFINITY;
+    float bar = first_bar(row, size, count);
     for (size_t start = 0; (start = next_block_above(row, start, size, bar)) < size; start += kBlock) {
         for (size_t i = start; i < std::min(start + kBlock, size); ++i) {
             kept[held] = {row[i], int32_t(i)};

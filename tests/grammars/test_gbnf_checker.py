@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import llama_chain
-from sampling.small_models import TINY_SIZE, tiny_path
+from sampling.small_models import TINY_SIZE, tiny, tiny_path
 
-from llamaaddon import AddonGrammar, GrammarError
+from llamaaddon import AddonGrammar, AddonGrammarEvaluationState, GrammarError
 from llamaaddon._support import gbnf
 
 JSON = Path(__file__).parents[2] / "examples/json.gbnf"
@@ -62,9 +62,10 @@ def grammars(draw):
 @given(grammars())
 def test_the_checker_gives_llama_cpps_verdict_and_nothing_reaches_stderr(capfd, text):
     llama_chain.vocabulary(tiny_path())
+    model = tiny()
     capfd.readouterr()
     try:
-        AddonGrammar(text)
+        AddonGrammarEvaluationState(model, AddonGrammar(text))  # only a model knows a token's name
         problem = None
     except GrammarError as error:
         problem = str(error)
