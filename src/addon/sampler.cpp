@@ -160,7 +160,7 @@ void Sampler::select(const float* row, const Grammar* grammar) {
     const bool by_share = truncates() && config_.top_p < 1;
     const float below_best = truncates() ? std::log(config_.min_p) : -INFINITY;
     if (grammar) {
-        if (by_count && select_best_allowed(row, config_.top_k, *grammar)) return truncate_sorted();
+        if (by_count && select_best_allowed(row, config_.top_k, *grammar)) return candidates_.resize(count_kept());
         if (truncates() && !by_count && !by_share && select_best_allowed(row, 1, *grammar)) {
             if (candidates_.size()) select_from(row, size_, candidates_.logits[0] + below_best, candidates_);
             return keep_allowed(*grammar);
@@ -170,7 +170,7 @@ void Sampler::select(const float* row, const Grammar* grammar) {
     }
     if (by_count) {
         select_best(row, size_, config_.top_k, candidates_);
-        return truncate_sorted();
+        return candidates_.resize(count_kept());
     }
     const float floor = below_best == -INFINITY ? below_best : highest(row, size_) + below_best;
     if (!by_share) return select_from(row, size_, floor, candidates_);
@@ -178,13 +178,14 @@ void Sampler::select(const float* row, const Grammar* grammar) {
     if (floor != -INFINITY) candidates_.keep_if([&](size_t i) { return candidates_.logits[i] >= floor; });
 }
 
-// Tests only the likeliest tokens. False when too few of them are allowed to be sure of the best `count`.
+// Tests only the likeliest tokens. False when that does not settle which of the best `count` allowed ones are kept.
 bool Sampler::select_best_allowed(const float* row, size_t count, const Grammar& grammar) {
     for (const size_t tried : {count + count / 2, 4 * count + 124}) {
         select_best(row, size_, tried, candidates_);
         const bool saw_all = candidates_.size() < tried;
+        const float lowest = saw_all ? -INFINITY : candidates_.logits.back();
         keep_allowed(grammar);
-        if (candidates_.size() >= count || saw_all) {
+        if (candidates_.size() >= count || saw_all || is_cut_settled(count, lowest)) {
             candidates_.resize(std::min(count, candidates_.size()));
             return true;
         }
@@ -199,10 +200,20 @@ void Sampler::keep_allowed(const Grammar& grammar) {
     candidates_.keep_if([&](size_t i) { return tested[i].logit != -INFINITY; });
 }
 
-// Applies top-p, then min-p, to candidates that stand best first.
-void Sampler::truncate_sorted() {
-    if (!candidates_.size()) return;
+// Whether the same candidates are kept whatever fills them up to `count`, given that its logits are at most `ceiling`.
+// More weight behind them can only move the cut back, so it is enough to try the least and the most.
+bool Sampler::is_cut_settled(size_t count, float ceiling) {
+    const size_t fewest = count_kept();
+    candidates_.logits.resize(count, ceiling);
+    const size_t most = count_kept();
+    candidates_.logits.resize(candidates_.size());
+    return most == fewest;
+}
+
+// How many candidates top-p and then min-p keep, when they stand best first.
+size_t Sampler::count_kept() {
     const std::vector<float>& logits = candidates_.logits;
+    if (logits.empty()) return 0;
     const double total = weigh(logits.data(), logits.size(), logits[0], 1.0f, weights_);
     const double wanted = config_.top_p < 1 ? config_.top_p * total : INFINITY;
     const float floor = logits[0] + std::log(config_.min_p);
@@ -210,7 +221,7 @@ void Sampler::truncate_sorted() {
     for (double reached = weights_[0]; kept < logits.size() && reached < wanted && logits[kept] >= floor;) {
         reached += weights_[kept++];
     }
-    candidates_.resize(kept);
+    return kept;
 }
 
 // XTC: of the candidates at or above the threshold, only the least likely stays.

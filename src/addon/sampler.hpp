@@ -71,7 +71,8 @@ private:
     void select(const float* row, const Grammar* grammar);
     bool select_best_allowed(const float* row, size_t count, const Grammar& grammar);
     void keep_allowed(const Grammar& grammar);
-    void truncate_sorted();
+    bool is_cut_settled(size_t count, float ceiling);
+    size_t count_kept();
     void exclude_top_choices();
     llama_token draw(const float* row, const Grammar* grammar, bool excluding);
     llama_token draw_selected();

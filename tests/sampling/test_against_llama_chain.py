@@ -149,6 +149,18 @@ def test_a_real_vocabulary_gets_llama_cpps_candidates_and_probabilities(
     follow_the_chain(model, f16_path, config, grammar, shape, steps=2)
 
 
+@pytest.mark.parametrize(("tail", "kept"), [(-20, 1), (-9, 2), (-6, 18), (-4, 25)])
+def test_allowed_tokens_far_down_the_row_count_towards_top_p(model, f16_path, tail, kept):
+    grammar, config = "root ::= [a-z]", {"temperature": 1, "topK": 40, "topP": 0.98}
+    letters = [model.tokenize(letter)[0] for letter in "abcdefghijklmnopqrstuvwxyz"]
+    logits = np.full(model.getVocabularySize(), tail, np.float32)
+    logits[letters] = [0, -3.9, *[tail - 0.001] * 24]  # behind every token that the grammar refuses
+    state = llamaaddon.AddonGrammarEvaluationState(model, llamaaddon.AddonGrammar(grammar))
+    _, probabilities = distribution(sampler_for(model, **config, grammarEvaluationState=state), logits)
+    stages = [llama_chain.grammar(f16_path, grammar), *llama_chain.truncators(40, 0.98, 0)]
+    assert np.count_nonzero(probabilities) == len(finite(llama_chain.run(stages, logits))) == kept
+
+
 @pytest.mark.parametrize("grammar", GRAMMARS, ids=range(len(GRAMMARS)))
 def test_the_pruned_mask_is_llama_cpps_mask_along_a_random_text(model, f16_path, grammar):
     state = llamaaddon.AddonGrammarEvaluationState(model, llamaaddon.AddonGrammar(grammar))
