@@ -14,6 +14,7 @@ from llamaaddon import _addon
 from llamaaddon._support import gbnf
 from llamaaddon.binding.grammar import AddonGrammar
 from llamaaddon.engine.options import strings
+from llamaaddon.engine.prompts import Prompt, Vocabulary
 from llamaaddon.errors import GrammarError
 
 KINDS = ("grammar", "schema", "regex", "choices")
@@ -25,23 +26,23 @@ class Constraint:
     When `spaced`, the output begins with one more space, for the caller to drop.
     """
 
-    def __init__(self, model: _addon.AddonModel, kind: str, value: Any, spaced: bool) -> None:
-        grammar = _compile(kind, value)
-        self.state = _addon.AddonGrammarEvaluationState(model, _after_a_space(grammar) if spaced else grammar)
-        self.spaced = spaced
-        self._model = model
+    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, kind: str, value: Any) -> None:
+        self.spaced = vocabulary.opens_with_space(prompt)
+        self._model, self._end_tokens = vocabulary.model, list(vocabulary.end_tokens)
+        grammar = _after_a_space(_compile(kind, value)) if self.spaced else _compile(kind, value)
+        self.state = _addon.AddonGrammarEvaluationState(self._model, grammar)
         self._parse = getattr(value, "model_validate_json", json.loads) if kind == "schema" else str
 
     def may_end(self) -> bool:
         allows = _addon.AddonSampler.canBeNextTokenForGrammarEvaluationState
-        return any(allows(self.state, token) for token in self._model._end_tokens())
+        return any(allows(self.state, token) for token in self._end_tokens)
 
     def must_end(self) -> bool:
         """Whether nothing but the end can follow. This tests the whole vocabulary."""
         if not self.may_end():
             return False
         row = np.zeros(self._model.getVocabularySize(), np.float32)
-        row[self._model._end_tokens()] = -np.inf
+        row[self._end_tokens] = -np.inf
         sampler = _addon.AddonSampler(self._model)
         sampler.applyConfig(grammarEvaluationState=_addon.AddonGrammarEvaluationState(self.state))
         return bool(sampler._sample_row(row) < 0)

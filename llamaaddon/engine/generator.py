@@ -78,26 +78,18 @@ class Generator:
         text, logprobs = TextStream(strings(options.get("stop", ()), "stop")), flag(options, "logprobs")
 
         def build(adapter: Adapter | None) -> Generating:
-            prompt = make_prompt()
+            vocabulary, prompt = self._vocabulary, make_prompt()
             self._check_fit("the prompt", len(prompt.source or prompt.tokens), 0 if prompt.source else 1)
-            constraint = None
-            if kind:
-                spaced = self._vocabulary.opens_with_space(prompt)
-                constraint = constraints.Constraint(self._model, kind, options[kind], spaced)
+            constraint = constraints.Constraint(vocabulary, prompt, kind, options[kind]) if kind else None
             sampler = _addon.AddonSampler(self._model)
             base: SamplerConfig = {
                 **self._defaults,
                 "grammarEvaluationState": constraint.state if constraint else None,
             }
-            configure(sampler, base, options, prompt.tokens, self._vocabulary.end_tokens)
+            configure(sampler, base, options, prompt.tokens, vocabulary.end_tokens)
+            banned = {token for token, bias in options.get("logit_bias", {}).items() if bias == -math.inf}
             limit = min(most, self._limit - len(prompt.tokens))
-            request = Generating(
-                prompt, adapter, self._vocabulary, sampler, constraint, text, limit, logprobs
-            )
-            request.banned = {
-                token for token, bias in options.get("logit_bias", {}).items() if bias == -math.inf
-            }
-            return request
+            return Generating(prompt, adapter, vocabulary, sampler, constraint, banned, text, limit, logprobs)
 
         is_slow = size > _QUICK_TO_TOKENIZE or kind is not None or "dry_strength" in options
         return Generation(self._ticket(build, options.get("lora"), is_slow))

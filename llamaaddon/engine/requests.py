@@ -62,6 +62,7 @@ class Generating(Request[Result]):
         vocabulary: Vocabulary,
         sampler: AddonSampler,
         constraint: Constraint | None,
+        banned: set[int],
         text: TextStream,
         limit: int,
         logprobs: bool,
@@ -71,7 +72,7 @@ class Generating(Request[Result]):
         self.room = limit  # tokens that may still be generated
         self.logprobs: list[float] | None = [] if logprobs else None
         self.matcher: Any = constraint and constraint.state._matcher
-        self.banned: set[int] = set()
+        self._banned = banned
         self._vocabulary = vocabulary
         self._constraint = constraint
         self._text = text
@@ -85,7 +86,7 @@ class Generating(Request[Result]):
         for token in sampled:
             if token in self._vocabulary.end_tokens or (token < 0 and constraint and constraint.may_end()):
                 return self._finish("stop")
-            if token < 0 and not (constraint or self.banned):
+            if token < 0 and not (constraint or self._banned):
                 raise DecodeError("the model's logits are not numbers: its file or adapter is damaged", -3)
             if token < 0:
                 raise GrammarError("no token can come next: the constraint and logit_bias rule out them all")
@@ -94,7 +95,7 @@ class Generating(Request[Result]):
                 return None
         # A forced token has no row of logits to read its probability from.
         for token in self.matcher.forced() if self.matcher and self.logprobs is None else ():
-            if self.outcome is not None or self.room == 0 or token in self.banned:
+            if self.outcome is not None or self.room == 0 or token in self._banned:
                 break
             self.sampler._remember(token)
             self._append(token)
@@ -103,11 +104,7 @@ class Generating(Request[Result]):
         return None
 
     def _append(self, token: int) -> None:
-        model = self._vocabulary.model
-        # A grammar matches control tokens by their spelling, so under one they show.
-        data = model.getTokenBytes(token, self._constraint is not None)
-        if self._opens_text:  # some tokenizers begin every text with a space that is not part of it
-            data, self._opens_text = data[1:] if self._constraint else model.detokenizeBytes([token]), False
+        data = self._spell(token)
         self.tokens.append(token)
         self.room -= 1
         if piece := self._text.add(data):
@@ -116,6 +113,13 @@ class Generating(Request[Result]):
             self._finish("stop", "a stop string")
         elif self.matcher and self.matcher.finished():
             self._finish("stop")
+
+    def _spell(self, token: int) -> bytes:
+        """Some tokenizers begin every text with a space that is not part of it; that is left out."""
+        model, opens, self._opens_text = self._vocabulary.model, self._opens_text, False
+        if self._constraint:  # a grammar matches control tokens by their spelling, so under one they show
+            return model.getTokenBytes(token, True)[1 if opens else 0 :]
+        return model.detokenizeBytes([token]) if opens else model.getTokenBytes(token)
 
     def _finish(self, reason: Literal["stop", "length"], cut_by: str | None = None) -> None:
         if rest := self._text.finish():
