@@ -10,6 +10,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from llamaaddon.errors import ModelLoadError
+from llamaaddon.types import StrPath
 
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _HEAD_SIZE = 1 << 16
@@ -21,7 +22,7 @@ _FAILED_DOWNLOADS = (
 _IMPOSTORS = (
     *_FAILED_DOWNLOADS,
     (rb"(?s)\s*\{", "is JSON, not a GGUF file; a failed download often leaves such an error message"),
-    (rb"(?s).{8}\{\"", "is a safetensors file: name the folder that holds it, or convert that"),
+    (rb"(?s)(?!GGUF).{8}\{\"", "is a safetensors file: name the folder that holds it, or convert that"),
     (rb"PK\x03\x04", "is a zip archive or a PyTorch checkpoint, not a GGUF file"),
     (rb"lmgg|fmgg|tjgg", "is in the old GGML format, which llama.cpp no longer reads"),
 )
@@ -55,11 +56,7 @@ def check(path: str, adapter: bool = False) -> list[str]:
 
 def check_download(path: os.PathLike[str]) -> None:
     """Raise if a file of weights, in any format, is what a failed download leaves in their place."""
-    with open(path, "rb") as file:
-        head = file.read(_HEAD_SIZE)
-    for pattern, meaning in _FAILED_DOWNLOADS:
-        if re.match(pattern, head):
-            raise ModelLoadError(f"{path} {meaning}")
+    _head_unless(_FAILED_DOWNLOADS, path)
 
 
 def read_head(path: str) -> bytes:
@@ -72,16 +69,21 @@ def read_head(path: str) -> bytes:
         )
     if not os.path.isfile(path):
         raise ModelLoadError(f"{path} is not a regular file")
-    with open(path, "rb") as file:
-        head = file.read(_HEAD_SIZE)
+    head = _head_unless(_IMPOSTORS, path)
     if head.startswith(b"GGUF"):
         return head
     if b"GGUF".startswith(head):
         raise ModelLoadError(f"{path} is empty or truncated: it has {len(head)} bytes")
-    for pattern, meaning in _IMPOSTORS:
+    raise ModelLoadError(f"{path} is not a GGUF file: it starts with {head[:4]!r}, not the magic b'GGUF'")
+
+
+def _head_unless(impostors: Sequence[tuple[bytes, str]], path: StrPath) -> bytes:
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_SIZE)
+    for pattern, meaning in impostors:
         if re.match(pattern, head):
             raise ModelLoadError(f"{path} {meaning}")
-    raise ModelLoadError(f"{path} is not a GGUF file: it starts with {head[:4]!r}, not the magic b'GGUF'")
+    return head
 
 
 def load_error(path: str, reason: str) -> ModelLoadError:
