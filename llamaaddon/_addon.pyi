@@ -51,6 +51,9 @@ def _mark_worker_thread() -> None: ...
 def _start() -> None:
     """Load the bundled back ends and start llama.cpp, once. Every first use comes through here."""
 
+def _leave_the_parents_drivers() -> None:
+    """CUDA and HIP fail in a forked child, and llama.cpp queries them even to use the CPU."""
+
 def loadBackends(forceLoadLibrariesSearchPath: StrPath | None = None) -> None:
     """Load the bundled back ends, as any first use does, and those in the folder that are not loaded yet.
 
@@ -120,7 +123,7 @@ def getConsts() -> types.Consts:
 def quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer = 0) -> None:
     """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
 
-def _devices() -> list[types._Device]:
+def _devices(measure: bool = True) -> list[types._Device]:
     """This machine's devices, then those of the workers that are in use."""
 
 @disjoint_base

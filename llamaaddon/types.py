@@ -45,7 +45,8 @@ class ModelOptions(TypedDict, total=False):
     """The options of `AddonModel`."""
 
     gpuLayers: int | None
-    """Layers to offload; all if negative or left out. Asking for some and getting none warns."""
+    """Layers to offload; all if negative or left out. Asking for some and getting none warns.
+    With 0 no GPU is used at all, unless `devices` or `tensorSplit` is given."""
     devices: Sequence[str] | None
     """This machine's GPUs to use, by their names in `probe()`. By default all; an empty list means none."""
     rpc: Sequence[str] | None
@@ -231,7 +232,8 @@ class BackendStatus(TypedDict):
 
     status: Literal["not built in", "failed to load", "no device", "ready"]
     detail: str
-    """In the same order: the install command, the loader's message, the driver's, the devices' names."""
+    """In the same order: the install command, the loader's message, the driver's, the devices' names.
+    A device that its driver cannot use is followed by the reason, in parentheses."""
 
 
 class Probe(TypedDict):
@@ -267,10 +269,11 @@ class MemoryEstimate(TypedDict):
     total: int
     fits: bool
     devices: dict[str, DeviceEstimate]
-    """By name: "CPU", then each device that the model would use."""
+    """By name: "CPU", then each device that the model may use."""
 
 
 class _Device(DeviceReport):
+    problem: str  # why its driver could not measure it, which makes it unusable
     id: str
     maps_host_memory: bool
     handle: int

@@ -32,11 +32,12 @@ def statuses(
     """The state of each GPU back end and RPC, and of any other that a module was found for."""
     found: dict[str, BackendStatus] = {}
     for name in dict.fromkeys([*GPU_BACKENDS, "rpc", *messages, *loaded]):
-        own = [device["name"] for device in devices if device["backend"] == name]
-        if own or (name == "rpc" and name in loaded):
-            found[name] = {"status": "ready", "detail": ", ".join(own)}
+        own = [device for device in devices if device["backend"] == name]
+        listed = ", ".join(d["name"] + (f" ({d['problem']})" if d["problem"] else "") for d in own)
+        if any(not device["problem"] for device in own) or (name == "rpc" and name in loaded):
+            found[name] = {"status": "ready", "detail": listed}
         elif name in loaded:
-            found[name] = {"status": "no device", "detail": messages.get(name) or _NO_DEVICE}
+            found[name] = {"status": "no device", "detail": listed or messages.get(name) or _NO_DEVICE}
         elif name in messages:
             found[name] = {"status": "failed to load", "detail": messages[name]}
         else:
@@ -46,9 +47,14 @@ def statuses(
     return found
 
 
+def built_for_gpus(backends: Mapping[str, BackendStatus]) -> dict[str, BackendStatus]:
+    """The GPU back ends that this build has, working or not."""
+    return {name: backends[name] for name in GPU_BACKENDS if backends[name]["status"] != "not built in"}
+
+
 def why_no_gpu(backends: Mapping[str, BackendStatus]) -> str:
     """One sentence on why no layer went to a GPU."""
-    built = {name: backends[name] for name in GPU_BACKENDS if backends[name]["status"] != "not built in"}
+    built = built_for_gpus(backends)
     if any(backend["status"] == "ready" for backend in built.values()):
         return "the devices option names no GPU"
     if not built:
@@ -74,15 +80,23 @@ def find_devices(devices: Sequence[_Device], names: Sequence[str]) -> list[_Devi
 
 
 def choose_devices(devices: Sequence[_Device], names: Sequence[str] | None) -> list[_Device]:
-    """The GPUs among those named. By default each discrete GPU once, or failing that the integrated ones."""
+    """The GPUs among those named. By default each usable discrete GPU once, or else the integrated ones."""
     if names is not None:
         return [device for device in find_devices(devices, names) if device["kind"] in ("gpu", "igpu")]
+    usable = [device for device in devices if not device["problem"]]
     discrete: dict[str, _Device] = {}
-    for device in devices:
+    for device in usable:
         if device["kind"] == "gpu":
             discrete.setdefault(device["id"] or device["name"], device)  # two back ends may see one card
-    integrated = [device for device in devices if device["kind"] == "igpu"]
+    integrated = [device for device in usable if device["kind"] == "igpu"]
     return [*discrete.values()] or [gpu for gpu in integrated if gpu["backend"] == integrated[0]["backend"]]
+
+
+def check_usable(devices: Sequence[_Device]) -> None:
+    """Raise if a device's driver has refused it, as when it is full or another process has it exclusively."""
+    for device in devices:
+        if device["problem"]:
+            raise BackendError(f"the device {device['name']} cannot be used: {device['problem']}")
 
 
 def check_split(devices: Sequence[_Device], shares: Sequence[float] | None, limit: int) -> None:

@@ -7,7 +7,9 @@ import json
 from collections.abc import Iterator, Sequence
 
 import llamaaddon
-from llamaaddon.devices import choose_gpu_layers, estimate_memory, probe
+from llamaaddon.devices import probe
+from llamaaddon.devices.memory import estimate_among
+from llamaaddon.devices.offload import plan_offload
 from llamaaddon.types import ContextOptions, MemoryAmount, MemoryEstimate, ModelOptions, Probe
 
 _DEFAULT_CONTEXT = 4096
@@ -57,8 +59,7 @@ def _estimate(args: argparse.Namespace) -> MemoryEstimate:
     size = _DEFAULT_CONTEXT if args.context_size is None else args.context_size
     context: ContextOptions = {"contextSize": size}
     model: ModelOptions = {"rpc": args.rpc}
-    model["gpuLayers"] = choose_gpu_layers(path, model, context)
-    return estimate_memory(path, model, context)
+    return estimate_among(path, model, plan_offload(path, model, context), context)
 
 
 def _machine_lines(report: Probe) -> Iterator[str]:

@@ -42,9 +42,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def _run(args: argparse.Namespace) -> None:
     threads = system.math_cores() if args.threads is None else args.threads
-    names = (
-        args.device or [gpu["name"] for gpu in backends.choose_devices(_addon._devices(), None)] or ["CPU"]
-    )
+    names = args.device or _default_devices()
     host, port = _free_address(args.host, args.port)
     _warn_if_exposed(host)
     _addon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
@@ -59,6 +57,13 @@ def _run(args: argparse.Namespace) -> None:
         wait([server], _POLL_SECONDS)
         _addon._flush_log()
     server.result()
+
+
+def _default_devices() -> list[str]:
+    gpus = backends.choose_devices(_addon._devices(), None)
+    if not gpus and backends.built_for_gpus(statuses := _addon._backends()):
+        warnings.warn(f"only the CPU is served: {backends.why_no_gpu(statuses)}", stacklevel=1)
+    return [gpu["name"] for gpu in gpus] or ["CPU"]
 
 
 def _free_address(host: str, port: int) -> tuple[str, int]:

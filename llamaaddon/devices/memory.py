@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from llamaaddon import _addon
 from llamaaddon._support import load_log, model_file, system
-from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath
+from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
 __all__ = ["choose_gpu_layers", "estimate_memory"]
 
@@ -26,9 +26,19 @@ def estimate_memory(
 
     Raises what loading them would, except for lack of memory.
     """
-    with contextlib.closing(_Planner(path, model_options, context_options)) as planner:
-        layers = (model_options or {}).get("gpuLayers")
-        return planner.estimate(-1 if layers is None else layers)
+    return estimate_among(path, model_options, model_options, context_options)
+
+
+def estimate_among(
+    path: StrPath, offered: ModelOptions | None, used: ModelOptions | None, context: ContextOptions | None
+) -> MemoryEstimate:
+    """The estimate for the options `used`, with an entry for each device of `offered`, even an idle one."""
+    with (
+        contextlib.closing(Planner(path, used, context)) as planner,
+        contextlib.closing(Planner(path, {**(offered or {}), "gpuLayers": None}, context)) as whole,
+    ):
+        layers = (used or {}).get("gpuLayers")
+        return planner.estimate(-1 if layers is None else layers, whole.devices)
 
 
 def choose_gpu_layers(
@@ -38,21 +48,25 @@ def choose_gpu_layers(
 
     Without a GPU or an RPC worker it is 0, and the file is not opened.
     """
-    with contextlib.closing(_Planner(path, model_options, context_options)) as planner:
-        if not planner.has_devices:
-            return 0
-        everything = planner.estimate(-1)
-        if _fits_devices(everything):
-            return everything["layers"]
-        counts = range(1, everything["layers"])
-        return bisect.bisect_left(counts, True, key=lambda count: not _fits_devices(planner.estimate(count)))
+    options: ModelOptions = {**(model_options or {}), "gpuLayers": None}
+    with contextlib.closing(Planner(path, options, context_options)) as planner:
+        return planner.most_layers()[0]
+
+
+def room_on(device: _Device) -> int:
+    """The bytes that may be planned for a GPU or a worker."""
+    return max(_free_on(device) - max(_SPARE_BYTES, int(device["total"] * _SPARE_FRACTION)), 0)
+
+
+def _free_on(device: _Device) -> int:
+    return device["free"] if device["total"] else system.memory()["free"]  # with no figures, it uses RAM
 
 
 def _fits_devices(estimate: MemoryEstimate) -> bool:
     return all(use["fits"] for name, use in estimate["devices"].items() if name != "CPU")
 
 
-class _Planner:
+class Planner:
     """Keeps the workers connected and the file's index at hand over several estimates."""
 
     def __init__(self, path: StrPath, model: ModelOptions | None, context: ContextOptions | None) -> None:
@@ -62,13 +76,23 @@ class _Planner:
         self._context = context or {}
         self._placement = self._model._place()
         self._sizes: dict[str, int] = {}
-        self.has_devices = bool(self._placement.chosen)
+        self.devices: list[_Device] = self._placement.chosen
 
     def close(self) -> None:
         self._placement.close()
         _addon._flush_log()
 
-    def estimate(self, layers: int) -> MemoryEstimate:
+    def most_layers(self) -> tuple[int, bool]:
+        """How many layers fit the devices, and whether that is all of them."""
+        if not self.devices:
+            return 0, False
+        everything = self.estimate(-1)
+        if _fits_devices(everything):
+            return everything["layers"], True
+        counts = range(1, everything["layers"])
+        return bisect.bisect_left(counts, True, key=lambda n: not _fits_devices(self.estimate(n))), False
+
+    def estimate(self, layers: int, listed: Sequence[_Device] = ()) -> MemoryEstimate:
         parts = model_file.check(self._model._file)
         log = self._model._rehearse(self._placement, layers, self._context)
         self._sizes = self._sizes or _addon._tensor_sizes(parts)
@@ -79,7 +103,7 @@ class _Planner:
 
         uses = [*_weights(log, self._sizes)], [*load_log.caches(log)], load_log.compute_buffers(log)
         devices: dict[str, DeviceEstimate] = {}
-        for name, free, spare in self._capacities():
+        for name, free, room in _capacities(listed or self.devices):
             weights, cache, compute = (bytes_on(name, use) for use in uses)
             total = weights + cache + compute
             devices[name] = {
@@ -88,7 +112,7 @@ class _Planner:
                 "compute": compute,
                 "total": total,
                 "free": free,
-                "fits": total == 0 or total + spare <= free,
+                "fits": total <= room,
             }
         return {
             "layers": len(load_log.layer_devices(log)),
@@ -98,13 +122,13 @@ class _Planner:
             "devices": devices,
         }
 
-    def _capacities(self) -> Iterator[tuple[str, int, int]]:
-        """Each device's name, free bytes, and bytes to leave free."""
-        host = system.memory()["free"]
-        yield "CPU", host, 0
-        for device in self._placement.chosen:
-            free = device["free"] if device["total"] else host  # with no figures, it computes in RAM
-            yield device["name"], free, max(_SPARE_BYTES, int(device["total"] * _SPARE_FRACTION))
+
+def _capacities(devices: Sequence[_Device]) -> Iterator[tuple[str, int, int]]:
+    """The CPU's and each device's name, free bytes, and how many of those may be taken."""
+    host = system.memory()["free"]
+    yield "CPU", host, host
+    for device in devices:
+        yield device["name"], _free_on(device), room_on(device)
 
 
 def _weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:

@@ -14,6 +14,7 @@ from llamaaddon import _addon
 from llamaaddon._support import model_file, system, text_files
 from llamaaddon.binding.context import AddonContext
 from llamaaddon.binding.model import AddonModel
+from llamaaddon.devices.offload import expects_a_gpu, plan_offload
 from llamaaddon.engine.chat import ChatTemplate
 from llamaaddon.engine.encoders import TEXTS_PER_BATCH, Encoder
 from llamaaddon.engine.generator import Generator
@@ -97,22 +98,15 @@ def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, 
 async def _place(path: Path, settings: Settings) -> AddonModel:
     """The model, not yet loaded, with its layers assigned to devices."""
     options, layers = settings.model_options, settings.gpu_layers
-    if layers == "auto":
-        layers = await _layers_that_fit(path, settings)
-    if layers == 0 and options.get("useMmap") is None:
-        options = {**options, "useMmap": not await asyncio.to_thread(_is_worth_copying, path)}
-    return AddonModel(path, options, gpuLayers=layers)
-
-
-async def _layers_that_fit(path: Path, settings: Settings) -> int:
-    options = settings.model_options
-    if not options.get("rpc") and not (await asyncio.to_thread(_addon.getGpuDeviceInfo))["deviceNames"]:
-        return 0
-    from llamaaddon.devices import choose_gpu_layers
-
-    async with AddonModel(path, vocabOnly=True) as header:
-        _, context_options = plan_context(header.getMetadata(), settings)
-    return await asyncio.to_thread(choose_gpu_layers, path, options, context_options)
+    if layers == "auto" and (options.get("rpc") or await asyncio.to_thread(expects_a_gpu)):
+        async with AddonModel(path, vocabOnly=True) as header:
+            _, context_options = plan_context(header.getMetadata(), settings)
+        options = await asyncio.to_thread(plan_offload, path, options, context_options)
+    else:
+        options = options | {"gpuLayers": 0 if layers == "auto" else layers}
+    if options["gpuLayers"] == 0 and options.get("useMmap") is None:
+        options = options | {"useMmap": not await asyncio.to_thread(_is_worth_copying, path)}
+    return AddonModel(path, options)
 
 
 def _is_worth_copying(path: Path) -> bool:
@@ -130,18 +124,19 @@ async def _speculator(
     if settings.draft is None:
         return Speculator(NgramDrafter())
     path = await asyncio.to_thread(resolve_model, settings.draft)
-    on_cpu = settings.gpu_layers == 0 or bool(settings.model_options.get("rpc"))
-    draft = AddonModel(path, gpuLayers=0 if on_cpu else None, devices=settings.model_options.get("devices"))
-    await cleanup.enter_async_context(draft)
+    context_options = settings.context_options | {
+        "contextSize": max(size, 128),
+        "batchSize": 128,
+        "maxOutputs": 1,
+        "swaFullCache": True,
+    }
+    options: ModelOptions = {"gpuLayers": 0}
+    if context._model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
+        options = {"devices": settings.model_options.get("devices")}
+        options = await asyncio.to_thread(plan_offload, path, options, context_options)
+    draft = await cleanup.enter_async_context(AddonModel(path, options))
     _require_rewinding(draft, "draft model")
-    draft_context = AddonContext(
-        draft,
-        settings.context_options,
-        contextSize=max(size, 128),
-        batchSize=128,
-        maxOutputs=1,
-        swaFullCache=True,
-    )
+    draft_context = AddonContext(draft, context_options)
     await draft_context.init()
     await asyncio.to_thread(context.ensureDraftContextIsCompatibleForSpeculative, draft_context)
     cleanup.push_async_callback(context.dispose)  # first, since its worker is what uses the draft

@@ -139,6 +139,12 @@ cdef class AddonContext(_Sequences):
                 f"the context is full: no room for {size} more tokens, "
                 f"with at most {self.getSequenceContextSize()} in a sequence"
             )
+        if self._handle.get().exhausted:
+            raise DecodeError(
+                "a GPU ran out of memory during a batch, so this context can evaluate no more. "
+                "Create a smaller one, or offload fewer layers",
+                code,
+            )
         messages = {
             2: "the batch was aborted",
             -1: "invalid batch: llama.cpp rejected it",

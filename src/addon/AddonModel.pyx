@@ -116,7 +116,9 @@ cdef class AddonModel(_Resource):
         """Choose the devices, and connect to the workers."""
         if self._params.vocab_only:
             return _Placement([])
-        return _Placement(self._device_names, self._worker_addresses, self._shares)
+        # llama.cpp takes memory on a GPU that has no layers, to evaluate prompts there.
+        wants_no_gpu = self._params.n_gpu_layers == 0 and self._device_names is None and self._shares is None
+        return _Placement([] if wants_no_gpu else self._device_names, self._worker_addresses, self._shares)
 
     cdef shared_ptr[native.Model] _read(
         self, llama.llama_model_params params, _Placement placement, _Transcript transcript

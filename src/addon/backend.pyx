@@ -5,6 +5,7 @@ cdef bint _started = False
 cdef bint _marked_loaded = False
 cdef dict _module_messages = {}  # by back end: what went wrong when its module was last tried
 cdef str _cpu_module = ""
+cdef str _FORKED = "its driver started before this process forked; use the 'spawn' start method"
 
 
 def _start() -> None:
@@ -43,13 +44,29 @@ cdef _load_module(str name, str file):
     cdef string path = os.fsencode(file)
     cdef _Transcript transcript = _Transcript()
     cdef bint loaded
-    if name in _loaded_backends():
+    if name in _loaded_backends() or _module_messages.get(name) == _FORKED:
         return
     with transcript:
         with nogil:
             loaded = ggml.ggml_backend_load(path.c_str()) != NULL
-    problems = [text.strip().split(": ", 1)[-1] for level, text in transcript.entries if level <= 3]
+    problems = [_without_origin(text) for level, text in transcript.entries if level <= 3]
     _module_messages[name] = "; ".join(problems) or ("" if loaded else f"{file} does not suit this machine")
+
+
+def _leave_the_parents_drivers() -> None:
+    """CUDA and HIP fail in a forked child, and llama.cpp queries them even to use the CPU."""
+    global _starting
+    cdef ggml.ggml_backend_reg_t backend
+    _starting = threading.RLock()  # the thread that held it is gone
+    for index, name in reversed(list(enumerate(_loaded_backends() if _started else ()))):
+        backend = ggml.ggml_backend_reg_get(index)
+        if name in ("cuda", "hip") and ggml.ggml_backend_reg_dev_count(backend):
+            devices.abandon(backend)
+            _module_messages[name] = _FORKED
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_parents_drivers)
 
 
 cdef str _logged(_Transcript transcript):
@@ -141,8 +158,8 @@ def getSupportsMlock() -> bool:
     return llama.llama_supports_mlock()
 
 
-cdef list _gpus():
-    return [device for device in _devices() if device["kind"] in ("gpu", "igpu")]
+cdef list _gpus(bint measure):
+    return [device for device in _devices(measure) if device["kind"] in ("gpu", "igpu")]
 
 
 cdef _gpu_type(dict device):
@@ -164,7 +181,7 @@ def getGpuSupportsMmap() -> bool:
 
 def getGpuVramInfo() -> types.VramInfo:
     """Bytes summed over all GPUs and the RPC workers in use. `unifiedSize` is the part shared with RAM."""
-    gpus = _gpus()
+    gpus = _gpus(measure=True)
     apple_silicon = platform.machine() == "arm64"
     unified = [gpu for gpu in gpus if gpu["kind"] == "igpu" or (apple_silicon and _gpu_type(gpu) == "metal")]
     return {
@@ -176,7 +193,7 @@ def getGpuVramInfo() -> types.VramInfo:
 
 def getGpuDeviceInfo() -> types.GpuDeviceInfo:
     """The description of each GPU, then of each device of the RPC workers in use."""
-    return {"deviceNames": [gpu["description"] for gpu in _gpus()]}
+    return {"deviceNames": [gpu["description"] for gpu in _gpus(measure=False)]}
 
 
 def ensureGpuDeviceIsSupported() -> None:

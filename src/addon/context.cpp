@@ -54,6 +54,7 @@ bool Context::should_abort(void* pointer) {
 
 int Context::process(const Batch& batch, bool encode) {
     if (*abort_ && !trying_) return kAborted;
+    if (exhausted) return kOutOfMemory;
     model->check_workers();
     drop_disposed_adapters();
     const bool remembers = memory_ && !encode;
@@ -74,10 +75,14 @@ int Context::process(const Batch& batch, bool encode) {
     try {
         std::shared_lock lock(model->adapter_list, std::defer_lock);
         if (replans_) lock.lock();
+        const ExhaustionThrows guard;
         planning_.emplace();  // an adapter of an odd shape fails an assertion only when a graph is built
         code = llama_process(context, remembers ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch_);
         llama_synchronize(context);
         model->check_workers();
+    } catch (const DeviceExhausted&) {
+        exhausted = true;
+        code = kOutOfMemory;
     } catch (const std::bad_alloc&) {
         code = kOutOfMemory;
     } catch (...) {

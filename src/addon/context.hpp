@@ -64,6 +64,9 @@ public:
     std::vector<int> last_rows;  // for each sequence, its last index in that batch, or -1
     bool embeddings = false;
     uint64_t version = 0;  // counts the batches
+    // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
+    // and a failure while it records blocks the freeing of every context.
+    bool exhausted = false;
 
 private:
     struct Mark {

@@ -4,10 +4,15 @@ from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from ggml cimport ggml_backend_dev_t
+from ggml cimport ggml_backend_dev_props, ggml_backend_dev_t, ggml_backend_reg_t
 from llama cimport llama_context_params
 from native cimport Model
 from native_errors cimport raise_in_python
+
+
+cdef extern from "device.hpp" namespace "addon" nogil:
+    string measure(ggml_backend_dev_t device, ggml_backend_dev_props& properties) except +raise_in_python
+    void abandon(ggml_backend_reg_t backend)
 
 
 cdef extern from "relay.hpp" namespace "addon" nogil:

@@ -1,28 +1,35 @@
 # Devices, local and on RPC workers: describing them, connecting to them, and choosing a model's.
 
 cdef vector[weak_ptr[devices.Remote]] _remotes  # guarded by the GIL
+cdef dict _device_problems = {}  # by name: what the driver said when the device was last measured
 
 
 cdef dict _describe(ggml.ggml_backend_dev_t device, bint measure=True):
     """Measuring starts the driver on a CUDA device, which then takes memory there."""
     cdef ggml.ggml_backend_dev_props props
+    cdef string problem
     kinds = {
         ggml.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
         ggml.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
         ggml.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
     }
     backend = _decoded(ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device)))
+    name = _decoded(ggml.ggml_backend_dev_name(device))
     memset(&props, 0, sizeof(props))
     if measure:
         with nogil:
-            ggml.ggml_backend_dev_get_props(device, &props)
+            problem = devices.measure(device, props)
+        _device_problems.pop(name, None)
+        if not problem.empty():
+            _device_problems[name] = _without_origin(_decoded(problem.c_str()))
     return {
-        "name": _decoded(ggml.ggml_backend_dev_name(device)),
-        "description": _decoded(props.description).strip(),
+        "name": name,
+        "description": _decoded(ggml.ggml_backend_dev_description(device)).strip(),
         "kind": kinds.get(ggml.ggml_backend_dev_type(device), "accelerator"),
         "backend": backends.family(backend),
         "free": props.memory_free,
         "total": props.memory_total,
+        "problem": _device_problems.get(name, ""),
         "id": _decoded(props.device_id),
         "maps_host_memory": bool(props.caps.buffer_from_host_ptr),
         "handle": <uintptr_t>device,
@@ -31,6 +38,12 @@ cdef dict _describe(ggml.ggml_backend_dev_t device, bint measure=True):
 
 cdef ggml.ggml_backend_dev_t _handle(dict device) except NULL:
     return <ggml.ggml_backend_dev_t><uintptr_t>device["handle"]
+
+
+cdef bint _can_pin_memory(dict device) except -1:
+    """Weights in pinned RAM belong to the back end's first device, so a load with them fails if that does."""
+    cdef ggml.ggml_backend_reg_t backend = ggml.ggml_backend_dev_backend_reg(_handle(device))
+    return not _describe(ggml.ggml_backend_reg_dev_get(backend, 0))["problem"]
 
 
 cdef list _local_devices(bint measure=False):
@@ -53,10 +66,10 @@ cdef list _remote_devices(shared_ptr[devices.Remote] remote):
     return found if remote.get().usable() else []
 
 
-def _devices() -> list[types._Device]:
+def _devices(measure: bool = True) -> list[types._Device]:
     """This machine's devices, then those of the workers that are in use."""
     cdef vector[weak_ptr[devices.Remote]] remotes = _remotes
-    found = _local_devices(measure=True)
+    found = _local_devices(measure)
     for index in range(remotes.size()):
         found += _remote_devices(remotes[index].lock())
     return found
@@ -107,18 +120,23 @@ cdef class _Placement:
     cdef vector[shared_ptr[devices.Remote]] workers
     cdef vector[ggml.ggml_backend_dev_t] handles
     cdef vector[float] shares
+    cdef bint avoids_pinning
     cdef readonly list chosen
 
     def __init__(
         self, names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
     ) -> None:
-        local = backends.choose_devices(_local_devices(measure=names is None), names)
+        present = _local_devices(measure=names is None)
+        local = backends.choose_devices(present, names)
         self.chosen = []
         for address in workers:
             self.workers.push_back(_connect(address))
             self.chosen += _remote_devices(self.workers.back())
         self.check()
-        self.chosen += [_describe(_handle(device)) for device in local]
+        self.chosen += local if names is None else [_describe(_handle(device)) for device in local]
+        backends.check_usable(self.chosen)
+        if names is None and shares is not None and len(shares) > len(self.chosen):
+            backends.check_usable(present)  # the split counts a card that was passed over
         backends.check_split(self.chosen, shares, llama.llama_max_devices())
         for device in self.chosen:
             self.handles.push_back(_handle(device))
@@ -126,9 +144,10 @@ cdef class _Placement:
             self.shares = [share / max(shares) for share in shares]  # so that their sum is finite
             self.shares.resize(llama.llama_max_devices())
         self.handles.push_back(NULL)
+        self.avoids_pinning = local and not _can_pin_memory(local[0])
 
     cdef void apply(self, llama.llama_model_params* params) noexcept:
-        params.devices = self.handles.data()
+        params.devices, params.no_host = self.handles.data(), self.avoids_pinning
         if not self.shares.empty():
             params.tensor_split = self.shares.data()
 
@@ -165,7 +184,9 @@ def _serve_rpc(endpoint: str, names: Sequence[str], threads: int) -> None:
     cdef vector[ggml.ggml_backend_dev_t] handles
     cdef string where = _c_text(endpoint, "endpoint", 255)
     cdef int count = _integer(threads, "threads", 1, ggml.GGML_MAX_N_THREADS)
-    for device in backends.find_devices(_local_devices(), names):
+    served = [_describe(_handle(device)) for device in backends.find_devices(_local_devices(), names)]
+    backends.check_usable(served)
+    for device in served:
         handles.push_back(_handle(device))
     with nogil:
         devices.serve(where, handles, count)

@@ -66,7 +66,6 @@ cdef extern from "ggml-backend.h" nogil:
         bint buffer_from_host_ptr
 
     struct ggml_backend_dev_props:
-        const char* description
         const char* device_id
         size_t memory_free
         size_t memory_total
@@ -75,8 +74,8 @@ cdef extern from "ggml-backend.h" nogil:
     size_t ggml_backend_dev_count() except +raise_in_python
     ggml_backend_dev_t ggml_backend_dev_get(size_t index)
     const char* ggml_backend_dev_name(ggml_backend_dev_t device)
+    const char* ggml_backend_dev_description(ggml_backend_dev_t device)
     int ggml_backend_dev_type(ggml_backend_dev_t device)
-    void ggml_backend_dev_get_props(ggml_backend_dev_t, ggml_backend_dev_props* props) except +raise_in_python
     ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device)
     ggml_backend_buffer_type* ggml_backend_dev_buffer_type(ggml_backend_dev_t device) except +raise_in_python
     const char* ggml_backend_buft_name(ggml_backend_buffer_type* buffer_type)
@@ -84,5 +83,7 @@ cdef extern from "ggml-backend.h" nogil:
     size_t ggml_backend_reg_count() except +raise_in_python
     ggml_backend_reg_t ggml_backend_reg_get(size_t index)
     const char* ggml_backend_reg_name(ggml_backend_reg_t backend)
+    size_t ggml_backend_reg_dev_count(ggml_backend_reg_t backend)
+    ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t backend, size_t index)
     ggml_backend_reg_t ggml_backend_load(const char* path) except +raise_in_python
     void ggml_backend_load_all_from_path(const char* folder) except +raise_in_python

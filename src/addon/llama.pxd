@@ -78,6 +78,7 @@ cdef extern from "llama.h" nogil:
         const llama_model_kv_override* kv_overrides
         cbool vocab_only
         cbool check_tensors
+        cbool no_host
         cbool no_alloc
 
     struct llama_context_params:

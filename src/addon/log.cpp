@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <mutex>
 
@@ -29,6 +30,9 @@ Queue& queue = *new Queue;
 thread_local int previous_level = 5;
 thread_local std::vector<LogEntry>* transcript = nullptr;
 thread_local int assertions_throw = 0;
+thread_local bool exhaustion_throws = false;
+// The errors since this thread last logged anything else. A GPU back end logs its reason and then asserts.
+thread_local char last_errors[1024] = "";
 
 int addon_level(ggml_log_level level) {
     switch (level) {
@@ -45,6 +49,8 @@ int addon_level(ggml_log_level level) {
 void on_log(ggml_log_level ggml_level, const char* text, void*) {
     const int level = previous_level = addon_level(ggml_level);
     if (transcript) transcript->emplace_back(level, text);
+    if (level > 2 || std::strlen(last_errors) + std::strlen(text) >= sizeof last_errors) last_errors[0] = '\0';
+    if (level <= 2) std::strncat(last_errors, text, sizeof last_errors - 1 - std::strlen(last_errors));
     if (level > queue.level) return;
     std::lock_guard lock(queue.mutex);
     if (queue.entries.size() == kCapacity) queue.entries.pop_front();
@@ -52,9 +58,14 @@ void on_log(ggml_log_level ggml_level, const char* text, void*) {
     queue.pending = true;
 }
 
+bool reports_exhaustion(const char* errors) {
+    return std::strstr(errors, " error: out of memory") || std::strstr(errors, " error: the resource allocation failed");
+}
+
 void on_failed_assertion(const char* message) {
+    if (exhaustion_throws && reports_exhaustion(last_errors)) throw DeviceExhausted();
     if (!assertions_throw) {
-        std::fprintf(stderr, "llama.cpp: %s\n", message);  // it aborts when this returns
+        std::fprintf(stderr, "%sllama.cpp: %s\n", last_errors, message);  // it aborts when this returns
         return;
     }
     const std::string located = message;
@@ -101,5 +112,12 @@ std::vector<LogEntry> take_transcript() {
 AssertionsThrow::AssertionsThrow() { ++assertions_throw; }
 
 AssertionsThrow::~AssertionsThrow() { --assertions_throw; }
+
+ExhaustionThrows::ExhaustionThrows() {
+    last_errors[0] = '\0';
+    exhaustion_throws = true;
+}
+
+ExhaustionThrows::~ExhaustionThrows() { exhaustion_throws = false; }
 
 }  // namespace addon

@@ -29,4 +29,15 @@ public:
     ~AssertionsThrow();
 };
 
+struct DeviceExhausted {};
+
+// While one of these lives, CUDA or HIP running out of memory on this thread throws that instead of aborting.
+// Both take scratch memory as they compute, and they compute from the calling thread alone.
+class ExhaustionThrows {
+public:
+    ExhaustionThrows();
+    ExhaustionThrows(const ExhaustionThrows&) = delete;
+    ~ExhaustionThrows();
+};
+
 }  // namespace addon

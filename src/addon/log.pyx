@@ -55,6 +55,11 @@ cdef void _report_logger_failure(error) noexcept:
     raise error  # having nowhere to go, it reaches sys.unraisablehook
 
 
+cdef str _without_origin(str text):
+    """A logged line, without the name of the C++ function that logged it."""
+    return text.strip().split(": ", 1)[-1]
+
+
 cdef class _Transcript:
     """Collects what llama.cpp logs on this thread inside a `with` block."""
 
@@ -68,6 +73,6 @@ cdef class _Transcript:
         self.entries = [(level, text.decode("utf-8", "replace")) for level, text in native.take_transcript()]
 
     cdef str reason(self):
-        """The logged errors, without the names of the C++ functions that logged them."""
-        errors = [text.strip().split(": ", 1)[-1] for level, text in self.entries if level <= 2]
+        """The logged errors, as one text."""
+        errors = [_without_origin(text) for level, text in self.entries if level <= 2]
         return "; ".join(dict.fromkeys(filter(None, errors))) or "llama.cpp gave no reason"

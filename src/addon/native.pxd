@@ -163,6 +163,7 @@ cdef extern from "context.hpp" namespace "addon" nogil:
         vector[int] last_rows
         cbool embeddings
         uint64_t version
+        cbool exhausted
 
 
 cdef extern from "step.hpp" namespace "addon" nogil:

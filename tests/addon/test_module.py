@@ -95,7 +95,9 @@ def test_the_life_cycle_in_a_new_process(path):
 def test_loading_back_ends_again_adds_nothing(tmp_path):
     def state():
         report = llamaaddon.probe()
-        return llamaaddon.systemInfo(), report["backends"], [device["name"] for device in report["devices"]]
+        # A module that fails is tried again, and its message then names the latest folder.
+        backends = str(report["backends"]).replace(str(tmp_path), str(LIBRARIES))
+        return llamaaddon.systemInfo(), backends, [device["name"] for device in report["devices"]]
 
     before = state()
     for library in LIBRARIES.glob("libggml-*"):

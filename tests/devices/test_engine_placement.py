@@ -3,10 +3,12 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 from devices.rpc_workers import Worker
 
-from llamaaddon import BackendError, Engine
+from llamaaddon import BackendError, Engine, probe
+from llamaaddon.devices import memory
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -21,6 +23,38 @@ async def test_workers_take_every_layer_that_fits_or_the_number_given(tiny_path,
     assert offloaded == 0
     assert await answer(tiny_path, rpc=workers) == (expected, 3)
     assert await answer(tiny_path, rpc=workers, gpu_layers=1, tensor_split=[0, 1]) == (expected, 1)
+
+
+@pytest.fixture
+def leave_room(monkeypatch, workers):
+    """A worker on a CPU calls all RAM free. This gives each so many bytes beyond the spare twentieth."""
+
+    def leave(*rooms):
+        spare = max(psutil.virtual_memory().total // 20, 256 << 20)
+        monkeypatch.setattr(memory, "_free_on", lambda device: spare + rooms[workers.index(device["name"])])
+
+    return leave
+
+
+@pytest.mark.parametrize("rooms", [(0, 2**30), (1000, 2**30), (2**30, 0), (2**30, 1000)], ids=str)
+async def test_a_full_device_does_not_keep_layers_off_an_empty_one(tiny_path, workers, leave_room, rooms):
+    expected, _ = await answer(tiny_path)
+    leave_room(*rooms)
+    assert await answer(tiny_path, rpc=workers) == (expected, 3)
+
+
+async def test_a_worker_that_gets_no_layer_is_released(tiny_path, workers, leave_room):
+    leave_room(0, 2**30)
+    async with Engine(tiny_path, rpc=workers, devices=[], context_size=64, threads=1):
+        in_use = [device["name"] for device in probe()["devices"] if device["backend"] == "rpc"]
+    assert in_use == [workers[1]]
+
+
+async def test_a_split_that_is_given_is_kept_and_no_room_warns(tiny_path, workers, leave_room):
+    expected, _ = await answer(tiny_path)
+    leave_room(1000, 2**30)
+    with pytest.warns(UserWarning, match=f"tiny.gguf all run on the CPU: not one fits.*{workers[0]} has"):
+        assert await answer(tiny_path, rpc=workers, tensor_split=[1, 1]) == (expected, 0)
 
 
 async def test_an_unreachable_worker_fails_the_opening(tiny_path):

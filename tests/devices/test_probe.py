@@ -141,6 +141,7 @@ async def test_an_unknown_device_is_named_with_those_that_exist(tiny_path):
 def test_the_default_devices_are_each_discrete_card_once_or_else_the_integrated_ones():
     def chosen(*devices):
         given = [dict(zip(("name", "kind", "backend", "id"), row.split(), strict=True)) for row in devices]
+        given = [device | {"problem": ""} for device in given]
         return [device["name"] for device in backends.choose_devices(given, None)]
 
     cards = "CUDA0 gpu cuda 01", "Vulkan0 gpu vulkan 01", "Vulkan1 gpu vulkan 02"
