@@ -46,7 +46,7 @@ def chosen(configure):
 
 @pytest.mark.parametrize("defines", [[], ["GGML_CUDA=ON"]])
 def test_a_toolkit_and_a_driver_give_a_build_for_the_cards_that_are_there(chosen, tmp_path, defines):
-    assert chosen(TWO_KINDS, *defines) == ("ON", f"{tmp_path}/nvcc", "86-real;90-real")
+    assert chosen(TWO_KINDS, *defines) == ("ON", f"{tmp_path}/nvcc", "86;90")
 
 
 def test_without_a_driver_cuda_is_built_only_when_asked_for(chosen, tmp_path):
@@ -100,7 +100,7 @@ def test_a_gpu_toolkits_variables_name_its_own_cached_build_and_no_other(configu
 def test_the_users_compiler_and_architectures_win(chosen, tmp_path):
     given = "CMAKE_CUDA_COMPILER=/opt/nvcc", "CMAKE_CUDA_ARCHITECTURES=75;80"
     assert chosen(TWO_KINDS, *given) == ("ON", "/opt/nvcc", "75;80")
-    assert chosen(TWO_KINDS, CUDACXX=f"{tmp_path}/nvcc -std=c++17") == ("ON", None, "86-real;90-real")
+    assert chosen(TWO_KINDS, CUDACXX=f"{tmp_path}/nvcc -std=c++17") == ("ON", None, "86;90")
 
 
 def test_a_portable_cuda_build_is_not_tied_to_this_machines_cards(chosen):
