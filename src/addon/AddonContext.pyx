@@ -140,6 +140,8 @@ cdef class AddonContext(_Sequences):
                 f"with at most {self.getSequenceContextSize()} in a sequence"
             )
         if self._handle.get().exhausted:
+            if self._handle.get().model.get().is_on_stuck_device():
+                raise DecodeError(_decoded(devices.kStuck), code)
             raise DecodeError(
                 "a GPU ran out of memory during a batch, so this context can evaluate no more. "
                 "Create a smaller one, or offload fewer layers",

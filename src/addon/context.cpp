@@ -39,7 +39,7 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
 Context::~Context() {
     if (process_ != current_process()) return;
     if (batch_) llama_batch_ext_free(batch_);
-    if (context) llama_free(context);
+    model->free_context(context);
 }
 
 // Runs after every node of a graph, on the thread that called `process`.

@@ -65,7 +65,7 @@ public:
     bool embeddings = false;
     uint64_t version = 0;  // counts the batches
     // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
-    // and a failure while it records blocks the freeing of every context.
+    // and a failure while it records leaves every card stuck.
     bool exhausted = false;
 
 private:

@@ -106,6 +106,8 @@ cdef class _ContextBase(_Resource):
                 return
             self._model._check_process()
             model = self._model._hold()
+            if model.get().is_on_stuck_device():
+                raise ModelLoadError(f"cannot create a context: {_decoded(devices.kStuck)}")
             model_file.check_constants(self._model._metadata)
             if params.n_ctx == 0:
                 trained = llama.llama_model_n_ctx_train(model.get().model)

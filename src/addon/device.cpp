@@ -1,6 +1,7 @@
 #include "device.hpp"
 
 #include <future>
+#include <string_view>
 
 #include "log.hpp"
 
@@ -10,12 +11,18 @@
 
 namespace addon {
 
+bool is_stuck(ggml_backend_dev_t device) {
+    if (!recording_was_cut_short()) return false;
+    const std::string_view backend = ggml_backend_reg_name(ggml_backend_dev_backend_reg(device));
+    return backend == "CUDA" || backend == "ROCm";
+}
+
 // On a thread of its own, since CUDA keeps the current device and the last error for each thread.
 // The caller's would be changed under any other library that uses them, and under a later batch.
 std::string measure(ggml_backend_dev_t device, ggml_backend_dev_props& properties) {
     const auto ask = [&]() -> std::string {
         AssertionsThrow guard;
-        std::string failure;
+        std::string failure = is_stuck(device) ? kStuck : "";
         start_transcript();
         try {
             ggml_backend_dev_get_props(device, &properties);

@@ -11,6 +11,7 @@ from native_errors cimport raise_in_python
 
 
 cdef extern from "device.hpp" namespace "addon" nogil:
+    const char* kStuck
     string measure(ggml_backend_dev_t device, ggml_backend_dev_props& properties) except +raise_in_python
     void abandon(ggml_backend_reg_t backend)
 

@@ -1,9 +1,11 @@
 #include "log.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <initializer_list>
 #include <mutex>
 
 #include "llama.h"
@@ -26,6 +28,8 @@ struct Queue {
 
 // Never destroyed: back ends still log while static destructors run.
 Queue& queue = *new Queue;
+
+std::atomic<bool> cut_short{false};
 
 thread_local int previous_level = 5;
 thread_local std::vector<LogEntry>* transcript = nullptr;
@@ -58,12 +62,21 @@ void on_log(ggml_log_level ggml_level, const char* text, void*) {
     queue.pending = true;
 }
 
-bool reports_exhaustion(const char* errors) {
-    return std::strstr(errors, " error: out of memory") || std::strstr(errors, " error: the resource allocation failed");
+bool errors_mention(std::initializer_list<const char*> phrases) {
+    return std::any_of(phrases.begin(), phrases.end(), [](const char* text) { return std::strstr(last_errors, text); });
+}
+
+// cuBLAS on a full card may say only that it could not start, so its constructors count whatever they say.
+bool reports_exhaustion() {
+    return errors_mention({" error: out of memory", " error: the resource allocation failed", "_STATUS_ALLOC_FAILED",
+                           "blasCreate", "blasLtCreate"});
 }
 
 void on_failed_assertion(const char* message) {
-    if (exhaustion_throws && reports_exhaustion(last_errors)) throw DeviceExhausted();
+    if (exhaustion_throws && reports_exhaustion()) {
+        if (errors_mention({"cudaGraph", "hipGraph", "Capture("})) cut_short = true;
+        throw DeviceExhausted();
+    }
     if (!assertions_throw) {
         std::fprintf(stderr, "%sllama.cpp: %s\n", last_errors, message);  // it aborts when this returns
         return;
@@ -119,5 +132,7 @@ ExhaustionThrows::ExhaustionThrows() {
 }
 
 ExhaustionThrows::~ExhaustionThrows() { exhaustion_throws = false; }
+
+bool recording_was_cut_short() { return cut_short; }
 
 }  // namespace addon

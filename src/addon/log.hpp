@@ -40,4 +40,7 @@ public:
     ~ExhaustionThrows();
 };
 
+// Whether that has ever happened while CUDA or HIP was recording a batch as a graph.
+bool recording_was_cut_short();
+
 }  // namespace addon

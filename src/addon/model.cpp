@@ -1,8 +1,10 @@
 #include "model.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <vector>
 
+#include "device.hpp"
 #include "log.hpp"
 #include "token_tree.hpp"
 
@@ -30,8 +32,11 @@ Model::~Model() {
 
 std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_params& params) {
     AssertionsThrow guard;
-    llama_model* model = llama_model_load_from_file(path.c_str(), params);
-    return model ? std::make_shared<Model>(model) : nullptr;
+    llama_model* loaded = llama_model_load_from_file(path.c_str(), params);
+    if (!loaded) return nullptr;
+    auto model = std::make_shared<Model>(loaded);
+    for (const auto* device = params.devices; device && *device; ++device) model->devices_.push_back(*device);
+    return model;
 }
 
 std::shared_ptr<Model> Model::of_bytes() {
@@ -83,12 +88,18 @@ void Model::check_workers() const {
     for (const auto& worker : workers) worker->check();
 }
 
+bool Model::is_on_stuck_device() const { return std::any_of(devices_.begin(), devices_.end(), is_stuck); }
+
+void Model::free_context(llama_context* context) const {
+    if (context && !is_on_stuck_device()) llama_free(context);
+}
+
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }
 
 bool rehearse_context(Model& model, const llama_context_params& params) {
     AssertionsThrow guard;
     llama_context* context = llama_init_from_model(model.model, params);
-    if (context) llama_free(context);
+    model.free_context(context);
     return context != nullptr;
 }
 

@@ -31,6 +31,9 @@ struct Model {
     const TokenTree& token_tree();
     // Throws WorkerLost if an RPC worker has failed. Call it before trusting anything read from a device.
     void check_workers() const;
+    bool is_on_stuck_device() const;
+    // Leaks it if a device is stuck.
+    void free_context(llama_context* context) const;
 
     llama_model* const model;
     const llama_vocab* const vocab;
@@ -41,6 +44,7 @@ struct Model {
 
 private:
     const int process_ = current_process();
+    std::vector<ggml_backend_dev_t> devices_;
     std::once_flag tree_built_;
     std::unique_ptr<TokenTree> tree_;
 };

@@ -40,6 +40,7 @@ cdef extern from "model.hpp" namespace "addon" nogil:
         @staticmethod
         shared_ptr[Model] of_bytes() except +raise_in_python
         string piece(int32_t token, cbool special) except +raise_in_python
+        cbool is_on_stuck_device()
         llama.llama_model* model
         const llama.llama_vocab* vocab
         int vocabulary_size

@@ -25,6 +25,8 @@ static _Thread_local cudaError_t last_error;
 
 int contexts;  // a bit for each card that has been started
 cudaError_t fault;  // what waiting for a card returns
+int blas_fault;  // what starting cuBLAS returns
+CUresult access_fault;  // what opening new scratch memory to a card returns
 
 void fill_card(int card) { available[card] = 0; }
 
@@ -110,6 +112,13 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     return *status = cudaStreamCaptureStatusNone, cudaSuccess;
 }
 
+// A recorded graph takes memory too, and so does cuBLAS.
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* instance, cudaGraph_t graph, unsigned long long flags) {
+    return available[current] ? cudaSuccess : (last_error = cudaErrorMemoryAllocation);
+}
+
+int cublasCreate_v2(void** handle) { return blas_fault; }
+
 // The pool of scratch memory grows through these.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice card) { return *value = 1, 0; }
 
@@ -130,4 +139,17 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
     return CUDA_SUCCESS;
 }
 
-CUresult cuGetErrorString(CUresult error, const char** text) { return *text = "out of memory", CUDA_SUCCESS; }
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* cards, size_t count) {
+    return access_fault;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) { return size ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+
+// After that fault a piece of the range is still mapped.
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+    return access_fault ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+    return *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "invalid argument", CUDA_SUCCESS;
+}

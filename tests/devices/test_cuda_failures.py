@@ -192,6 +192,46 @@ def test_running_out_of_memory_is_an_exception_at_every_stage(on_cards):
     assert held == -1
 
 
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [("blas_fault", 1), ("blas_fault", 3), ("access_fault", 2)],
+    ids=["cuBLAS not initialized", "cuBLAS allocation failed", "scratch memory not accessible"],
+)
+def test_after_no_room_in_a_first_batch_the_contexts_memory_comes_back(on_cards, fault, status):
+    body = f"""
+        ctypes.c_int.in_dll(driver, "{fault}").value = {status}
+        async with AddonModel(path) as model:
+            before = llamaaddon.getGpuVramInfo()["used"]
+            async with AddonContext(model, contextSize=4096, threads=1, flashAttention=False) as context:
+                taken = llamaaddon.getGpuVramInfo()["used"] - before
+                error = await error_of(feed(context, range(64)))
+            return error, taken, llamaaddon.getGpuVramInfo()["used"] - before
+    """
+    (error, taken, kept), _ = on_cards("8000", body)
+    assert error.startswith("DecodeError: a GPU ran out of memory during a batch")
+    assert kept < taken / 4  # the stand-in never takes scratch memory back
+
+
+def test_no_room_for_a_recorded_graph_is_an_exception_and_nothing_waits_for_the_recording(on_cards):
+    body = """
+        options = {"contextSize": 512, "threads": 1}
+        async with AddonModel(path, devices=["CUDA1"]) as other, AddonContext(other, options) as bystander:
+            async with AddonModel(path, devices=["CUDA0"]) as model, AddonContext(model, options) as context:
+                await feed(context, [1])
+                driver.fill_card(0)
+                errors = [await error_of(feed(context, [1])) for _ in range(3)][-1:]
+            errors.append(await error_of(AddonContext(other, options).init()))
+            errors.append(await error_of(AddonModel(path, devices=["CUDA1"], useMmap=False).init()))
+            await feed(bystander, [1, 2])
+            assert bystander.getSequenceKvCacheMaxPosition(0) == 1
+        return errors, await offloaded()
+    """
+    (errors, layers), warning = on_cards("8000,8000", body)
+    assert [error.split(":")[0] for error in errors] == ["DecodeError", "ModelLoadError", "BackendError"]
+    assert all("recorded a graph; restart the process" in text for text in [*errors, warning])
+    assert layers == 0
+
+
 def test_a_fault_that_ends_the_process_is_printed_first(on_cards):
     body = """
         async with AddonModel(path) as model, AddonContext(model, contextSize=512, threads=1) as context:
