@@ -6,6 +6,18 @@ option(LLAMAADDON_SANITIZE "Build the extension with AddressSanitizer and UBSan"
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(vendor/llama.cpp/provide.cmake)
 
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+if(LLAMAADDON_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined -fno-omit-frame-pointer -g)
+  add_compile_options(${sanitizers})
+  add_link_options(${sanitizers})
+endif()
+
+add_subdirectory(src/kernels)
+
 set(sources "${CMAKE_CURRENT_SOURCE_DIR}/src/addon")
 file(GLOB cython_sources CONFIGURE_DEPENDS "${sources}/*.pyx" "${sources}/*.pxd")
 file(GLOB cpp_sources CONFIGURE_DEPENDS "${sources}/*.cpp")
@@ -17,21 +29,14 @@ add_custom_command(
   VERBATIM)
 
 python_add_library(_addon MODULE WITH_SOABI _addon.cpp ${cpp_sources})
-target_compile_features(_addon PRIVATE cxx_std_17)
 target_include_directories(_addon PRIVATE "${sources}")
-target_link_libraries(_addon PRIVATE llama ${CMAKE_DL_LIBS})
-set_target_properties(_addon PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_link_libraries(_addon PRIVATE kernels llama ${CMAKE_DL_LIBS})
 
 if(NOT MSVC)
   target_compile_options(_addon PRIVATE -Werror=deprecated-declarations)
   # The generated glue gains nothing from -O3 and compiles in half the time without it.
   set_source_files_properties(_addon.cpp PROPERTIES COMPILE_OPTIONS -O1)
   set_source_files_properties(${cpp_sources} PROPERTIES COMPILE_OPTIONS "-Wall;-Wextra;-fno-trapping-math")
-endif()
-if(LLAMAADDON_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined -fno-omit-frame-pointer -g)
-  target_compile_options(_addon PRIVATE ${sanitizers})
-  target_link_options(_addon PRIVATE ${sanitizers})
 endif()
 
 if(APPLE)

@@ -22,6 +22,8 @@ __all__ = [
     "DeviceReport",
     "GpuDeviceInfo",
     "GrammarOptions",
+    "Kernels",
+    "KernelsReport",
     "LlamaNuma",
     "MemoryAmount",
     "MemoryEstimate",
@@ -38,6 +40,7 @@ Integer: TypeAlias = "int | np.integer[Any]"
 Integers: TypeAlias = "Sequence[Integer] | NDArray[np.integer[Any]]"
 Numbers: TypeAlias = "Sequence[float] | NDArray[np.floating[Any]]"
 Override: TypeAlias = "tuple[str, float | str] | tuple[str, float | str, Literal[0, 1] | None]"
+Kernels: TypeAlias = Literal["auto", "llama.cpp", "avx512-vnni", "avx-vnni", "avx2"]
 LlamaNuma: TypeAlias = Literal[False, "distribute", "isolate", "numactl", "mirror"]
 
 
@@ -56,11 +59,15 @@ class ModelOptions(TypedDict, total=False):
     vocabOnly: bool | None
     """Load only the tokenizer."""
     useMmap: bool | None
-    """Map the file instead of reading it. On by default."""
+    """Map the file instead of reading it. By default it is mapped, and quantized weights are then packed into
+    private memory for speed. True leaves all in the mapping, so that processes share them."""
     useDirectIo: bool | None
     """Read past the page cache. It overrides `useMmap`, and gives way to `useMlock`."""
     useMlock: bool | None
-    """Keep the weights out of swap."""
+    """Keep the weights out of swap. They are then not packed."""
+    kernels: Kernels | None
+    """What computes on the CPU: by default the fastest of ours that runs here. "llama.cpp" switches ours off.
+    Naming an instruction set that this CPU lacks raises `BackendError`."""
     checkTensors: bool | None
     """Validate the weights while loading."""
     onLoadProgress: Callable[[float], object] | None
@@ -89,7 +96,7 @@ class ContextOptions(TypedDict, total=False):
     ranking: bool | None
     """Pool through the classifier head. Needs `embeddings` too."""
     threads: int | None
-    """By default `getMathCores()`; 0 means every logical CPU."""
+    """By default `getMathCores()`, and fewer while the machine is busy. 0 means every logical CPU."""
     batchThreads: int | None
     """Threads for batches of several tokens. By default the same as `threads`."""
     performanceTracking: bool | None
@@ -218,6 +225,16 @@ class CpuReport(TypedDict):
     """What the CPU back end was compiled to use, such as "AVX2"."""
 
 
+class KernelsReport(TypedDict):
+    """The CPU kernels that a model gets by default."""
+
+    name: str
+    """An instruction set, or "llama.cpp" where none of ours runs."""
+    reason: str
+    available: list[str]
+    """What the `kernels` option may name here, the fastest first."""
+
+
 class DeviceReport(MemoryAmount):
     """One device. An RPC worker's is a "gpu", whatever it computes on."""
 
@@ -242,6 +259,7 @@ class Probe(TypedDict):
     llama_cpp: str
     """llama.cpp's version."""
     cpu: CpuReport
+    kernels: KernelsReport
     memory: MemoryAmount
     swap: MemoryAmount
     devices: list[DeviceReport]

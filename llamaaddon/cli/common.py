@@ -21,6 +21,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> Non
     add("-m", "--model", default=default_model, help="a GGUF file, a folder or hf:org/repo (%(default)s)")
     add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
     add("--threads", type=int, metavar="N")
+    add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
     add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
     add("--devices", type=_list_of(str), metavar="NAME,...", help="as `llamaaddon probe` names them")
     add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
@@ -31,7 +32,7 @@ def engine_from(args: argparse.Namespace, **more: Any) -> Engine:
     from llamaaddon.engine import Engine
     from llamaaddon.models import resolve_model
 
-    names = ("context_size", "threads", "gpu_layers", "devices", "tensor_split", "rpc")
+    names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
     # Resolved on this thread, so that Ctrl-C interrupts a download.
     return Engine(resolve_model(args.model), **{name: getattr(args, name) for name in names}, **more)
 

@@ -37,7 +37,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         add("--max-tokens", type=int, metavar="N")
         add("--seed", type=int, metavar="N")
         add("--speculate", action="store_true", help="guess ahead; faster when the answer quotes the prompt")
-        add("--stats", action="store_true", help="print token counts and speed to stderr")
+        add("--stats", action="store_true", help="print token counts, speed and kernels to stderr")
         constraint = parser.add_mutually_exclusive_group().add_argument
         constraint("--grammar", type=Path, metavar="FILE", help="a GBNF grammar that the output follows")
         constraint("--schema", type=Path, metavar="FILE", help="a JSON Schema that the output follows")
@@ -54,7 +54,7 @@ def _chat(args: argparse.Namespace) -> None:
 
     async def answer() -> None:
         async with _engine(args) as engine:
-            await _show(engine.chat(messages, **options), args)
+            await _show(engine, engine.chat(messages, **options), args)
 
     return asyncio.run(answer())
 
@@ -64,7 +64,7 @@ def _complete(args: argparse.Namespace) -> None:
 
     async def answer() -> None:
         async with _engine(args) as engine:
-            await _show(engine.complete(prompt, **options), args)
+            await _show(engine, engine.complete(prompt, **options), args)
 
     asyncio.run(answer())
 
@@ -98,7 +98,9 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-async def _show(generation: Generation, args: argparse.Namespace, shown: list[str] | None = None) -> None:
+async def _show(
+    engine: Engine, generation: Generation, args: argparse.Namespace, shown: list[str] | None = None
+) -> None:
     shown = [] if shown is None else shown
     started = first = time.perf_counter()
     try:
@@ -114,7 +116,8 @@ async def _show(generation: Generation, args: argparse.Namespace, shown: list[st
         rate = max(usage.completion_tokens - 1, 0) / max(time.perf_counter() - first, 1e-9)
         _notice(
             f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} cached) "
-            f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s"
+            f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s; "
+            f"kernels: {engine.model.getKernels()}"
         )
     if args.grammar or args.schema or args.regex:
         _ = result.value  # raises if the output was cut short, and so is not what was asked for
@@ -163,7 +166,7 @@ async def _take_turn(
             dropped += 1
         if dropped:
             _notice(f"the context is full: dropped the oldest {dropped} turn{'s' * (dropped > 1)}")
-        await _show(engine.chat([*system, *turns, question], **options), args, shown)
+        await _show(engine, engine.chat([*system, *turns, question], **options), args, shown)
     finally:
         signal.signal(signal.SIGINT, previous)
         if shown:

@@ -70,6 +70,7 @@ def _machine_lines(report: Probe) -> Iterator[str]:
             ("llama.cpp", report["llama_cpp"]),
             ("CPU", f"{cpu['cores']} cores, {cpu['logical_cores']} logical{variant}"),
             ("Features", " ".join(cpu["features"])),
+            ("Kernels", f"{report['kernels']['name']} ({report['kernels']['reason']})"),
             ("RAM", _amount(report["memory"])),
             ("Swap", _amount(report["swap"])),
         ]

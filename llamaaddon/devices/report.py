@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from llamaaddon import _addon
 from llamaaddon._support import rpc as workers
 from llamaaddon._support import system
-from llamaaddon.types import DeviceReport, MemoryAmount, Probe, _Device
+from llamaaddon.types import DeviceReport, KernelsReport, MemoryAmount, Probe, _Device
 
 __all__ = ["probe"]
 
@@ -34,11 +35,23 @@ def probe(rpc: Sequence[str] = ()) -> Probe:
             "variant": variant[1] if variant else None,
             "features": re.findall(r"(\w+) = (?!0 )", features[1]) if features else [],
         },
+        "kernels": _kernels(),
         "memory": memory,
         "swap": system.swap_space(),
         "devices": [_report(device, memory) for device in devices],
         "backends": _addon._backends(),
     }
+
+
+def _kernels() -> KernelsReport:
+    obstacles = {name: obstacle for name, (_, obstacle) in _addon._kernel_sets().items()}
+    available = [*(name for name in obstacles if not obstacles[name]), "llama.cpp"]
+    passed_over = list(dict.fromkeys(itertools.takewhile(bool, obstacles.values())))
+    if len(available) == 1:
+        reason = f"none of ours can run: {passed_over[-1]}"
+    else:
+        reason = "; ".join(["the fastest of ours that can run", *passed_over])
+    return {"name": available[0], "reason": reason, "available": available}
 
 
 def _report(device: _Device, host: MemoryAmount) -> DeviceReport:

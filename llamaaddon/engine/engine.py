@@ -18,7 +18,7 @@ from llamaaddon.engine.options import Lora, RequestOptions, flag, strings
 from llamaaddon.engine.results import Score
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import DEFAULT_MODEL
-from llamaaddon.types import Integers, StrPath
+from llamaaddon.types import Integers, Kernels, StrPath
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,8 +36,9 @@ class Engine:
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
     as `tensor_split` says. `speculate` guesses ahead from the text so far, and `draft` with a smaller
     model. `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
-    processes share them; by default they are copied where that is faster and memory is plentiful.
-    `chat_template` is Jinja text, or a `Path`.
+    processes share them; by default they are copied where that is faster and there is room.
+    `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
+    Without `threads`, each physical core gets one, and fewer are used while the machine is busy.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Engine:
         flash_attention: bool | None = None,
         mmap: bool | None = None,
         chat_template: StrPath | None = None,
+        kernels: Kernels = "auto",
     ) -> None:
         for name, value in (("model", model), ("draft", draft or ""), ("chat_template", chat_template or "")):
             if not isinstance(value, (str, os.PathLike)):
@@ -66,6 +68,7 @@ class Engine:
         if gpu_layers != "auto":
             gpu_layers = _addon._checked_integer(gpu_layers, 'gpu_layers, unless "auto",', -1, 2**31 - 1)
         mmap = None if mmap is None else flag({"mmap": mmap}, "mmap")
+        _addon._choose_kernels(kernels)
         self._settings = loading.Settings(
             model,
             _addon._checked_integer(sequences, "sequences", 1, 256),
@@ -74,7 +77,13 @@ class Engine:
             draft,
             flag({"speculate": speculate}, "speculate"),
             chat_template,
-            {"devices": devices, "tensorSplit": tensor_split, "rpc": rpc, "useMmap": mmap},
+            {
+                "devices": devices,
+                "tensorSplit": tensor_split,
+                "rpc": rpc,
+                "useMmap": mmap,
+                "kernels": kernels,
+            },
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
         )
         self._cleanup = contextlib.AsyncExitStack()

@@ -105,7 +105,7 @@ async def _place(path: Path, settings: Settings) -> AddonModel:
     else:
         options = options | {"gpuLayers": 0 if layers == "auto" else layers}
     if options["gpuLayers"] == 0 and options.get("useMmap") is None:
-        options = options | {"useMmap": not await asyncio.to_thread(_is_worth_copying, path)}
+        options = options | {"useMmap": False if await asyncio.to_thread(_is_worth_copying, path) else None}
     return AddonModel(path, options)
 
 
@@ -134,6 +134,7 @@ async def _speculator(
     if context._model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
         options = {"devices": settings.model_options.get("devices")}
         options = await asyncio.to_thread(plan_offload, path, options, context_options)
+    options |= {"kernels": settings.model_options.get("kernels")}
     draft = await cleanup.enter_async_context(AddonModel(path, options))
     _require_rewinding(draft, "draft model")
     draft_context = AddonContext(draft, context_options)

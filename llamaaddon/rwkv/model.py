@@ -19,7 +19,7 @@ from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
 from llamaaddon.rwkv.state import CellFormat, State
 from llamaaddon.rwkv.strategy import Strategy
-from llamaaddon.types import Integer, Integers, StrPath
+from llamaaddon.types import Integer, Integers, Kernels, StrPath
 
 __all__ = ["RWKV", "Logits"]
 
@@ -54,6 +54,7 @@ class RWKV:
     `model` is a `.pth` checkpoint or a GGUF file, with or without its suffix, or an `hf:` name. A checkpoint
     is converted once to the precision that `strategy` names; a GGUF file keeps its own. With
     `convert_and_save_and_exit`, the conversion is written there as `.gguf`, and `SystemExit` is raised.
+    `threads` and `kernels` are as for `Engine`.
     """
 
     def __init__(
@@ -64,8 +65,10 @@ class RWKV:
         convert_and_save_and_exit: StrPath | None = None,
         *,
         threads: int | None = None,
+        kernels: Kernels = "auto",
     ) -> None:
         plan = Strategy(strategy)
+        _addon._choose_kernels(kernels)  # before a conversion that may take minutes
         source = _find(os.fspath(model))
         if convert_and_save_and_exit:
             saved = convert_model(source, f"{_stem(convert_and_save_and_exit)}.gguf", plan.file_type)
@@ -76,7 +79,7 @@ class RWKV:
         path = (
             convert_model(source, type=plan.file_type) if source.endswith(".pth") else resolve_model(source)
         )
-        self._model = _load(path, gpuLayers=_gpu_layers(plan, path))
+        self._model = _load(path, gpuLayers=_gpu_layers(plan, path), kernels=kernels)
         warn_of_an_unused_gpu(self._model)
         architecture, layers, head_size = _dimensions(self._model, path)
         width = self._model.getEmbeddingVectorSize()

@@ -40,7 +40,9 @@ cdef class AddonModel(_Resource):
     cdef atomic[cbool] _load_aborted
     cdef _Load _staged
     cdef dict _overridden, _metadata
-    cdef bint _classifies
+    cdef bint _classifies, _asked_to_map
+    cdef str _kernels
+    cdef uintptr_t _kernels_handle
     cdef int _offloaded
     cdef list _device_names, _worker_addresses, _shares
     cdef readonly bint _expects_gpu
@@ -65,6 +67,8 @@ cdef class AddonModel(_Resource):
         self._worker_addresses = rpc.addresses(_names(given.get("rpc", ()), "rpc"))
         self._shares = _shares(given["tensorSplit"]) if "tensorSplit" in given else None
         self._params.load_mode = _load_mode(given)
+        self._asked_to_map = "useMmap" in given and given["useMmap"]
+        self._kernels, self._kernels_handle = _choose_kernels(given.get("kernels"))
         _flag(given.get("hasLoadAbortSignal", False), "hasLoadAbortSignal")  # aborting always works
         self._on_progress = given.get("onLoadProgress")
         if self._on_progress is not None and not callable(self._on_progress):
@@ -92,7 +96,7 @@ cdef class AddonModel(_Resource):
             params.progress_callback = _on_load_progress
             params.progress_callback_user_data = <void*>load
             load.placement = self._place()
-            load.handle = self._read(params, load.placement, transcript)
+            load.handle = self._read(params, parts, load.placement, transcript)
             load.placement = None
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
@@ -121,17 +125,20 @@ cdef class AddonModel(_Resource):
         return _Placement([] if wants_no_gpu else self._device_names, self._worker_addresses, self._shares)
 
     cdef shared_ptr[native.Model] _read(
-        self, llama.llama_model_params params, _Placement placement, _Transcript transcript
+        self, llama.llama_model_params params, list parts, _Placement placement, _Transcript transcript
     ) except *:
         """Null if llama.cpp refuses the file, or the progress callback stops it."""
         cdef shared_ptr[native.Model] model
         cdef string path = os.fsencode(self._file)
+        cdef kernels.Choice choice
+        choice.set = <const kernels.InstructionSet*>self._kernels_handle
+        choice.weights = kernels.kLeave if params.vocab_only else _packing(params.load_mode, self._asked_to_map, parts)
         params.kv_overrides = self._overrides.data()
         placement.apply(&params)
         try:
             with transcript:
                 with nogil:
-                    model = native.Model.load(path, params)
+                    model = native.Model.load(path, params, choice)
         except RuntimeError as error:
             placement.check()
             raise _load_error(self._file, str(error)) from None
@@ -149,7 +156,7 @@ cdef class AddonModel(_Resource):
         cdef llama.llama_context_params settings = _context_params(given)
         cdef cbool planned
         params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
-        cdef shared_ptr[native.Model] model = self._read(params, placement, loading)
+        cdef shared_ptr[native.Model] model = self._read(params, [], placement, loading)
         if not model:
             raise _load_error(self._file, loading.reason())
         _suit_model(&settings, model.get().model)
@@ -346,6 +353,11 @@ cdef class AddonModel(_Resource):
         """How many layers are on GPUs or RPC workers. The output layer counts as one."""
         self._check_ready()
         return self._offloaded
+
+    def getKernels(self) -> str:
+        """The CPU kernels that this model computes with: an instruction set, or "llama.cpp"."""
+        self._check_ready()
+        return self._kernels
 
     def getFileType(self) -> int:
         """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""

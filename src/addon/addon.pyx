@@ -21,6 +21,7 @@ from libcpp.vector cimport vector
 
 cimport devices
 cimport ggml
+cimport kernels
 cimport llama
 cimport native
 
@@ -57,6 +58,7 @@ include "log.pyx"
 include "resource.pyx"
 include "backend.pyx"
 include "devices.pyx"
+include "kernels.pyx"
 include "AddonModel.pyx"
 include "model_loading.pyx"
 include "tensor_types.pyx"

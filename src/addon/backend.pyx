@@ -28,6 +28,7 @@ def _start() -> None:
             if "cpu" not in _loaded_backends():
                 raise BackendError(f"no CPU back end in {_library_folder} runs on this machine")
             llama.llama_backend_init()
+            kernels.install()
             _started = True
     _flush_log()
 

@@ -20,8 +20,7 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     self->abort_ = abort;
     {
         std::shared_lock lock(model->adapter_list);
-        AssertionsThrow guard;
-        self->context = llama_init_from_model(model->model, params);
+        self->context = model->new_context(params);
     }
     model->check_workers();
     if (!self->context) return nullptr;
@@ -32,6 +31,8 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     self->undoable_.resize(params.n_seq_max);
     self->last_rows.resize(params.n_seq_max, -1);
     self->embeddings = params.embeddings;
+    self->threads = params.n_threads;
+    self->batch_threads = params.n_threads_batch;
     self->recurrent_ = llama_model_is_recurrent(model->model) || llama_model_is_hybrid(model->model);
     return self;
 }
@@ -77,8 +78,7 @@ int Context::process(const Batch& batch, bool encode) {
         if (replans_) lock.lock();
         const ExhaustionThrows guard;
         planning_.emplace();  // an adapter of an odd shape fails an assertion only when a graph is built
-        code = llama_process(context, remembers ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch_);
-        llama_synchronize(context);
+        code = evaluate(remembers ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch.entries.size());
         model->check_workers();
     } catch (const DeviceExhausted&) {
         exhausted = true;
@@ -112,6 +112,21 @@ int Context::process(const Batch& batch, bool encode) {
         if (logits && std::isnan(*logits)) spoiled_ = true;
     }
     return 0;
+}
+
+int Context::evaluate(llama_process_type type, size_t tokens) {
+    const auto start = Governor::Clocks::now();
+    const int wanted = tokens > 1 ? batch_threads : threads;
+    // A thread that waits for a device is idle without being short of a core.
+    const bool yields = !threads_are_fixed && model->is_on_the_cpu();
+    const int allowed = yields ? governor_.allow(wanted, start.wall) : wanted;
+    const int single = allowed < wanted ? std::min(allowed, threads) : threads, several = allowed < wanted ? allowed : batch_threads;
+    if (single != llama_n_threads(context) || several != llama_n_threads_batch(context)) llama_set_n_threads(context, single, several);
+    last_threads = allowed;
+    const int code = llama_process(context, type, batch_);
+    llama_synchronize(context);
+    if (yields) governor_.observe(allowed, start, Governor::Clocks::now());
+    return code;
 }
 
 void Context::fill(const Batch& batch, bool output_all) {

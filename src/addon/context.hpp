@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "governor.hpp"
 #include "ledger.hpp"
 #include "log.hpp"
 #include "model.hpp"
@@ -63,6 +64,9 @@ public:
     std::vector<bool> outputs;  // for each token of the last batch; empty when its results are gone
     std::vector<int> last_rows;  // for each sequence, its last index in that batch, or -1
     bool embeddings = false;
+    int threads = 1, batch_threads = 1;  // for one token, and for several
+    bool threads_are_fixed = false;      // or else fewer are used while the machine is busy
+    int last_threads = 0;                // what the last batch had
     uint64_t version = 0;  // counts the batches
     // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
     // and a failure while it records leaves every card stuck.
@@ -76,6 +80,7 @@ private:
     };
 
     static bool should_abort(void* self);
+    int evaluate(llama_process_type type, size_t tokens);
     void fill(const Batch& batch, bool output_all);
     void roll_back();
     void take_back(Mark mark);
@@ -89,6 +94,7 @@ private:
     void rebuild_without(llama_seq_id sequence);
 
     const int process_ = current_process();
+    Governor governor_;
     llama_memory_t memory_ = nullptr;
     llama_batch_ext* batch_ = nullptr;
     const std::atomic<bool>* abort_ = nullptr;

@@ -83,6 +83,7 @@ cdef class _ContextBase(_Resource):
     cdef llama.llama_context_params _params
     cdef readonly AddonModel _model
     cdef int _vocabulary_size, _position_limit
+    cdef bint _threads_are_fixed
 
     def __init__(
         self,
@@ -92,7 +93,9 @@ cdef class _ContextBase(_Resource):
     ) -> None:
         _check_instance(model, AddonModel, "model")
         self._construct(model)
-        self._params = _context_params(merge_options(params, options, types.ContextOptions))
+        given = merge_options(params, options, types.ContextOptions)
+        self._params = _context_params(given)
+        self._threads_are_fixed = "threads" in given or "batchThreads" in given
         if (<AddonModel>model)._params.vocab_only:
             raise ValueError("a model loaded with vocabOnly has no weights, so it cannot have a context")
         self._model = model
@@ -119,6 +122,7 @@ cdef class _ContextBase(_Resource):
             self._check_alive()
             if not self._handle:
                 raise ModelLoadError(f"cannot create a context of size {params.n_ctx}: {transcript.reason()}")
+            self._handle.get().threads_are_fixed = self._threads_are_fixed
             self._vocabulary_size = model.get().vocabulary_size
             self._position_limit = native.kPositionLimit
             if self._model._metadata.get("general.architecture") in _LEARNED_POSITIONS:
@@ -149,19 +153,26 @@ cdef class _ContextBase(_Resource):
         return llama.llama_n_batch(self._settings())
 
     def getThreads(self) -> int:
-        """The number of threads that evaluate a single token."""
-        return llama.llama_n_threads(self._settings())
+        """The number of threads that evaluate a single token, when the machine is not busy."""
+        self._check_ready()
+        return self._handle.get().threads
 
     def getBatchThreads(self) -> int:
         """The number of threads that evaluate a batch of several tokens."""
-        return llama.llama_n_threads_batch(self._settings())
+        self._check_ready()
+        return self._handle.get().batch_threads
+
+    def _last_threads(self) -> int:
+        self._check_ready()
+        return self._handle.get().last_threads
 
     def setThreads(self, threads: int, batchThreads: int | None = None) -> None:
-        """Set both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
+        """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
         with self._use():
             count = _thread_count(threads, "threads")
             batch_count = count if batchThreads is None else _thread_count(batchThreads, "batchThreads")
-            llama.llama_set_n_threads(self._handle.get().context, count, batch_count)
+            self._handle.get().threads, self._handle.get().batch_threads = count, batch_count
+            self._handle.get().threads_are_fixed = True
 
     def setEmbeddings(self, embeddings: bool) -> None:
         """Choose whether batches also compute embeddings. A change discards the last batch's results."""

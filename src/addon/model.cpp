@@ -30,11 +30,13 @@ Model::~Model() {
     if (process_ == current_process()) llama_model_free(model);
 }
 
-std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_params& params) {
+std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_params& params, kernels::Choice kernels) {
     AssertionsThrow guard;
+    const kernels::Scope scope(kernels);
     llama_model* loaded = llama_model_load_from_file(path.c_str(), params);
     if (!loaded) return nullptr;
     auto model = std::make_shared<Model>(loaded);
+    model->kernels = kernels.set;
     for (const auto* device = params.devices; device && *device; ++device) model->devices_.push_back(*device);
     return model;
 }
@@ -90,6 +92,12 @@ void Model::check_workers() const {
 
 bool Model::is_on_stuck_device() const { return std::any_of(devices_.begin(), devices_.end(), is_stuck); }
 
+llama_context* Model::new_context(const llama_context_params& params) const {
+    AssertionsThrow guard;
+    const kernels::Scope scope({kernels});
+    return llama_init_from_model(model, params);
+}
+
 void Model::free_context(llama_context* context) const {
     if (context && !is_on_stuck_device()) llama_free(context);
 }
@@ -97,8 +105,7 @@ void Model::free_context(llama_context* context) const {
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }
 
 bool rehearse_context(Model& model, const llama_context_params& params) {
-    AssertionsThrow guard;
-    llama_context* context = llama_init_from_model(model.model, params);
+    llama_context* context = model.new_context(params);
     model.free_context(context);
     return context != nullptr;
 }
@@ -108,6 +115,7 @@ std::shared_ptr<Adapter> Adapter::load(std::shared_ptr<Model> model, const std::
     loaded->model = model;
     std::unique_lock lock(model->adapter_list);
     AssertionsThrow guard;
+    const kernels::Scope scope({model->kernels});  // so that llama.cpp keeps the adapter out of packed memory
     loaded->adapter = llama_adapter_lora_init(model->model, path.c_str());
     model->check_workers();
     return loaded->adapter ? loaded : nullptr;

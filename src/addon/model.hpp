@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/kernels.hpp"
 #include "llama.h"
 #include "remote.hpp"
 
@@ -23,7 +24,7 @@ struct Model {
     ~Model();
 
     // Each returns null when llama.cpp refuses, which logs the reason.
-    static std::shared_ptr<Model> load(const std::string& path, const llama_model_params& params);
+    static std::shared_ptr<Model> load(const std::string& path, const llama_model_params& params, kernels::Choice kernels);
     // A vocabulary alone: token N is the byte N, and token 256 ends the text.
     static std::shared_ptr<Model> of_bytes();
 
@@ -32,6 +33,9 @@ struct Model {
     // Throws WorkerLost if an RPC worker has failed. Call it before trusting anything read from a device.
     void check_workers() const;
     bool is_on_stuck_device() const;
+    bool is_on_the_cpu() const { return devices_.empty(); }
+    // Null when llama.cpp refuses.
+    llama_context* new_context(const llama_context_params& params) const;
     // Leaks it if a device is stuck.
     void free_context(llama_context* context) const;
 
@@ -41,6 +45,7 @@ struct Model {
     // llama.cpp lists a model's adapters without a lock, and reads that list when it plans a graph.
     std::shared_mutex adapter_list;
     std::vector<std::shared_ptr<Remote>> workers;
+    const kernels::InstructionSet* kernels = nullptr;
 
 private:
     const int process_ = current_process();

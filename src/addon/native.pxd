@@ -9,6 +9,7 @@ from libcpp.string cimport string
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
+cimport kernels
 cimport llama
 from native_errors cimport raise_in_python
 
@@ -35,7 +36,7 @@ cdef extern from "model.hpp" namespace "addon" nogil:
 
     cppclass Model:
         @staticmethod
-        shared_ptr[Model] load(string path, llama.llama_model_params params) except +raise_in_python
+        shared_ptr[Model] load(string path, llama.llama_model_params, kernels.Choice) except +raise_in_python
 
         @staticmethod
         shared_ptr[Model] of_bytes() except +raise_in_python
@@ -68,7 +69,7 @@ cdef extern from "grammar.hpp" namespace "addon" nogil:
         cbool accept_bytes(string text) except +raise_in_python
 
 
-cdef extern from "kernels.hpp" namespace "addon" nogil:
+cdef extern from "logits.hpp" namespace "addon" nogil:
     float highest(const float* row, size_t size)
     float log_probability(const float* row, size_t size, int32_t token) except +raise_in_python
 
@@ -163,6 +164,10 @@ cdef extern from "context.hpp" namespace "addon" nogil:
         vector[cbool] outputs
         vector[int] last_rows
         cbool embeddings
+        int threads
+        int batch_threads
+        cbool threads_are_fixed
+        int last_threads
         uint64_t version
         cbool exhausted
 

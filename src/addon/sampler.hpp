@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "grammar.hpp"
-#include "kernels.hpp"
+#include "logits.hpp"
 
 namespace addon {
 

@@ -1,5 +1,5 @@
 // The inner loops have fixed lengths and no branches, so that compilers vectorise them without intrinsics.
-#include "kernels.hpp"
+#include "logits.hpp"
 
 #include <algorithm>
 #include <cfloat>

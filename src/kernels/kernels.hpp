@@ -1,0 +1,46 @@
+// CPU kernels that plug into ggml: all that a caller needs. docs/kernels.md explains the design.
+#pragma once
+
+#include <vector>
+
+namespace kernels {
+
+struct InstructionSet;
+
+struct Offer {
+    const char* name;
+    const InstructionSet* set;  // null if it cannot run here,
+    const char* obstacle;       // and then why
+};
+
+// Every instruction set, the fastest first.
+std::vector<Offer> offers();
+
+// Hooks into ggml's CPU device, once that is loaded. Nothing changes outside a `Scope`.
+void install();
+
+struct Choice {
+    const InstructionSet* set = nullptr;  // null leaves everything to ggml
+
+    enum Weights {
+        kNotLoading,
+        kLeave,      // in the file's layout, so that a mapping stays shared
+        kPackRead,   // from a buffer that the file is read into
+        kPackMapped  // from a mapping of the file, whose pages are let go as they are packed
+    } weights = kNotLoading;
+};
+
+// While one exists, the weights that this thread loads and the CPU back ends that it creates follow the choice.
+class Scope {
+public:
+    explicit Scope(const Choice& choice);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+    static const Choice& current();
+
+private:
+    const Choice outer_;
+};
+
+}  // namespace kernels

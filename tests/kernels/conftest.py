@@ -1,0 +1,41 @@
+"""Every test of a kernel runs for each instruction set: as installed where this CPU has it, or else emulated."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import SANITIZED
+
+from llamaaddon import _addon
+
+HERE = Path(__file__).parent
+SETS = _addon._kernel_sets()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _needs_kernels():
+    if obstacle := SETS["avx2"][1]:
+        pytest.skip(f"no kernels here: {obstacle}")
+
+
+@pytest.fixture(scope="session", params=SETS)
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def kernels(instruction_set, tmp_path_factory):
+    """The instruction set's handle."""
+    if handle := SETS[instruction_set][0]:
+        return handle
+    name, library = instruction_set.replace("-", "_"), tmp_path_factory.mktemp("kernels") / "emulated.so"
+    flags = (
+        "-std=c++17 -O1 -shared -fPIC -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-psabi"
+    )
+    flags += " -fsanitize=address,undefined -fno-sanitize-recover=undefined" * SANITIZED
+    source = HERE.parents[1] / "src/kernels/simd/instruction_set.cpp"
+    command = [os.environ.get("CXX", "c++"), *flags.split(), f"-DKERNELS_{name.upper()}"]
+    subprocess.run([*command, "-include", HERE / "emulated.hpp", source, "-o", library], check=True)
+    return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), f"kernels_{name}"))

@@ -1,0 +1,132 @@
+"""Norms, activations and rotations, alone and fused, against NumPy or against ggml's own."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from graphs import Graph
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def silu(x):
+    return x * np.exp(-np.logaddexp(0, -x))
+
+
+def standardized(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+class Arrays:
+    """The operations that the random graphs use, in float64, under ggml's names."""
+
+    add, mul = np.add, np.multiply
+    gelu, silu = staticmethod(gelu), staticmethod(silu)
+    input = staticmethod(lambda array: array.astype(np.float64))
+    weights = staticmethod(lambda raw, _: raw.view(np.float32).astype(np.float64))
+    mul_mat = staticmethod(lambda weights, x: x @ weights.T)
+    norm = staticmethod(lambda x, _: standardized(x))
+    rms_norm = staticmethod(lambda x, epsilon: x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon))
+    swiglu_split = staticmethod(lambda gate, x: silu(gate) * x)
+    geglu_split = staticmethod(lambda gate, x: gelu(gate) * x)
+    tanh = np.tanh  # not ours, so it divides the graph
+
+
+def random_graph(graph, seed, tokens, width):
+    random = np.random.default_rng(seed)
+
+    def fresh(*shape, scale=1.0):
+        return (random.normal(size=shape) * scale).astype(np.float32)
+
+    def earlier():
+        return values[-int(random.integers(1, min(len(values), 4) + 1))]
+
+    operations = [
+        lambda x: graph.mul_mat(
+            graph.weights(fresh(width, width, scale=width**-0.5).view(np.uint8), Type.F32), x
+        ),
+        lambda x: graph.add(x, graph.input(fresh(width))),
+        lambda x: graph.mul(x, graph.input(fresh(width))),
+        lambda x: graph.add(x, earlier()),
+        lambda x: graph.add(earlier(), x),
+        lambda x: graph.swiglu_split(graph.tanh(earlier()), x),
+        lambda x: graph.geglu_split(earlier(), graph.tanh(x)),
+        lambda x: graph.swiglu_split(earlier(), graph.norm(x, 1e-5)),
+        lambda x: graph.rms_norm(x, 1e-5),
+        graph.gelu,
+        graph.silu,
+    ]
+    values = [graph.input(fresh(tokens, width))]
+    for _ in range(14):
+        operation = operations[0] if random.random() < 0.25 else random.choice(operations)
+        values.append(operation(values[-1] if random.random() < 0.75 else earlier()))
+    return values[-1], values[-3]
+
+
+@pytest.mark.parametrize("width", [32, 96, 160])
+def test_random_graphs_whose_intermediates_share_memory(kernels, width):
+    for seed in range(40):
+        with Graph(kernels, threads=1 + seed % 3) as graph:
+            outputs = random_graph(graph, seed, 70, width)
+            graph.build(*outputs)
+            assert graph.run() == 0
+            for output, exact in zip(outputs, random_graph(Arrays, seed, 70, width), strict=True):
+                np.testing.assert_allclose(
+                    graph.read(output, exact.shape), exact, rtol=2e-4, atol=2e-4, err_msg=str(seed)
+                )
+
+
+@pytest.mark.parametrize("function", [gelu, silu])
+def test_activations_over_their_whole_range(kernels, function):
+    x = np.concatenate([np.linspace(-12, 12, 2032), [0, 1e-30, -87, -89, 89, 200, -200, 1e10] * 2]).astype(
+        np.float32
+    )
+    with Graph(kernels) as graph:
+        found = graph.compute(getattr(graph, function.__name__)(graph.input(x)), x.shape)
+    np.testing.assert_allclose(found, function(x.astype(np.float64)), rtol=1e-5, atol=1e-9)
+
+
+def test_a_norm_far_from_zero_keeps_its_precision(kernels):
+    x = np.random.default_rng(0).normal(1000, 1, (3, 400)).astype(np.float32)
+    with Graph(kernels) as graph:
+        found = graph.compute(graph.norm(graph.input(x), 1e-5), x.shape)
+    np.testing.assert_allclose(found, standardized(x.astype(np.float64)), atol=3e-4)
+
+
+@pytest.mark.parametrize("mode", [0, 2], ids=["adjacent", "halves"])
+@pytest.mark.parametrize(("turned", "yarn"), [(64, 0.0), (32, 0.0), (48, 1.0), (20, 0.0)])
+def test_rotations_agree_with_ggmls(kernels, mode, turned, yarn):
+    random = np.random.default_rng(1)
+    positions, factors = random.integers(0, 9000, 37, np.int32), random.uniform(1, 4, 32).astype(np.float32)
+    arrays = [random.normal(size=(37, heads, 64)).astype(np.float32) for heads in (6, 2, 2)]
+
+    def rotate(choice):
+        with Graph(choice) as graph:
+            shared = graph.input(positions), graph.input(factors), turned, mode, 2048
+            nodes = [
+                graph.rope_ext(graph.input(array), *shared, base, 0.25, yarn, 1.1, 32.0, 1.0)
+                for array, base in zip(arrays, (1e4, 1e4, 5e5), strict=True)
+            ]
+            graph.build(*nodes)
+            assert graph.run() == 0
+            return np.concatenate(
+                [graph.read(node, array.shape) for node, array in zip(nodes, arrays, strict=True)], 1
+            )
+
+    np.testing.assert_allclose(rotate(kernels), rotate(0), atol=2e-6)
+
+
+def test_rows_enter_the_cache_rounded_as_numpy_rounds_them(kernels):
+    rows = (np.random.default_rng(2).normal(size=(3, 48)) * [[1e-6], [1], [1e4]]).astype(np.float32)
+    places, cache = np.array([7, 0, 4], np.int64), np.ones((9, 48), np.float16)
+    with Graph(kernels) as graph:
+        stored = graph.set_rows(graph.input(cache), graph.input(rows), graph.input(places))
+        copied = graph.cast(graph.permute(graph.input(rows.reshape(3, 3, 16)), 0, 2, 1, 3), Type.F16)
+        graph.build(stored, copied)
+        assert graph.run() == 0
+        cache[places] = rows
+        np.testing.assert_array_equal(graph.read(stored, cache.shape, np.float16), cache)
+        np.testing.assert_array_equal(
+            graph.read(copied, (3, 3, 16), np.float16), cache[places].reshape(3, 3, 16).swapaxes(0, 1)
+        )
