@@ -16,7 +16,8 @@ from benchmarks import report
 from benchmarks.environments import PEERS, ROOT, BenchmarkError, Environments, work_folder
 from benchmarks.measuring import FEWEST_ROUNDS, measure
 from benchmarks.processes import Pool
-from benchmarks.rows import ROWS, Workload
+from benchmarks.rows import ROWS
+from benchmarks.workload import Workload
 from llamaaddon.models import DEFAULT_MODEL
 
 _GROUPS = {
@@ -79,7 +80,9 @@ def _option(text: str) -> tuple[str, Any]:
 def _machine(threads: int) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    text = f"{[*names, platform.machine()][0]}, {threads} threads on {llamaaddon.getMathCores()} cores"
+    family = re.findall(r"cpu family\s*: (.*)\nmodel\s*: (.*)", cpuinfo.read_text()) if names else []
+    name = "{} (family {}, model {})".format(names[0], *family[0]) if family else platform.machine()
+    text = f"{name}, {llamaaddon.probe()['kernels']['name']}, {threads} threads on {llamaaddon.getMathCores()} cores"
     policy = os.environ.get("OMP_WAIT_POLICY")
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 

@@ -18,12 +18,14 @@ _SUBJECTS = ROOT / "benchmarks/subjects"
 OURS, BARE, PORTABLE = "llamaaddon", "bare loop", "portable build"
 OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
 NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
+ONNX = "onnxruntime"
 PEERS = (NODE, XLLAMACPP, PYTHON)
 
 _REQUIREMENTS = {
     NODE: ["node-llama-cpp@3.21.1"],
     XLLAMACPP: ["xllamacpp==2026.10.11549"],
     PYTHON: ["llama-cpp-python==0.3.38"],
+    ONNX: ["onnxruntime==1.32.0", "tokenizers<1"],
     RWKV: ["rwkv==0.8.32", "torch==2.13.0", "numpy"],
 }
 
@@ -65,6 +67,7 @@ class Environments:
             RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],
             PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],
             XLLAMACPP: [self._python(XLLAMACPP), _SUBJECTS / "peer_xllamacpp.py"],
+            ONNX: [self._python(ONNX), _SUBJECTS / "peer_onnxruntime.py"],
             NODE: ["node", _SUBJECTS / "peer_node_llama_cpp.mjs", self.peers / NODE],
         }
         return commands[subject]

@@ -53,7 +53,7 @@ def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def judge(target: Target, values: Mapping[str, Sequence[float]]) -> Message:
-    """A target is met when the interval reaches it. `met` is None without an interval or an opponent."""
+    """`met` says whether the whole interval is past the target or short of it, and is otherwise None."""
     samples, against = next(iter(values.values())), target.against
     verdict = {**vars(target), "median": None, "interval": None, "met": None, "precise": True}
     if against == FASTEST_PEER:
@@ -69,7 +69,8 @@ def judge(target: Target, values: Mapping[str, Sequence[float]]) -> Message:
     if interval is not None:
         low, high = interval
         scale = max(abs(median), target.bound)
-        verdict["met"] = low <= target.bound if target.at_most else high >= target.bound
+        reached = {end <= target.bound if target.at_most else end >= target.bound for end in interval}
+        verdict["met"] = reached.pop() if len(reached) == 1 else None
         verdict["precise"] = high - low <= 2 * PRECISION * scale
     return verdict
 
@@ -127,4 +128,6 @@ def _warm_up(job: Message) -> Message:
     """The same kind of work but less of it, which pages the weights in and compiles any grammar."""
     if job["do"] not in ("generate", "addon_loop") or job.get("cached"):
         return job
+    if "depth" in job:
+        return job | {"prompts": [job["prompts"][0][: job["depth"] + 1]], "tokens": 2}
     return job | {"prompts": [prompt[:16] for prompt in job["prompts"]], "tokens": 2}

@@ -25,11 +25,12 @@ class Setup:
 
     subject: str
     model: Path | None
-    threads: int
+    threads: int | None  # None leaves them to the Engine
     sequences: int = 1
     context_size: int | None = 2048
     speculate: bool = False
     embeds: bool = False
+    kernels: str | None = None
     reserved_for: str = ""  # a row that must not see what other rows did to the process
 
 
@@ -101,7 +102,8 @@ class Pool:
                 "embeds": int(setup.embeds),
             }
             if setup.subject in (OURS, PORTABLE):
-                message["engine"] = ({"speculate": True} if setup.speculate else {}) | self._engine
+                own = {"speculate": setup.speculate, "kernels": setup.kernels}
+                message["engine"] = self._engine | {key: value for key, value in own.items() if value}
             elif setup.subject == BARE and setup.model is not None:
                 message |= self[replace(setup, subject=OURS)].hello["settings"]
             self._processes[setup] = Process(setup.subject, self.environments.command(setup.subject), message)

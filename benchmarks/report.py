@@ -69,7 +69,7 @@ def _table(title: str, rows: dict[str, Message]) -> Iterator[str]:
     beside_peers = [row for name, row in rows.items() if name in ROWS and ROWS[name].group == "peers"]
     others = [row for row in rows.values() if row not in beside_peers]
     if beside_peers:
-        labels = [label for label in _COLOURS if any(label in row["subjects"] for row in beside_peers)]
+        labels = [*dict.fromkeys(label for row in beside_peers for label in row["subjects"])]
         yield from _header(labels)
         for row in beside_peers:
             yield _line(
@@ -123,10 +123,7 @@ def _outcome(target: Message) -> str:
     if target["interval"] is None:
         return f"{_number(target['median'])}, too few rounds"
     low, high = map(_number, target["interval"])
-    verdict = "met" if target["met"] else "**missed**"
-    worst = target["interval"][1 if target["at_most"] else 0]
-    if target["met"] and not target["precise"] and (worst > target["bound"]) == target["at_most"]:
-        verdict = "met, by a wide interval"
+    verdict = {True: "met", False: "**missed**", None: "undecided"}[target["met"]]
     return f"{_number(target['median'])} ({low} to {high}) {verdict}"
 
 

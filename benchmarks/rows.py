@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-from gguf import LlamaFileType
-
 import llamaaddon
-from benchmarks import random_models, texts
+from benchmarks import kernel_rows, random_models, texts
 from benchmarks.environments import (
     BARE,
     NODE,
@@ -29,88 +25,7 @@ from benchmarks.environments import (
 )
 from benchmarks.measuring import FASTEST_PEER, Contender, Row, Target
 from benchmarks.processes import Message, Setup
-from llamaaddon.engine.chat import ChatTemplate
-
-GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
-TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
-TOP_P = {"temperature": 0.8, "top_k": 0, "top_p": 0.95}
-_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2"
-_LARGE_FILE = 400e6
-
-
-class Workload:
-    """The model under test, and prompts as its token ids, so that every subject reads the same tokens."""
-
-    def __init__(self, name: str, threads: int, scale: float) -> None:
-        self.threads = threads
-        self._name = name
-        self._scale = scale
-
-    @cached_property
-    def path(self) -> Path:
-        if self._name in random_models.NAMED:
-            return random_models.llama(self._name)
-        return llamaaddon.resolve_model(self._name)
-
-    @cached_property
-    def _vocabulary(self) -> llamaaddon.AddonModel:
-        return _load_vocabulary(self.path)
-
-    @property
-    def label(self) -> str:
-        metadata = self._vocabulary.getMetadata()
-        file_type = LlamaFileType(int(metadata.get("general.file_type", 0))).name
-        return f"{metadata.get('general.name', self.path.stem)} {file_type.partition('_')[2]}"
-
-    @property
-    def can_chat(self) -> bool:
-        return "tokenizer.chat_template" in self._vocabulary.getMetadata()
-
-    def count(self, full: int) -> int:
-        return max(round(full * self._scale), 2)
-
-    def length(self, full: int) -> int:
-        """How many tokens to generate. A large model's take long enough to be timed in smaller numbers."""
-        return self.count(full // 4 if self.path.stat().st_size > _LARGE_FILE else full)
-
-    def prompt(self, text: str, length: int) -> list[int]:
-        """Exactly `length` tokens, from the text repeated."""
-        return self._with_bos(self._vocabulary.tokenize(text).tolist() * length)[:length]
-
-    def short(self, number: int = 0) -> list[int]:
-        return self.prompt(texts.OPENINGS[number], 8)
-
-    def chat(self, message: str) -> list[int]:
-        template = ChatTemplate(self._vocabulary, self._vocabulary.getMetadata()["tokenizer.chat_template"])
-        return self._with_bos(template.tokenize([{"role": "user", "content": message}], {}))
-
-    def setup(self, subject: str = OURS, **changes: Any) -> Setup:
-        return replace(Setup(subject, self.path, self.threads), **changes)
-
-    def each(self, subjects: Iterable[str], job: Message, **changes: Any) -> dict[str, Contender]:
-        return {subject: Contender(self.setup(subject, **changes), job) for subject in subjects}
-
-    def _with_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._vocabulary.tokenBos()
-        return [bos, *tokens] if self._vocabulary.shouldPrependBosToken() and tokens[0] != bos else tokens
-
-
-def _load_vocabulary(path: Path) -> llamaaddon.AddonModel:
-    model = llamaaddon.AddonModel(path, vocabOnly=True)
-    asyncio.run(model.init())
-    return model
-
-
-def _generate(prompts: list[Any], tokens: int, sampling: Message = GREEDY, **more: Any) -> Message:
-    return {"do": "generate", "prompts": prompts, "tokens": tokens, "sampling": sampling, **more}
-
-
-def _rate(key: str) -> Callable[[Message], float]:
-    return lambda answer: answer[key] / answer["seconds"]
-
-
-def _field(key: str, factor: float = 1) -> Callable[[Message], float]:
-    return lambda answer: factor * answer[key]
+from benchmarks.workload import GREEDY, THEIR_KERNELS, TOP_K, TOP_P, Workload, field, generate, rate
 
 
 def _json_grammar() -> str:
@@ -118,86 +33,97 @@ def _json_grammar() -> str:
 
 
 def one_stream(w: Workload, name: str, sampling: Message) -> Row:
-    job = _generate([w.short()], w.length(64), sampling)
-    targets = [Target(0.98, BARE), Target(1, FASTEST_PEER), Target(1.2, PYTHON)]
+    job = generate([w.short()], w.length(64), sampling)
+    targets = [Target(w.gains.stream, BARE), Target(1, FASTEST_PEER), Target(1.2, PYTHON)]
     title = f"One stream of {job['tokens']} tokens, {name}"
-    return Row(title, "tokens/s", _rate("tokens"), w.each([OURS, BARE, *PEERS], job), targets)
+    return Row(title, "tokens/s", rate("tokens"), w.each([OURS, BARE, *PEERS], job), targets)
 
 
 def long_prompt(w: Workload) -> Row:
-    length = w.count(512)
-    contenders = w.each([OURS, BARE, *PEERS], _generate([w.prompt(texts.PASSAGE, length)], 1))
+    length = w.count(256 if w.is_large else 512)
+    contenders = w.each([OURS, BARE, *PEERS], generate([w.prompt(texts.PASSAGE, length)], 1))
     title = f"{length}-token prompt"
-    return Row(title, "tokens/s", lambda answer: length / answer["seconds"], contenders, [Target(0.98, BARE)])
+    return Row(
+        title,
+        "tokens/s",
+        lambda answer: length / answer["seconds"],
+        contenders,
+        [Target(w.gains.prompt, BARE), Target(1, FASTEST_PEER)],
+    )
 
 
 def json_beside_peers(w: Workload) -> Row:
-    job = _generate([w.chat(texts.JSON)], w.length(64), grammar=_json_grammar())
+    job = generate([w.chat(texts.JSON)], w.length(64), grammar=_json_grammar())
     contenders = w.each([OURS, *PEERS], job)
-    return Row("`json.gbnf`, greedy", "tokens/s", _rate("tokens"), contenders, [Target(1.15, FASTEST_PEER)])
+    return Row("`json.gbnf`, greedy", "tokens/s", rate("tokens"), contenders, [Target(1.15, FASTEST_PEER)])
 
 
 def records(w: Workload) -> Row:
-    def rate(answer: Message) -> float:
+    def records_a_second(answer: Message) -> float:
         if list(json.loads(answer["text"])) != texts.RECORD_SCHEMA["required"]:
             raise ValueError(f"this is not the record that was asked for: {answer['text']}")
         return float(1 / answer["seconds"])
 
-    contenders = w.each([OURS, *PEERS], _generate([w.chat(texts.RECORD)], 400, schema=texts.RECORD_SCHEMA))
+    contenders = w.each([OURS, *PEERS], generate([w.chat(texts.RECORD)], 400, schema=texts.RECORD_SCHEMA))
     return Row(
-        "Records of 8 fields by JSON Schema", "records/s", rate, contenders, [Target(1.5, FASTEST_PEER)]
+        "Records of 8 fields by JSON Schema",
+        "records/s",
+        records_a_second,
+        contenders,
+        [Target(1.5, FASTEST_PEER)],
     )
 
 
 def speculation(w: Workload, name: str, message: str, tokens: int, targets: list[Target]) -> Row:
-    job = _generate([w.chat(message)], w.length(tokens))
+    job = generate([w.chat(message)], w.length(tokens))
     peers = PEERS if any(target.against == FASTEST_PEER for target in targets) else ()
     contenders = w.each([OURS, BARE], job, speculate=True) | w.each(peers, job)
-    return Row(f"{name}, with `speculate=True`", "tokens/s", _rate("tokens"), contenders, targets)
+    return Row(f"{name}, with `speculate=True`", "tokens/s", rate("tokens"), contenders, targets)
 
 
 def eight_streams(w: Workload) -> Row:
-    job = _generate([w.short(number) for number in range(8)], w.length(32))
+    job = generate([w.short(number) for number in range(8)], w.length(32))
     contenders = w.each([OURS, BARE, NODE, XLLAMACPP], job, sequences=8, context_size=512)
-    targets = [Target(0.95, BARE), Target(1.05, FASTEST_PEER)]
+    targets = [Target(w.gains.streams, BARE), Target(1.05, FASTEST_PEER)]
     return Row(
-        f"8 streams of {job['tokens']} tokens, in total", "tokens/s", _rate("tokens"), contenders, targets
+        f"8 streams of {job['tokens']} tokens, in total", "tokens/s", rate("tokens"), contenders, targets
     )
 
 
 def lag(w: Workload) -> Row:
     threads = max(min(w.threads, llamaaddon.getMathCores() - 1), 1)
-    contenders = w.each([OURS], _generate([w.short()], w.length(64), TOP_K, do="lag"), threads=threads)
+    contenders = w.each([OURS], generate([w.short()], w.length(64), TOP_K, do="lag"), threads=threads)
     title = "Event-loop lag with one core left free, 99th percentile"
-    return Row(title, "ms", _field("ms"), contenders, [Target(2, at_most=True)])
+    return Row(title, "ms", field("ms"), contenders, [Target(2, at_most=True)])
 
 
 def memory(w: Workload) -> Row:
-    job = _generate([w.short()], w.length(16), TOP_K)
+    job = generate([w.short()], w.length(16), TOP_K)
     contenders = w.each([OURS, BARE, *PEERS], job, reserved_for="memory")
-    target = Target(60, BARE, at_most=True, difference=True)
-    return Row("Peak memory, one stream", "MB", _field("peak_MB"), contenders, [target])
+    contenders[THEIR_KERNELS] = Contender(w.setup(kernels="llama.cpp"), job)
+    targets = [Target(60, BARE, at_most=True, difference=True), Target(1.05, THEIR_KERNELS, at_most=True)]
+    return Row("Peak memory, one stream", "MB", field("peak_MB"), contenders, targets)
 
 
 def addon_loop(w: Workload) -> Row:
-    job = _generate([w.short()], w.length(64))
+    job = generate([w.short()], w.length(64))
     contenders = w.each([OURS], job | {"do": "addon_loop"}) | w.each([BARE], job)
     title = "Awaited `decodeBatch` and `sampleToken`"
-    return Row(title, "tokens/s", _rate("tokens"), contenders, [Target(0.97, BARE)])
+    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.97, BARE)])
 
 
 def cancel(w: Workload) -> Row:
     job = {"do": "cancel", "prompts": [w.prompt(texts.PASSAGE, 512)], "delays": [0, 0.02, 0.07, 0.15, 0.3]}
     title = "Cancelling a 512-token decode, worst of 5"
-    return Row(title, "ms", _field("ms"), w.each([OURS], job), [Target(50, at_most=True)])
+    return Row(title, "ms", field("ms"), w.each([OURS], job), [Target(50, at_most=True)])
 
 
 def cached_prompt(w: Workload) -> Row:
     length = w.count(1000)
-    job = _generate([w.prompt(texts.PASSAGE, length + 1)], 1)
+    job = generate([w.prompt(texts.PASSAGE, length + 1)], 1)
     contenders = {"cold": Contender(w.setup(), job), "cached": Contender(w.setup(), job | {"cached": True})}
     title = f"First token after {length:,} prompt tokens, cold against cached"
-    return Row(title, "ms", _field("seconds", 1000), contenders, [Target(20, "cached")])
+    return Row(title, "ms", field("seconds", 1000), contenders, [Target(20, "cached")])
 
 
 def gap(w: Workload) -> Row:
@@ -205,26 +131,26 @@ def gap(w: Workload) -> Row:
     job = {"do": "gap", "prompts": [w.short(), w.prompt(texts.PASSAGE, length)], "tokens": 16}
     title = f"Longest gap in a stream while a {length:,}-token prompt arrives"
     return Row(
-        title, "usual gaps", _field("gaps"), w.each([OURS], job, sequences=2), [Target(12, at_most=True)]
+        title, "usual gaps", field("gaps"), w.each([OURS], job, sequences=2), [Target(12, at_most=True)]
     )
 
 
 def portable(w: Workload) -> Row:
-    job = _generate([w.short()], w.length(64))
+    job = generate([w.short()], w.length(64))
     contenders = w.each([PORTABLE, OURS], job)
     title = "Portable build against native, one stream"
-    return Row(title, "tokens/s", _rate("tokens"), contenders, [Target(0.95, OURS)])
+    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.95, OURS)])
 
 
 def constrained(w: Workload, name: str, message: str, sampling: Message, by_schema: bool = False) -> Row:
     """The prompt is cached on both sides, so that only generation is compared."""
-    job = _generate([w.chat(message)], 400 if by_schema else w.length(48), sampling, cached=True)
+    job = generate([w.chat(message)], 400 if by_schema else w.length(48), sampling, cached=True)
     constraint = {"schema": texts.RECORD_SCHEMA} if by_schema else {"grammar": _json_grammar()}
     contenders = {OURS: Contender(w.setup(), job | constraint), "unconstrained": Contender(w.setup(), job)}
     targets = [Target(1.3 if by_schema else 0.95, "unconstrained")]
     # Under GBNF the end token takes a step of its own, which the unconstrained run never makes.
-    rate = _rate("tokens" if by_schema else "with_ends")
-    return Row(f"{name}, prompt cached", "tokens/s", rate, contenders, targets, follow=True)
+    speed = rate("tokens" if by_schema else "with_ends")
+    return Row(f"{name}, prompt cached", "tokens/s", speed, contenders, targets, follow=True)
 
 
 def sampler(w: Workload, name: str, sampling: Message, size: int) -> Row:
@@ -242,7 +168,7 @@ def sampler(w: Workload, name: str, sampling: Message, size: int) -> Row:
         "llama.cpp's chain": Contender(Setup(BARE, None, 1), job),
     }
     targets = [Target(5 if flat else 4, "llama.cpp's chain")]
-    return Row(f"{name}, {size:,} logits", "calls/s", _rate("calls"), contenders, targets)
+    return Row(f"{name}, {size:,} logits", "calls/s", rate("calls"), contenders, targets)
 
 
 def _tiny(embeds: bool = False, **changes: Any) -> Setup:
@@ -254,18 +180,18 @@ def churn(w: Workload, name: str, key: str, unit: str, bound: float) -> Row:
     job = {"do": "churn", "requests": 5 * w.count(400), "at_once": w.count(200)}
     contenders = {OURS: Contender(_tiny(sequences=8, context_size=256, reserved_for=key), job)}
     title = f"{job['requests']:,} requests, {job['at_once']} at once, a third cancelled: {name}"
-    return Row(title, unit, _field(key), contenders, [Target(bound, at_most=True)])
+    return Row(title, unit, field(key), contenders, [Target(bound, at_most=True)])
 
 
 def _tenfold(what: str, setup: Setup, job: Callable[[int], Message], size: int) -> Row:
     contenders = {"tenfold": Contender(setup, job(10 * size)), "single": Contender(setup, job(size))}
     title = f"{10 * size:,} {what} against {size:,}"
-    return Row(title, "ms", _field("seconds", 1000), contenders, [Target(10, "single", at_most=True)])
+    return Row(title, "ms", field("seconds", 1000), contenders, [Target(10, "single", at_most=True)])
 
 
 def more_requests(w: Workload) -> Row:
     def job(count: int) -> Message:
-        return _generate([[300 + number % 700, number // 700, 1, 2] for number in range(count)], 4)
+        return generate([[300 + number % 700, number // 700, 1, 2] for number in range(count)], 4)
 
     return _tenfold("requests at once", _tiny(sequences=8, context_size=256), job, w.count(60))
 
@@ -274,7 +200,7 @@ def longer_prompt(w: Workload) -> Row:
     """The prompt is cached, since llama.cpp's own attention grows with the square of its length."""
 
     def job(characters: int) -> Message:
-        return _generate([(texts.PASSAGE * characters)[:characters]], 1, cached=True)
+        return generate([(texts.PASSAGE * characters)[:characters]], 1, cached=True)
 
     return _tenfold("characters of cached prompt", _tiny(context_size=16384), job, w.count(2000))
 
@@ -286,26 +212,15 @@ def more_texts(w: Workload) -> Row:
     return _tenfold("texts to embed", _tiny(embeds=True, context_size=512), job, w.count(100))
 
 
-def embedding(w: Workload) -> Row:
-    path = llamaaddon.resolve_model(_EMBEDDER)
-    model, sentences = _load_vocabulary(path), texts.sentences(w.count(64))
-    prompts = [[model.tokenBos(), *model.tokenize(text).tolist(), model.sepToken()] for text in sentences]
-    job = {"do": "embed", "texts": sentences, "prompts": prompts}
-    setup = Setup(OURS, path, w.threads, context_size=None, embeds=True)
-    contenders = {subject: Contender(replace(setup, subject=subject), job) for subject in (OURS, BARE)}
-    title = f"Embedding {len(sentences)} texts with all-MiniLM-L6-v2"
-    return Row(title, "texts/s", _rate("texts"), contenders, [Target(0.95, BARE)])
-
-
 def rwkv(w: Workload) -> Row:
-    job = _generate([list(range(1000, 1008))], w.count(32))
+    job = generate([list(range(1000, 1008))], w.count(32))
     subjects = {OURS: OUR_RWKV, "rwkv at fp32": RWKV}
     path = random_models.rwkv()
     contenders = {
         label: Contender(Setup(subject, path, w.threads), job) for label, subject in subjects.items()
     }
     title = "Random RWKV-7 0.1B at Q8_0, through `forward`"
-    return Row(title, "tokens/s", _rate("tokens"), contenders, [Target(2, "rwkv at fp32")])
+    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(2, "rwkv at fp32")])
 
 
 class Entry(NamedTuple):
@@ -343,6 +258,13 @@ ROWS = {
     "cached": _entry("engine", cached_prompt),
     "gap": _entry("engine", gap),
     "portable": _entry("engine", portable, needs=PORTABLE),
+    "open": _entry("engine", kernel_rows.opening),
+    "deep-prompt": _entry("depth", kernel_rows.deep_prompt),
+    "deep-stream": _entry("depth", kernel_rows.deep_stream),
+    "idle": _entry("depth", kernel_rows.beside_idle_sequences),
+    "busy": _entry("threads", kernel_rows.default_threads, True),
+    "quiet": _entry("threads", kernel_rows.default_threads, False),
+    "together": _entry("threads", kernel_rows.two_engines),
     "gbnf-greedy": _constraint("`json.gbnf`, greedy", texts.JSON, GREEDY),
     "gbnf-sampled": _constraint("`json.gbnf`, top-k 40", texts.JSON, TOP_K),
     "gbnf-prose-greedy": _constraint("`json.gbnf` when asked for prose, greedy", texts.PROSE, GREEDY),
@@ -362,6 +284,7 @@ ROWS = {
             ("top-p", "Top-p alone on a flat row", TOP_P),
         )
     },
-    "embed": _other(embedding),
+    "embed": _other(kernel_rows.embedding),
+    "rank": _other(kernel_rows.ranking),
     "rwkv": _other(rwkv, needs=RWKV),
 }

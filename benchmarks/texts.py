@@ -44,7 +44,8 @@ RECORD_SCHEMA = {
 }
 
 
-def sentences(count: int) -> list[str]:
-    """Texts of 5 to 44 words."""
-    words = PASSAGE.split()
-    return [" ".join(words[number % 29 :][: 5 + number * 7 % 40]) for number in range(count)]
+def sentences(count: int, shortest: int = 5, longest: int = 44) -> list[str]:
+    """Texts with every number of words in that range, in no order."""
+    words = PASSAGE.split() * 2
+    lengths = (shortest + number * 7 % (longest + 1 - shortest) for number in range(count))
+    return [" ".join(words[number % 29 :][:length]) for number, length in enumerate(lengths)]

@@ -123,6 +123,9 @@ def getConsts() -> types.Consts:
 def quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer = 0) -> None:
     """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
 
+def _quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer, kept: str) -> None:
+    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+
 def _devices(measure: bool = True) -> list[types._Device]:
     """This machine's devices, then those of the workers that are in use."""
 
@@ -140,6 +143,15 @@ class _Placement:
 
 def _serve_rpc(endpoint: str, names: Sequence[str], threads: Integer) -> None:
     """Offer the named devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
+
+def _kernel_sets() -> dict[str, tuple[int, str]]:
+    """For each instruction set, the fastest first: its handle, or 0 and why it cannot run here."""
+
+def _choose_kernels(asked: object) -> tuple[str, int]:
+    """The name and the handle that the `kernels` option comes to. llama.cpp's own have the handle 0."""
+
+def _with_kernels(handle: Integer, call: Callable[[], Any], loading: bool = False) -> Any:
+    """Call something that uses ggml directly, as a model with these kernels would while it loads or after."""
 
 @disjoint_base
 class AddonModel(_Resource):
@@ -225,6 +237,8 @@ class AddonModel(_Resource):
         """Architecture, size class and file type, such as "llama 256M Q8_0"; empty with `vocabOnly`."""
     def getOffloadedLayers(self) -> int:
         """How many layers are on GPUs or RPC workers. The output layer counts as one."""
+    def getKernels(self) -> str:
+        """The CPU kernels that this model computes with: an instruction set, or "llama.cpp"."""
     def getFileType(self) -> int:
         """llama.cpp's number for the quantization, such as 7 for Q8_0. 1024 is added if it is a guess."""
     def getFileTypeName(self) -> str:
@@ -340,11 +354,12 @@ class _ContextBase(_Resource):
     def getBatchSize(self) -> int:
         """The largest size that `initBatch` takes."""
     def getThreads(self) -> int:
-        """The number of threads that evaluate a single token."""
+        """The number of threads that evaluate a single token, when the machine is not busy."""
     def getBatchThreads(self) -> int:
         """The number of threads that evaluate a batch of several tokens."""
+    def _last_threads(self) -> int: ...
     def setThreads(self, threads: Integer, batchThreads: Integer | None = None) -> None:
-        """Set both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
+        """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
     def setEmbeddings(self, embeddings: bool) -> None:
         """Choose whether batches also compute embeddings. A change discards the last batch's results."""
     def setLoras(self, loras: Sequence[AddonModelLora], scales: Numbers) -> None:

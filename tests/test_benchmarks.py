@@ -45,5 +45,13 @@ def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
     ranks = {5: None, 6: (1, 6), 9: (2, 8), 20: (6, 15), 100: (40, 61)}
     assert {count: median_interval(range(1, count + 1)) for count in ranks} == ranks
     values = {"llamaaddon": [10, 11, 12] * 2, "xllamacpp": [10] * 6, "node-llama-cpp": [5] * 6}
-    assert [judge(Target(bound, FASTEST_PEER), values)["met"] for bound in (1.2, 1.21)] == [True, False]
-    assert [judge(Target(bound, at_most=True), values)["met"] for bound in (10, 9.9)] == [True, False]
+    assert [judge(Target(bound, FASTEST_PEER), values)["met"] for bound in (1, 1.2, 1.21)] == [
+        True,
+        None,
+        False,
+    ]
+    assert [judge(Target(bound, at_most=True), values)["met"] for bound in (12, 10, 9.9)] == [
+        True,
+        None,
+        False,
+    ]

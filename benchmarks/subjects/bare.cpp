@@ -1,4 +1,4 @@
-// The limit: llama.cpp's C API in a plain loop that neither samples nor makes text. See protocol.py.
+// The baseline: llama.cpp's C API and its own kernels, in a plain loop that neither samples nor makes text. See protocol.py.
 
 #include <chrono>
 #include <fstream>
@@ -97,15 +97,10 @@ public:
     void generate(const Message& job) {
         const Prompts prompts = job.prompts();
         const size_t tokens = size_t(job.number("tokens"));
-        forget();
+        const size_t depth = job.has("depth") ? size_t(job.number("depth")) : 0;
+        hold({prompts[0].begin(), prompts[0].begin() + depth});
         const auto start = Clock::now();
-        for (size_t sequence = 0; sequence < prompts.size(); ++sequence) {
-            const auto& prompt = prompts[sequence];
-            for (size_t position = 0; position < prompt.size(); ++position) {
-                if (queued_ == llama_n_batch(context_)) process();
-                add(sequence, position, prompt[position], position + 1 == prompt.size());
-            }
-        }
+        for (size_t sequence = 0; sequence < prompts.size(); ++sequence) read(sequence, prompts[sequence], depth);
         process();
         for (size_t step = 1; step < tokens; ++step) {  // the prompt's logits give the first token
             for (size_t sequence = 0; sequence < prompts.size(); ++sequence) {
@@ -140,6 +135,23 @@ public:
     }
 
 private:
+    // Leaves just these tokens in sequence 0.
+    void hold(const std::vector<llama_token>& tokens) {
+        if (tokens.empty() || tokens != held_) {
+            forget();
+            read(0, held_ = tokens, 0);
+            if (queued_) process();
+        }
+        llama_memory_seq_rm(llama_get_memory(context_), 0, llama_pos(tokens.size()), -1);
+    }
+
+    void read(size_t sequence, const std::vector<llama_token>& prompt, size_t from) {
+        for (size_t position = from; position < prompt.size(); ++position) {
+            if (queued_ == llama_n_batch(context_)) process();
+            add(sequence, position, prompt[position], position + 1 == prompt.size());
+        }
+    }
+
     void forget() {
         if (llama_memory_t memory = llama_get_memory(context_)) llama_memory_seq_rm(memory, -1, -1, -1);
     }
@@ -165,6 +177,7 @@ private:
     llama_context* context_ = nullptr;
     llama_batch_ext* batch_ = nullptr;
     size_t queued_ = 0;
+    std::vector<llama_token> held_;
 };
 
 // llama.cpp's own chain on rows of logits, with the candidate array filled as llama_sampler_sample does it.

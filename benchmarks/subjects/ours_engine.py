@@ -5,7 +5,9 @@ import contextlib
 import itertools
 import re
 import statistics
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any
@@ -15,6 +17,23 @@ from protocol import Message, serve
 import llamaaddon
 
 _LOGGED = ("n_ctx", "n_seq_max", "n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
+
+
+@contextlib.contextmanager
+def _busy_processes(count: int) -> Iterator[None]:
+    """Each spins until it is killed, or its parent is."""
+    code = (
+        "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: sum(range(9999))"
+    )
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            child = stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+            )
+            stack.callback(child.kill)
+            assert child.stdout is not None
+            child.stdout.readline()
+        yield
 
 
 class Blocking:
@@ -34,7 +53,10 @@ class Jobs:
         self._options = {key: setup[key] for key in ("threads", "sequences", "context_size")} | setup[
             "engine"
         ]
-        self._llm = llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
+        self._create = lambda: llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
+        self._llm = self._create()
+        self._second: Jobs | None = None
+        self._setup = setup
         self._context: llamaaddon.AddonContext | None = None
         self._settings: Message = {}
         self._fillers = itertools.count()
@@ -51,6 +73,7 @@ class Jobs:
             self._settings[name] = int(value) if value.isdigit() else value
         self._settings["cache_type"] = [*re.findall(r"K \((\w+)\)", log), "f16"][0]
         self._settings["load_mode"] = re.findall(r"load_mode = (\w+)", log)[0]
+        self._settings["kernels"] = self._llm.model.getKernels()
         return {"version": version("llamaaddon"), "settings": self._settings}
 
     async def _forget(self) -> None:
@@ -70,18 +93,49 @@ class Jobs:
         constraint = {key: job[key] for key in ("grammar", "schema") if key in job}
         options = {"max_tokens": job["tokens"], "min_p": 0, "seed": 1, "ignore_eos": not constraint}
         options |= job["sampling"] | constraint
+        depth = job.get("depth", 0)
+        for prompt in job.get("idle", ()):
+            await self._llm.complete(prompt, max_tokens=1)
         if job.get("cached"):
             await asyncio.gather(*(self._llm.complete(prompt, max_tokens=1) for prompt in job["prompts"]))
+        elif depth:
+            await self._llm.complete(job["prompts"][0][:depth], max_tokens=1)
         else:
             await self._forget()
-        start = perf_counter()
-        results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in job["prompts"]))
-        seconds = perf_counter() - start
-        if not job.get("cached") and any(result.usage.cached_tokens > 1 for result in results):  # 1 is BOS
-            raise RuntimeError("the prefix cache served a prompt that was meant to be cold")
+        with _busy_processes(job.get("busy", 0)):
+            start = perf_counter()
+            results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in job["prompts"]))
+            seconds = perf_counter() - start
+        served = max(result.usage.cached_tokens for result in results)
+        if not job.get("cached") and not depth <= served <= max(depth, 1):  # 1 is BOS
+            raise RuntimeError(f"the prefix cache served {served} tokens of a prompt, not {depth}")
+        for prompt in job.get("idle", ()):
+            if (await self._llm.complete(prompt, max_tokens=1)).usage.cached_tokens < len(prompt) - 1:
+                raise RuntimeError("a sequence that was meant to stay idle lost its tokens")
         tokens = sum(result.usage.completion_tokens for result in results)
         ends = sum(result.finish_reason == "stop" for result in results)
         return {"seconds": seconds, "tokens": tokens, "with_ends": tokens + ends, "text": results[0].text}
+
+    async def together(self, job: Message) -> Message:
+        """Two Engines generate at once."""
+        if self._second is None:
+            self._second = Jobs(self._setup)
+            await self._second.open()
+        answers = await asyncio.gather(self.generate(job), self._second.generate(job))
+        return {
+            "seconds": max(one["seconds"] for one in answers),
+            "tokens": sum(one["tokens"] for one in answers),
+        }
+
+    async def reopen(self, _: Message) -> Message:
+        start = perf_counter()
+        async with self._create():
+            return {"seconds": perf_counter() - start}
+
+    async def rank(self, job: Message) -> Message:
+        start = perf_counter()
+        scores = await self._llm.rank(job["query"], job["texts"])
+        return {"seconds": perf_counter() - start, "texts": len(scores)}
 
     async def embed(self, job: Message) -> Message:
         start = perf_counter()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from llamaaddon.models.segments import SegmentEmbeddings
 
 TEXTS_PER_BATCH = 64
+_MOST_BATCHES_AT_ONCE = 32  # what is still tokenized after a cancel
 _WORDPIECE = 3
 
 
@@ -79,13 +81,20 @@ class Encoder:
                 raise ValueError(f"{name} {number} is empty")
             return _Input([*head, *body[:room], *tail], len(head))
 
-        inputs = await asyncio.to_thread(lambda: [frame(*numbered) for numbered in enumerate(texts)])
+        ready: asyncio.Queue[list[_Input] | None] = asyncio.Queue()
+        tokenizing = asyncio.ensure_future(_read_ahead(self._batches(map(frame, count(), texts)), ready))
         outputs: list[NDArray[np.float32]] = []
-        for batch in self._batches(inputs):  # one at a time, so that other callers get their turn
-            outputs += await self._context._run(functools.partial(self._evaluate, batch))
+        try:
+            # One at a time, so that other callers get their turn. A refused text need not wait for its own.
+            while (batch := await ready.get()) and not (tokenizing.done() and tokenizing.exception()):
+                outputs += await self._context._run(functools.partial(self._evaluate, batch))
+            await tokenizing
+        finally:
+            if not tokenizing.cancel() and not tokenizing.cancelled():
+                tokenizing.exception()  # so that asyncio does not log one that came second
         return np.array(outputs, np.float32)
 
-    def _batches(self, inputs: list[_Input]) -> Iterator[list[_Input]]:
+    def _batches(self, inputs: Iterable[_Input]) -> Iterator[list[_Input]]:
         batch: list[_Input] = []
         room = size = self._context.getBatchSize()
         for item in inputs:
@@ -111,6 +120,20 @@ class Encoder:
             return [context.getSequenceEmbedding(sequence) for sequence in range(len(batch))]
         finally:
             context._undo_decode(version)  # a causal embedder would remember the texts
+
+
+async def _read_ahead(batches: Iterator[list[_Input]], ready: asyncio.Queue[list[_Input] | None]) -> None:
+    """Tokenize on another thread while the first batches are computed. None marks the end."""
+    try:
+        wanted = 2
+        while some := await asyncio.to_thread(list, islice(batches, wanted)):
+            for batch in some:
+                ready.put_nowait(batch)
+            if len(some) < wanted:
+                break
+            wanted = min(2 * wanted, _MOST_BATCHES_AT_ONCE)
+    finally:
+        ready.put_nowait(None)
 
 
 def _present(token: int) -> list[int]:

@@ -6,6 +6,7 @@ FILE_TYPES = {
     "f16": 1,
     "bf16": 32,
     "q8_0": 7,
+    "q8_0_l": 7,
     "q6_k": 18,
     "q5_k_m": 17,
     "q5_k_s": 16,
@@ -24,6 +25,9 @@ FILE_TYPES = {
     "iq3_s": 26,
     "q2_k": 10,
 }
+
+# Tensors that a type leaves at F16. In BERT, rounding these moves an embedding as much as all the others do.
+KEPT_AT_F16 = {"q8_0_l": r"attn_v\.weight|^cls\."}
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
 

@@ -250,6 +250,13 @@ def getConsts() -> types.Consts:
 
 def quantize(source: StrPath, target: StrPath, ftype: int, threads: int = 0) -> None:
     """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
+    _quantize(source, target, ftype, threads, "")
+
+
+def _quantize(source: StrPath, target: StrPath, ftype: int, threads: int, kept: str) -> None:
+    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+    cdef bytes pattern = kept.encode()
+    cdef llama.llama_model_tensor_override[2] overrides
     cdef llama.llama_model_quantize_params params = llama.llama_model_quantize_default_params()
     cdef string source_path = os.fsencode(_path(source, "source"))
     cdef string target_path = os.fsencode(_path(target, "target"))
@@ -257,6 +264,10 @@ def quantize(source: StrPath, target: StrPath, ftype: int, threads: int = 0) -> 
     cdef _Transcript transcript = _Transcript()
     params.ftype = <llama.llama_ftype>_integer(ftype, "ftype", 0, llama.LLAMA_FTYPE_GUESSED - 1)
     params.nthread = _integer(threads, "threads", 0, ggml.GGML_MAX_N_THREADS) or system.math_cores()
+    if pattern:
+        overrides[0].pattern, overrides[0].type = pattern, ggml.GGML_TYPE_F16
+        overrides[1].pattern = NULL
+        params.tt_overrides = overrides
     model_file.check(_path(source, "source"))
     _start()
     with transcript:

@@ -98,9 +98,14 @@ cdef extern from "llama.h" nogil:
         cbool swa_full
         cbool kv_unified
 
+    struct llama_model_tensor_override:
+        const char* pattern
+        ggml_type type
+
     ctypedef struct llama_model_quantize_params:
         int32_t nthread
         llama_ftype ftype
+        const llama_model_tensor_override* tt_overrides
 
     const char* llama_version()
     void llama_backend_init() except +raise_in_python

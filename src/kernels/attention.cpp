@@ -128,8 +128,8 @@ public:
         : set_(set), node_(node), survey_(std::move(survey)), partial_(partial), heads_(int(node.src[1]->ne[2])),
           result_size_(node.ne[0] + 2), slopes_(slopes_of(int(node.ne[1]), ggml_get_op_params_f32(&node, 1))) {
         // The parts depend on shapes alone, so the number of threads does not change a result.
-        constexpr int kFewTokens = 16, kCellsInAPart = 512;
-        if (survey_->tokens * survey_->slices <= kFewTokens) parts_ = std::clamp(survey_->columns / kCellsInAPart, 1, kMostParts);
+        constexpr int kFewTokens = 16, kCellsInAPart = 256;
+        if (survey_->tokens * survey_->slices <= kFewTokens) parts_ = 1 << std::ilogb(std::clamp(survey_->columns / kCellsInAPart, 1, kMostParts));
         if (parts_ > 1) partial.reserve(parts_ * part_size() * sizeof(float));
     }
 

@@ -39,15 +39,14 @@ struct Tokens {
 
 constexpr int kMostTokens = 128;    // in one `Tokens`
 constexpr int kColumnStep = 32;     // a matrix has a multiple of this many columns
-constexpr int kPreparedRun = 128;   // `prepare` starts at multiples of this
 
 // The product for one type of weights.
 struct Product {
     int type;            // ggml's number for it
     int fewest_tokens;   // below this, llama.cpp is faster on a matrix that is not packed
-    int prepared_bytes;  // for kColumnStep columns of one token
-    // Converts columns [begin, end) of the tokens' rows. Types with the same function can share its result.
-    void (*prepare)(const float* const* rows, int count, int begin, int end, char* prepared);
+    size_t (*prepared_bytes)(int columns);  // for each token
+    // Converts one of `count` tokens. Types with the same function can share its result.
+    void (*prepare)(const float* row, int columns, int token, int count, char* prepared);
     void (*multiply)(const Matrix& matrix, int first_tile, int end_tile, const Tokens& tokens, const Output& output);
     // Both are null for a type that gains nothing from being packed ahead of time.
     void (*pack)(const Matrix& source, int tile, char* packed);

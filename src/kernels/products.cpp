@@ -65,8 +65,9 @@ std::shared_ptr<PreparedTokens> Plan::prepare(const ggml_tensor& node, const Pro
         prepared_->matrices == weights.ne[2]) {
         return prepared_;
     }
-    const size_t columns = input.ne[0], token_bytes = columns / kColumnStep * product.prepared_bytes, rows = ggml_nrows(&node);
-    const int most = std::clamp(int(kBatchBytes / token_bytes), kMostTokens / 2, kMostTokens);
+    const size_t columns = input.ne[0], token_bytes = product.prepared_bytes(int(columns)), rows = ggml_nrows(&node);
+    // Weights that are not packed are converted again for each batch, which outweighs that.
+    const int most = std::clamp(int(kBatchBytes / token_bytes), is_packed(weights) ? kMostTokens / 2 : kMostTokens, kMostTokens);
     const auto tokens = std::make_shared<PreparedTokens>(PreparedTokens{product.prepare, experts, weights.ne[2], token_bytes, most});
     if (experts) {
         add_step(1, [tokens](size_t) { tokens->sort_by_expert(); });
@@ -77,13 +78,13 @@ std::shared_ptr<PreparedTokens> Plan::prepare(const ggml_tensor& node, const Pro
 
     Scratch& scratch = workspace_.prepared;
     scratch.reserve(rows * token_bytes);
-    const size_t run = GGML_PAD(divide_up(4096, std::min<size_t>(rows, most)), 2 * kPreparedRun), runs = divide_up(columns, run);
+    const size_t run = columns > 2048 ? 4 : 8, runs = divide_up(std::min<size_t>(rows, most), run);
     const auto convert = [=, &input, &scratch](size_t task, int) {
         const PreparedTokens::Batch& batch = tokens->batches[task / runs];
-        const float* sources[kMostTokens];
-        for (int i = 0; i < batch.count; ++i) sources[i] = tokens->source_row(input, batch.first + i);
-        const size_t begin = task % runs * run, end = std::min(begin + run, columns);
-        tokens->prepare(sources, batch.count, int(begin), int(end), scratch.as<char>() + batch.first * token_bytes);
+        char* prepared = scratch.as<char>() + batch.first * token_bytes;
+        for (int i = int(task % runs * run), end = std::min(i + int(run), batch.count); i < end; ++i) {
+            tokens->prepare(tokens->source_row(input, batch.first + i), int(columns), i, batch.count, prepared);
+        }
     };
     add_step({[=](int) { return tokens->batches.size() * runs; }, convert});
     prepared_from_ = &input;

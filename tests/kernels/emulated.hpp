@@ -36,6 +36,9 @@ EMULATED Vector dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) 
 EMULATED __m512 fmadd(__m512 a, __m512 b, __m512 c) {
     return make<__m512, float>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
 }
+EMULATED __m512 max(__m512 a, __m512 b) {
+    return make<__m512, float>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
 EMULATED __m512 cvtph(__m256i halves) {
     return make<__m512, float>([&](int i) { return _cvtsh_ss(at<uint16_t>(halves, i)); });
 }
@@ -69,6 +72,7 @@ EMULATED __m512i unpack(__m512i a, __m512i b) {
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_fmadd_ps emulated::fmadd
+#define _mm512_max_ps emulated::max
 #define _mm512_cvtph_ps emulated::cvtph
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32

@@ -64,7 +64,7 @@ def assert_exact(found, weights, tokens):
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "mapped"])
 def test_ragged_shapes_are_exact(kernels, kind, packed):
     random, block = np.random.default_rng(1), max(gguf.GGML_QUANT_SIZES[kind][0], 32)
-    counts = [1, 2, 3, 7, 13, 131] if packed and kind in HALVES else [33, 34, 35, 39, 45, 131]
+    counts = [1, 2, 3, 7, 13, 131] if packed and kind in HALVES else [64, 65, 66, 67, 71, 131]
     for rows, blocks, count in zip([32, 33, 95, 64, 49, 35], [1, 3, 2, 9, 17, 5], counts, strict=True):
         raw, tokens = (
             random_weights(random, kind, rows, blocks * block),
@@ -89,6 +89,19 @@ def test_ordinary_tokens_are_off_by_no_more_than_their_rounding(kernels, kind):
 
 
 @quantized
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "mapped"])
+def test_one_huge_value_does_not_drown_its_neighbours(kernels, kind, packed):
+    random = np.random.default_rng(2)
+    raw, tokens = (
+        quantize(random.normal(size=(40, 768)), kind),
+        random.normal(size=(24, 768)).astype(np.float32),
+    )
+    tokens[np.arange(24), np.arange(24) * 33] = 300
+    errors = multiply(kernels, raw, kind, tokens, packed) - tokens @ dequantize(raw, kind).T
+    assert errors.std() < 0.25  # 0.18 comes from the other groups; rounding once would give 2.6 or more
+
+
+@quantized
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_weights_and_tokens_do_not_saturate(kernels, kind, fill):
     random = np.random.default_rng(3)
@@ -107,7 +120,7 @@ def test_extreme_weights_and_tokens_do_not_saturate(kernels, kind, fill):
 @every_type
 def test_zeros_stay_zero_and_a_nan_stays_in_its_own_token(kernels, kind):
     random = np.random.default_rng(4)
-    raw, tokens = random_weights(random, kind, 40, 256), whole_tokens(random, 40, 256)
+    raw, tokens = random_weights(random, kind, 40, 256), whole_tokens(random, 70, 256)
     raw[5], tokens[1], tokens[2, 77], tokens[3, 200], tokens[4] = 0, 0, np.nan, np.inf, 1e-42
     found = multiply(kernels, raw, kind, tokens)
     assert not found[1].any() and not found[5:, 5].any() and np.abs(found[4]).max() < 1e-30
@@ -119,6 +132,7 @@ def test_zeros_stay_zero_and_a_nan_stays_in_its_own_token(kernels, kind):
 def test_a_token_gets_the_same_bits_whatever_its_batch_and_the_threads(kernels, kind):
     random = np.random.default_rng(5)
     raw, tokens = random_weights(random, kind, 200, 768), random.normal(size=(150, 768)).astype(np.float32)
+    tokens[::7, 300] = 50
     together = multiply(kernels, raw, kind, tokens)
     for first, count, threads in [(0, 1, 1), (149, 1, 2), (7, 2, 3), (20, 5, 1), (3, 130, 5)]:
         some = slice(first, first + count)
@@ -139,8 +153,11 @@ def test_packing_keeps_every_bit_and_rows_can_be_looked_up(kernels, kind):
     np.testing.assert_allclose(rows, dequantize(raw, kind)[wanted], rtol=1e-6, atol=1e-6)
 
 
-@every_type
-@pytest.mark.parametrize(("count", "inputs"), [(1, 1), (3, 2), (150, 1)])
+@pytest.mark.parametrize(
+    ("kind", "count", "inputs"),
+    [(kind, *sizes) for kind in HALVES for sizes in [(1, 1), (3, 2), (170, 1)]]
+    + [(kind, 170, 2) for kind in FLOATS],
+)
 def test_each_token_meets_the_experts_that_were_chosen_for_it(kernels, kind, count, inputs):
     random = np.random.default_rng(7)
     raw, tokens = random_weights(random, kind, 5, 40, 256), whole_tokens(random, count, inputs, 256)

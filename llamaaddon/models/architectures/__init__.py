@@ -23,7 +23,8 @@ from llamaaddon.models.writer import write
 
 
 class _Converter(Protocol):
-    DEFAULT_TYPE: str
+    def default_type(self, folder: Folder) -> str:
+        """The key of `FILE_TYPES` that suits this model."""
 
     def metadata(self, folder: Folder) -> GGUFWriter:
         """Check the settings and return a writer that holds them. Must not need the weights."""
@@ -44,7 +45,8 @@ _CONVERTERS: dict[str, _Converter] = {
 def default_type(source: Path) -> str:
     """The file type that suits the model in a folder."""
     with _explaining(source):
-        return _converter(Folder(source)).DEFAULT_TYPE
+        folder = Folder(source)
+        return _converter(folder).default_type(folder)
 
 
 def check_settings(source: Path) -> None:

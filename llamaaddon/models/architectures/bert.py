@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from gguf import GGUFWriter, PoolingType
 
+from llamaaddon import _addon
+from llamaaddon._support.backends import built_for_gpus
 from llamaaddon.models.folder import Folder, Json
 from llamaaddon.models.refusal import Unsupported, require
 from llamaaddon.models.tensors import Tensor, Weights
 from llamaaddon.models.vocabulary import add_word_piece
-
-DEFAULT_TYPE = "f16"
 
 _POOLING = {
     "mean": PoolingType.MEAN,
@@ -19,6 +19,13 @@ _POOLING = {
     "cls_token": PoolingType.CLS,
     "lasttoken": PoolingType.LAST,
 }
+
+
+def default_type(folder: Folder) -> str:
+    """Eight bits are twice as fast, but close enough only for a trained embedder, and only on our kernels."""
+    has_kernels = _addon._choose_kernels(None)[0] != "llama.cpp"
+    is_embedder = bool(folder.json("modules.json", [])) and not _labels(folder.config)
+    return "q8_0_l" if is_embedder and has_kernels and not built_for_gpus(_addon._backends()) else "f16"
 
 
 def metadata(folder: Folder) -> GGUFWriter:

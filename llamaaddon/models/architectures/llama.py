@@ -11,7 +11,9 @@ from llamaaddon.models.refusal import require
 from llamaaddon.models.tensors import Tensor, Weights
 from llamaaddon.models.vocabulary import add_byte_level_bpe
 
-DEFAULT_TYPE = "q8_0"
+
+def default_type(folder: Folder) -> str:
+    return "q8_0"
 
 
 def metadata(folder: Folder) -> GGUFWriter:

@@ -10,7 +10,9 @@ from llamaaddon.models.refusal import require
 from llamaaddon.models.tensors import Tensor, Weights
 from llamaaddon.models.vocabulary import add_unigram
 
-DEFAULT_TYPE = "f16"
+
+def default_type(folder: Folder) -> str:
+    return "f16"
 
 
 def metadata(folder: Folder) -> GGUFWriter:

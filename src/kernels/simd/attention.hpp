@@ -15,12 +15,12 @@ constexpr float kLowest = -3e38f;  // the maximum before any score; -inf would g
 
 struct HalfCells {
     static constexpr int bytes(int size) { return 2 * size; }
-    static KERNELS_INLINE Floats read(const char* head, int at) { return load_halves(head + 2 * at); }
+    static KERNELS_INLINE Floats read(const char* head, size_t at) { return load_halves(head + 2 * at); }
 };
 
 struct QuantizedCells {
     static constexpr int bytes(int size) { return size / 32 * 34; }
-    static KERNELS_INLINE Floats read(const char* head, unsigned at) {
+    static KERNELS_INLINE Floats read(const char* head, size_t at) {
         const char* block = head + at / 32 * 34;
         return load_bytes(block + 2 + at % 32) * _cvtsh_ss(load<uint16_t>(block));
     }
@@ -33,7 +33,9 @@ KERNELS_INLINE const char* head_at(const Attention::Cache& cache, int32_t cell, 
 template <class Cells>
 KERNELS_INLINE void prefetch_head(const Attention::Cache& cache, int32_t cell, int head) {
     const char* start = head_at(cache, cell, head);
-    for (int at = 0; at < Cells::bytes(cache.size); at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
+    __builtin_prefetch(start);  // two lines make the commonest head, and need no loop
+    __builtin_prefetch(start + kCacheLine);
+    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) __builtin_prefetch(start + at);
 }
 
 // Copies a head's queries to rows[row][dimension], scaled.
@@ -49,7 +51,7 @@ void cap_scores(Floats* scores, int count, float cap) {
         // The closed form cancels near 0, where the series is exact instead.
         const Floats x = scores[i] * (1 / cap), square = x * x;
         const Floats series = x * fma(square, fma(square, fma(square, splat(-17.f / 315), splat(2.f / 15)), splat(-1.f / 3)), splat(1));
-        scores[i] = cap * (square < 0.04f ? series : 1 - 2 / (1 + exp(2 * x)));
+        scores[i] = cap * (square < 0.04f ? series : 2 / (1 + exp_of_negated(2 * x)) - 1);
     }
 }
 
@@ -110,7 +112,7 @@ private:
     int visible(int tile, int first, int count) const {
         for (; count > 0 && first + count > job_.open_count; --count) {
             const float* row = bias(tile, first + count - 1);
-            const Floats best = max(load<Floats>(row), load<Floats>(row + kLanes));
+            const Floats best = larger(load<Floats>(row), load<Floats>(row + kLanes));
             if (sum_of(to_floats(best != -kInfinity)) != 0) break;
         }
         return count;
@@ -122,23 +124,34 @@ private:
         Floats scores[kBlock * kTileVectors];
         Floats* totals = totals_ + tile * value_size * kTileVectors;
         multiply_panel(queries_ + tile * key_size * kTileVectors, key_size, {keys_, size_t(key_size), 1}, count, scores, true);
-        cap_scores(scores, count * kTileVectors, job_.cap);
-
-        for (int v = 0; v < kTileVectors; ++v) {
-            const int index = tile * kTileVectors + v;
-            Floats* own = scores + v;
-            for (int i = max(job_.open_count - first, 0); i < count; ++i) {
-                own[i * kTileVectors] = fma(load<Floats>(bias(tile, first + i) + v * kLanes), slopes_[index], own[i * kTileVectors]);
-            }
-            Floats highest = highest_[index], sum{};
-            for (int i = 0; i < count; ++i) highest = max(own[i * kTileVectors], highest);
-            for (int i = 0; i < count; ++i) sum += own[i * kTileVectors] = exp(own[i * kTileVectors] - highest);
-            const Floats fading = exp(highest_[index] - highest);
-            highest_[index] = highest;
-            weights_[index] = fma(weights_[index], fading, sum);
-            for (int at = 0; at < value_size; ++at) totals[at * kTileVectors + v] *= fading;
-        }
+        weigh(tile, first, count, scores, totals);
         multiply_panel(scores, count, {values_, 1, size_t(value_size)}, value_size, totals, false);
+    }
+
+    // Turns scores[cell][vector] into weights, and fades the earlier blocks' if a maximum has risen.
+    void weigh(int tile, int first, int count, Floats* scores, Floats* totals) {
+        const auto each = [](int begin, int end, auto visit) {
+            _Pragma("GCC unroll 2") for (int i = begin; i < end; ++i) {
+                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) visit(i, v, i * kTileVectors + v);
+            }
+        };
+        const int own = tile * kTileVectors;
+        cap_scores(scores, count * kTileVectors, job_.cap);
+        each(max(job_.open_count - first, 0), count, [&](int i, int v, int at) {
+            scores[at] = fma(load<Floats>(bias(tile, first + i) + v * kLanes), slopes_[own + v], scores[at]);
+        });
+        Floats highest[kTileVectors], fading[kTileVectors], sums[kTileVectors], change{};
+        each(0, 1, [&](int, int v, int) { highest[v] = highest_[own + v]; });
+        each(0, count, [&](int, int v, int at) { highest[v] = larger(scores[at], highest[v]); });
+        each(0, 1, [&](int, int v, int) {
+            fading[v] = exp(highest_[own + v] - highest[v]);
+            change += 1 - fading[v];
+            sums[v] = weights_[own + v] * fading[v];
+            highest_[own + v] = highest[v];
+        });
+        each(0, count, [&](int, int v, int at) { sums[v] += scores[at] = exp(scores[at] - highest[v]); });
+        each(0, 1, [&](int, int v, int) { weights_[own + v] = sums[v]; });
+        if (first > 0 && sum_of(change) != 0) each(0, job_.values.size, [&](int, int v, int at) { totals[at] *= fading[v]; });
     }
 
     void deliver(int row) const {
@@ -179,10 +192,19 @@ public:
 
 private:
     static constexpr int kBlock = 32, kBlockVectors = kBlock / kLanes;
+    template <int kRows>
+    static constexpr int kHeld = 5 * kRows < kRegisters ? 4 : 2;  // sums that each row keeps in registers
     using Scores = Floats[kBlockVectors];
 
     float* query(int head, int row) const { return job_.scratch + (head * rows_ + row) * job_.keys.size; }
     float* result(int head, int row) const { return job_.results + (head * rows_ + row) * (job_.values.size + 2); }
+
+    // Each head's turn fetches a share of the next block, in the order of memory.
+    KERNELS_INLINE void prefetch_next(const Attention::Cache& cache, int cell, int head) const {
+        const unsigned piece = head * kBlock + cell, whole = piece * reciprocal_ >> 16;  // divided by the heads
+        const int next = first_ + kBlock + whole;
+        if (next < job_.cell_count) prefetch_head<Cells>(cache, job_.cells[next], piece - whole * job_.heads);
+    }
 
     template <int kRows>
     void add_rows(int head, int row) const {
@@ -191,31 +213,30 @@ private:
             float fading[kRows];
             score<kRows>(head, row, scores);
             for (int r = 0; r < kRows; ++r) fading[r] = weigh(head, row + r, scores[r]);
-            add_values<kRows, min(kRegisters * 3 / 4 / kRows, 4)>(head, row, 0, scores, fading);
+            add_values<kRows, kHeld<kRows>>(head, row, 0, scores, fading);
         }
         if constexpr (kRows > 1) add_rows<kRows - 1>(head, row);
     }
 
     template <int kRows>
     KERNELS_INLINE void score(int head, int row, Scores* scores) const {
-        constexpr int kCells = kRows > 2 ? 2 : 4;
-        const int size = job_.keys.size;
+        constexpr int kCells = kHeld<kRows>;
+        const size_t size = job_.keys.size;
         const float* queries = query(head, row);
         __m256 parts[kRows][kBlock];
         for (int cell = 0; cell < (count_ + 7) / 8 * 8; cell += kCells) {
             const char* keys[kCells];
             KERNELS_UNROLL for (int c = 0; c < kCells; ++c) {
                 keys[c] = head_at(job_.keys, job_.cells[first_ + min(cell + c, count_ - 1)], head);
-                if (const int next = first_ + kBlock + cell + c; row == 0 && next < job_.cell_count) {
-                    prefetch_head<Cells>(job_.keys, job_.cells[next], head);
-                    prefetch_head<Cells>(job_.values, job_.cells[next], head);
-                }
+                if (row == 0) prefetch_next(job_.keys, cell + c, head);
             }
             Floats dots[kRows][kCells]{};
-            for (int at = 0; at < size; at += kLanes) {
+            for (size_t at = 0; at < size; at += kLanes) {
+                Floats own[kRows];
+                KERNELS_UNROLL for (int r = 0; r < kRows; ++r) settle(own[r] = load<Floats>(queries + r * size + at));
                 KERNELS_UNROLL for (int c = 0; c < kCells; ++c) {
                     const Floats key = Cells::read(keys[c], at);
-                    KERNELS_UNROLL for (int r = 0; r < kRows; ++r) dots[r][c] = fma(key, load<Floats>(queries + r * size + at), dots[r][c]);
+                    KERNELS_UNROLL for (int r = 0; r < kRows; ++r) settle(dots[r][c] = fma(key, own[r], dots[r][c]));
                 }
             }
             KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -249,7 +270,7 @@ private:
         for (int i = count_; i < kBlock; ++i) each[i] = -kInfinity;
 
         Floats best = splat(highest), sum{};
-        for (const Floats& vector : scores) best = max(vector, best);
+        for (const Floats& vector : scores) best = larger(vector, best);
         const float previous = highest;
         highest = max_of(best);
         for (Floats& vector : scores) sum += vector = exp(vector - highest);
@@ -259,19 +280,21 @@ private:
     }
 
     template <int kRows, int kVectors>
-    KERNELS_INLINE void add_values(int head, int row, int at, const Scores* weights, const float* fading) const {
+    KERNELS_INLINE void add_values(int head, int row, size_t at, const Scores* weights, const float* fading) const {
         const Attention::Cache values = job_.values;
         const int32_t* cells = job_.cells + first_;
-        for (; at + kVectors * kLanes <= values.size; at += kVectors * kLanes) {
+        for (; at + kVectors * kLanes <= size_t(values.size); at += kVectors * kLanes) {
             Floats totals[kRows][kVectors];
             KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
                 KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = load<Floats>(result(head, row + r) + at + v * kLanes) * fading[r];
             }
             for (int cell = 0; cell < count_; ++cell) {
+                if (row == 0 && at == 0) prefetch_next(values, cell, head);
+                const char* source = head_at(values, cells[cell], head);
                 KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                    const Floats value = Cells::read(head_at(values, cells[cell], head), at + v * kLanes);
+                    const Floats value = Cells::read(source, at + v * kLanes);
                     KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
-                        totals[r][v] = fma(value, splat(reinterpret_cast<const float*>(weights[r])[cell]), totals[r][v]);
+                        settle(totals[r][v] = fma(value, splat(reinterpret_cast<const float*>(weights[r])[cell]), totals[r][v]));
                     }
                 }
             }
@@ -284,6 +307,7 @@ private:
 
     const Attention& job_;
     const int rows_;
+    const unsigned reciprocal_ = 65535 / job_.heads + 1;
     int first_ = 0, count_ = 0;  // the block of cells
 };
 

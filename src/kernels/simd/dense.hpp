@@ -11,6 +11,7 @@
 namespace kernels {
 namespace {
 
+constexpr int kPreparedRun = 128;  // so that a panel stays in the first-level cache
 constexpr int kDenseTokens = kRegisters * 3 / 4 / kTileVectors;
 
 // Whatever multiplies a panel: a matrix of scalars with any strides.
@@ -19,13 +20,14 @@ struct Scalars {
     size_t token_stride, column_stride;
 };
 
-template <int kTokens>
+template <bool kStreams, int kTokens>
 KERNELS_INLINE void add_panel(const Floats* panel, int columns, Scalars scalars, Floats* sums, bool fresh) {
     Floats held[kTokens][kTileVectors];
     KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
         KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) held[t][v] = fresh ? Floats{} : sums[t * kTileVectors + v];
     }
     _Pragma("GCC unroll 2") for (int column = 0; column < columns; ++column, panel += kTileVectors) {
+        if (kStreams) __builtin_prefetch(scalars.data + kTokens * (columns + column));  // the next tokens' share
         KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
             const Floats scalar = splat(scalars.data[t * scalars.token_stride + column * scalars.column_stride]);
             KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) held[t][v] = fma(panel[v], scalar, held[t][v]);
@@ -37,22 +39,21 @@ KERNELS_INLINE void add_panel(const Floats* panel, int columns, Scalars scalars,
 }
 
 // Adds panel times scalars to the sums, or with `fresh` replaces them.
-template <int kTokens = kDenseTokens>
+// kStreams says that the scalars are not in the nearest cache, and that each token's follow the last one's.
+template <bool kStreams = false, int kTokens = kDenseTokens>
 KERNELS_INLINE void multiply_panel(const Floats* panel, int columns, Scalars scalars, int tokens, Floats* sums, bool fresh) {
     for (; tokens >= kTokens; tokens -= kTokens) {
-        add_panel<kTokens>(panel, columns, scalars, sums, fresh);
+        add_panel<kStreams, kTokens>(panel, columns, scalars, sums, fresh);
         scalars.data += kTokens * scalars.token_stride;
         sums += kTokens * kTileVectors;
     }
-    if constexpr (kTokens > 1) multiply_panel<kTokens * 2 / 3>(panel, columns, scalars, tokens, sums, fresh);
+    if constexpr (kTokens > 1) multiply_panel<kStreams, kTokens * 2 / 3>(panel, columns, scalars, tokens, sums, fresh);
 }
 
-void copy_tokens(const float* const* rows, int count, int begin, int end, char* prepared) {
-    for (int token = 0; token < count; ++token) {
-        for (int column = begin; column < end; column += kPreparedRun) {
-            const size_t run = min(kPreparedRun, end - column);
-            std::memcpy(prepared + (size_t(column) * count + token * run) * sizeof(float), rows[token] + column, run * sizeof(float));
-        }
+void copy_token(const float* row, int columns, int token, int count, char* prepared) {
+    for (int first = 0; first < columns; first += kPreparedRun) {
+        const size_t run = min(kPreparedRun, columns - first);
+        std::memcpy(prepared + (size_t(first) * count + token * run) * sizeof(float), row + first, run * sizeof(float));
     }
 }
 
@@ -76,7 +77,7 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
                     KERNELS_UNROLL for (int i = 0; i < Format::kColumns; ++i) columns[i * kTileVectors] = words.column(i);
                 }
             }
-            multiply_panel(panel, run, {prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count, sums, column == 0);
+            multiply_panel<true>(panel, run, {prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count, sums, column == 0);
         }
         finish_tile(matrix, tile, tokens, output, sums);
     }
@@ -84,7 +85,8 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
 
 template <class Format>
 constexpr Product dense_product(int fewest_tokens) {
-    return {Format::kType, fewest_tokens, kColumnStep * sizeof(float), copy_tokens, multiply_dense<Format>, nullptr, nullptr};
+    const auto bytes = [](int columns) { return columns * sizeof(float); };
+    return {Format::kType, fewest_tokens, bytes, copy_token, multiply_dense<Format>, nullptr, nullptr};
 }
 
 }  // namespace

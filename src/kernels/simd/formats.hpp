@@ -28,7 +28,7 @@ struct Block {
 
     KERNELS_INLINE Block(const char* packed, int vector)
         : words_(packed + vector * sizeof(Words)), half_(packed + kWords * 4 * kTileRows + vector * 2 * kLanes) {}
-    KERNELS_INLINE Words word(int index) const { return load<Words>(words_ + index * 4 * kTileRows); }
+    KERNELS_INLINE Words word(size_t index) const { return load<Words>(words_ + index * 4 * kTileRows); }
     KERNELS_INLINE Floats half() const { return load_halves(half_); }
     // Of 32 columns in four words, the first 16 are the low nibbles.
     KERNELS_INLINE Words nibbles(int first, int step) const {

@@ -18,11 +18,11 @@
 namespace kernels {
 namespace {
 
-// The numbers are where `python -m benchmarks.products` finds that packing on the way starts to pay.
+// The numbers of tokens are where `python -m benchmarks.products --mapped` finds that packing on the way pays.
 constexpr Product kProducts[] = {
-    quantized_product<Q8_0>(1), quantized_product<Q4_0>(1), quantized_product<IQ4_NL>(1), quantized_product<Q5_0>(1),
-    quantized_product<Q5_1>(1), quantized_product<Q4_K>(1), quantized_product<Q5_K>(1),   quantized_product<Q6_K>(1),
-    dense_product<F16>(1),      dense_product<BF16>(1),     dense_product<F32>(1),
+    quantized_product<Q8_0>(6), quantized_product<Q4_0>(2), quantized_product<IQ4_NL>(2), quantized_product<Q5_0>(3),
+    quantized_product<Q5_1>(2), quantized_product<Q4_K>(3), quantized_product<Q5_K>(3),   quantized_product<Q6_K>(6),
+    dense_product<F16>(64),     dense_product<BF16>(64),    dense_product<F32>(64),
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The product of quantized weights and tokens that are rounded to bytes.
 //
-//     prepared = [group of columns][token] of Rounded
+//     prepared = [group of columns][token] of Rounded, then [token] of Remainder
 //     sums     = [token][row of the tile]
 //
 // One group of a tile is decoded into registers, and all the tokens stream past it. Each token meets the same
@@ -20,6 +20,20 @@ struct Rounded {
     float sum;  // of the rounded values; times -offset for weights that have one
 };
 
+// One huge value leaves few bits for the rest of its group. So where one group of a token towers over the others,
+// what its rounding lost is rounded and multiplied too.
+template <int kColumns>
+struct Remainder {
+    Rounded<kColumns> rounded;
+    int group;  // -1 for none
+};
+
+template <int kColumns>
+KERNELS_INLINE Remainder<kColumns>* remainders(const char* prepared, int columns, size_t count) {
+    const char* end = prepared + columns / kColumns * count * sizeof(Rounded<kColumns>);
+    return reinterpret_cast<Remainder<kColumns>*>(const_cast<char*>(end));
+}
+
 // Compares bits, so that a NaN wins and reaches the result.
 KERNELS_INLINE __m256i larger_magnitude(__m256i largest, __m256 values) {
     return _mm256_max_epi32(largest, __m256i(values) & _mm256_set1_epi32(0x7fffffff));
@@ -33,7 +47,7 @@ KERNELS_INLINE int32_t reduce(__m256i values, Combine combine) {
 }
 
 template <int kColumns, int kOffset, bool kLimitsPairs>
-KERNELS_INLINE void round_group(const float* from, Rounded<kColumns>& to) {
+KERNELS_INLINE float round_group(const float* from, Rounded<kColumns>& to) {
     constexpr int kVectors = kColumns / 8;
     __m256i largest{}, total{}, whole[4]{};
     KERNELS_UNROLL for (int i = 0; i < kVectors; ++i) {
@@ -53,80 +67,108 @@ KERNELS_INLINE void round_group(const float* from, Rounded<kColumns>& to) {
     to.scale = extent * (1.f / 127);
     const float sum = float(reduce(total, [](__m128i a, __m128i b) { return _mm_add_epi32(a, b); }));
     to.sum = sum * (kOffset ? -kOffset : 1) * to.scale;
+    return to.scale;
 }
 
 template <int kColumns, int kOffset, bool kLimitsPairs>
-void round_tokens(const float* const* rows, int count, int begin, int end, char* prepared) {
-    auto* groups = reinterpret_cast<Rounded<kColumns>*>(prepared);
-    for (int token = 0; token < count; ++token) {
-        for (int group = begin / kColumns; group < end / kColumns; ++group) {
-            round_group<kColumns, kOffset, kLimitsPairs>(rows[token] + group * kColumns, groups[size_t(group) * count + token]);
-        }
+void round_token(const float* row, int columns, int token, int count, char* prepared) {
+    constexpr float kOutlier = 3;  // times the mean of the groups' scales
+    const int groups = columns / kColumns;
+    auto* rounded = reinterpret_cast<Rounded<kColumns>*>(prepared) + token;
+    float total = 0, largest = 0;
+    for (int group = 0; group < groups; ++group) {
+        const float scale = round_group<kColumns, kOffset, kLimitsPairs>(row + group * kColumns, rounded[size_t(group) * count]);
+        total += scale;
+        largest = max(scale, largest);
     }
+
+    Remainder<kColumns>& remainder = remainders<kColumns>(prepared, columns, count)[token];
+    remainder.group = -1;
+    if (!(largest * float(groups) > kOutlier * total)) return;
+    while (rounded[size_t(++remainder.group) * count].scale != largest) continue;
+    const auto* bytes = reinterpret_cast<const char*>(rounded[size_t(remainder.group) * count].steps);
+    float lost[kColumns];
+    for (int at = 0; at < kColumns; at += kLanes) {
+        store(lost + at, fma(load_bytes(bytes + at), splat(-largest), load<Floats>(row + remainder.group * kColumns + at)));
+    }
+    round_group<kColumns, kOffset, kLimitsPairs>(lost, remainder.rounded);
 }
 
-// One group of columns, for as many of a tile's vectors as fit in half the registers.
+// One group of a tile's columns, decoded.
 template <class Format>
 struct Group {
-    static constexpr int kSteps = Format::kGroupColumns / 4, kVectors = min(kRegisters / 2 / kSteps, kTileVectors);
+    static constexpr int kSteps = Format::kGroupColumns / 4;
     using Token = Rounded<Format::kGroupColumns>;
     using Sum = ByteSum<Format::kLargest>;
 
-    KERNELS_INLINE Group(const Format* blocks, int group) {
-        KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) {
-            KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) quants[v][step] = blocks[v].quants(group, step);
-            scales[v] = blocks[v].scale(group);
-            if constexpr (Format::kHasMinimum) minimums[v] = blocks[v].minimum(group);
+    KERNELS_INLINE Group(const Format (&vectors)[kTileVectors], int group) {
+        KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+            KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) quants[step][v] = vectors[v].quants(group, step);
+            scales[v] = vectors[v].scale(group);
+            if constexpr (Format::kHasMinimum) minimums[v] = vectors[v].minimum(group);
         }
     }
 
     template <int kTokens>
-    KERNELS_INLINE void add_to(const Token* tokens, Floats* sums) const {
-        Sum dots[kTokens][kVectors];
-        KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) {
-            KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
-                const Words four = tokens[t].steps[step] + Words{};
-                KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) dots[t][v].add(step, quants[v][step], four);
+    KERNELS_INLINE void add_to(const Token* tokens, int count, Floats* sums) const {
+        for (; count >= kTokens; count -= kTokens, tokens += kTokens, sums += kTokens * kTileVectors) {
+            Sum dots[kTokens][kTileVectors];
+            KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) {
+                Words weights[kTileVectors];
+                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) settle(weights[v] = quants[step][v]);
+                KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                    const Words four = tokens[t].steps[step] + Words{};
+                    KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v].add(step, weights[v], four);
+                }
             }
-        }
-        KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
-            const Floats scale = splat(tokens[t].scale), token_sum = splat(tokens[t].sum);
-            KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                const Floats dot = to_floats(dots[t][v].total);
-                Floats& sum = sums[t * kTileVectors + v];
-                if constexpr (Format::kHasMinimum) {
-                    sum = fma(dot * scale, scales[v], fma(minimums[v], token_sum, sum));
-                } else {
-                    sum = fma(fma(dot, scale, token_sum), scales[v], sum);
+            KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                const Floats scale = splat(tokens[t].scale), token_sum = splat(tokens[t].sum);
+                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                    const Floats dot = to_floats(dots[t][v].total);
+                    Floats& sum = sums[t * kTileVectors + v];
+                    if constexpr (Format::kHasMinimum) {
+                        sum = fma(dot * scale, scales[v], fma(minimums[v], token_sum, sum));
+                    } else {
+                        sum = fma(fma(dot, scale, token_sum), scales[v], sum);
+                    }
                 }
             }
         }
+        if constexpr (kTokens > 1) add_to<kTokens * 2 / 3>(tokens, count, sums);
     }
 
-    Words quants[kVectors][kSteps];
-    Floats scales[kVectors], minimums[kVectors];
+    Words quants[kSteps][kTileVectors];
+    Floats scales[kTileVectors], minimums[kTileVectors];
 };
 
 // Adds the products of some packed blocks to the sums. A single token gets a copy of its own, with no loop.
 template <class Format, bool kSingle>
 void multiply_blocks(const char* packed, int blocks, const typename Group<Format>::Token* tokens, int count, Floats* sums) {
-    using Weights = Group<Format>;
-    constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kAtOnce = Weights::Sum::kTokensAtOnce;
-    constexpr int kGroupBytes = Format::kBytes * kTileRows / kGroups, kAhead = 2048;
+    constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
+    constexpr int kGroupBytes = kBlockBytes / kGroups, kAhead = kBlockBytes + 1536;
     if (kSingle) count = 1;
-    for (int block = 0; block < blocks; ++block, packed += Format::kBytes * kTileRows) {
+    for (int block = 0; block < blocks; ++block, packed += kBlockBytes) {
         const Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
         for (int group = 0; group < kGroups; ++group, tokens += count) {
-            KERNELS_UNROLL for (int at = 0; at < kGroupBytes; at += kCacheLine) {
-                __builtin_prefetch(packed + kAhead + kGroups * kGroupBytes + group * kGroupBytes + at);
-            }
-            KERNELS_UNROLL for (int v = 0; v < kTileVectors; v += Weights::kVectors) {
-                const Weights weights(vectors + v, group);
-                int t = 0;
-                for (; t + kAtOnce <= count; t += kAtOnce) weights.template add_to<kAtOnce>(tokens + t, sums + t * kTileVectors + v);
-                for (; t < count; ++t) weights.template add_to<1>(tokens + t, sums + t * kTileVectors + v);
-            }
+            KERNELS_UNROLL for (int at = 0; at < kGroupBytes; at += kCacheLine) __builtin_prefetch(packed + kAhead + group * kGroupBytes + at);
+            const Group<Format> weights(vectors, group);
+            weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
         }
+    }
+}
+
+template <class Format>
+void add_remainders(const Matrix& matrix, int tile, const Tokens& tokens, Floats* sums) {
+    constexpr int kGroups = Format::kColumns / Format::kGroupColumns;
+    const auto* each = remainders<Format::kGroupColumns>(tokens.prepared, matrix.columns, tokens.count);
+    alignas(kCacheLine) char own[Format::kBytes * kTileRows];
+    for (int token = 0; token < tokens.count; ++token) {
+        const int group = each[token].group;
+        if (group < 0) continue;
+        const size_t at = size_t(group / kGroups) * Format::kBytes;
+        if (!matrix.packed) pack_block<Format>(start_of<Format>(matrix, tile) + at, row_bytes<Format>(matrix), own);
+        const char* packed = matrix.packed ? start_of<Format>(matrix, tile) + at * kTileRows : own;
+        Group<Format>({{packed, 0}, {packed, 1}}, group % kGroups).template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
     }
 }
 
@@ -149,20 +191,17 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
             pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), run, packed);
             multiply(packed, run, rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
         }
+        add_remainders<Format>(matrix, tile, tokens, sums);
         finish_tile(matrix, tile, tokens, output, sums);
     }
 }
 
 template <class Format>
 constexpr Product quantized_product(int fewest_tokens) {
-    using Weights = Group<Format>;
-    return {Format::kType,
-            fewest_tokens,
-            sizeof(typename Weights::Token) * kColumnStep / Format::kGroupColumns,
-            round_tokens<Format::kGroupColumns, Format::kOffset, Weights::Sum::kLimitsPairs>,
-            multiply_quantized<Format>,
-            pack<Format>,
-            unpack<Format>};
+    constexpr int kColumns = Format::kGroupColumns;
+    const auto bytes = [](int columns) { return columns / kColumns * sizeof(Rounded<kColumns>) + sizeof(Remainder<kColumns>); };
+    const auto prepare = round_token<kColumns, Format::kOffset, Group<Format>::Sum::kLimitsPairs>;
+    return {Format::kType, fewest_tokens, bytes, prepare, multiply_quantized<Format>, pack<Format>, unpack<Format>};
 }
 
 }  // namespace

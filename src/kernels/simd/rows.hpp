@@ -6,12 +6,12 @@
 namespace kernels {
 namespace {
 
-KERNELS_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+KERNELS_INLINE Floats silu(Floats x) { return x / (1 + exp_of_negated(x)); }
 
 // The tanh approximation, which is ggml's GELU, written with 1 + tanh(y) = 2 / (1 + e^-2y).
 KERNELS_INLINE Floats gelu(Floats x) {
-    constexpr float kSlope = -2 * 0.7978845608f;
-    return x / (1 + exp(x * fma(x * x, splat(0.044715f * kSlope), splat(kSlope))));
+    constexpr float kSlope = 2 * 0.7978845608f;
+    return x / (1 + exp_of_negated(x * fma(x * x, splat(0.044715f * kSlope), splat(kSlope))));
 }
 
 // Applies the output's stages to values[row][vector], a patch of it that starts at `first_row` and `column`.
@@ -44,7 +44,7 @@ KERNELS_INLINE float* place_of(const Tokens& tokens, int index, const Output& ou
 }
 
 // A tile touches one line in each token's row, which no processor foresees.
-void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output) {
+KERNELS_INLINE void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output) {
     const int first = first_row_of(tile, kTileRows, matrix.rows);
     for (int token = 0; token < tokens.count; ++token) {
         for (int row = first; row < first + kTileRows; row += kCacheLine / sizeof(float)) {

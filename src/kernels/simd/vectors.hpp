@@ -31,9 +31,10 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // four unsign
 
 template <class T>
 KERNELS_INLINE T load(const void* from) {
-    T value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
+    struct __attribute__((packed, may_alias)) Anywhere {
+        T value;
+    };
+    return static_cast<const Anywhere*>(from)->value;
 }
 
 template <class T>
@@ -46,12 +47,22 @@ constexpr KERNELS_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 constexpr KERNELS_INLINE T max(T a, T b) { return a > b ? a : b; }
 
+// Makes the compiler have the value ready here. Left alone, it regroups a chain of sums into a tree, whose
+// branches then spill out of the registers.
+template <class Vector>
+KERNELS_INLINE void settle([[maybe_unused]] Vector& value) {
+#if defined(__AVX512F__) || !defined(KERNELS_AVX512_VNNI)  // the tests also build that set for narrower registers
+    asm volatile("" : "+v"(value));
+#endif
+}
+
 KERNELS_INLINE Floats splat(float value) { return value - Floats{}; }
 KERNELS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 #if defined(KERNELS_AVX512_VNNI)
 
 KERNELS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+KERNELS_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 KERNELS_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 KERNELS_INLINE Floats load_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
 KERNELS_INLINE Floats low_halves(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(words))); }
@@ -74,6 +85,7 @@ KERNELS_INLINE __m256 fold(Floats values) {
 #else
 
 KERNELS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+KERNELS_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // b, if either is a NaN
 KERNELS_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 KERNELS_INLINE Floats load_bytes(const void* from) {
     return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)))));
@@ -103,14 +115,15 @@ template <int kLargest>
 struct ByteSum {
     static constexpr int kRoom = 32767 / (2 * kLargest * 127), kRun = max(kRoom, 1);
     static constexpr bool kLimitsPairs = kRoom == 0;
-    static constexpr int kTokensAtOnce = 2;
+    static constexpr int kTokensAtOnce = kRun == 1 || kRun == 8 ? 4 : 3;
 
     KERNELS_INLINE void add(int step, Words weights, Words token) {
         const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(token));
         narrow = step % kRun ? _mm256_add_epi16(narrow, pairs) : pairs;
-        if ((step + 1) % kRun) return;
+        if ((step + 1) % kRun) return settle(narrow);
         const Ints wide = Ints(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
         total = step < kRun ? wide : total + wide;
+        settle(total);
     }
     __m256i narrow{};
     Ints total{};
@@ -121,7 +134,7 @@ struct ByteSum {
 template <int kLargest>
 struct ByteSum {
     static constexpr bool kLimitsPairs = false;
-    static constexpr int kTokensAtOnce = 4;  // enough separate sums to cover the instruction's latency
+    static constexpr int kTokensAtOnce = kRegisters == 32 ? 6 : 4;  // enough separate sums to cover the instruction's latency
 
     KERNELS_INLINE void add(int, Words weights, Words token) {
 #if defined(KERNELS_AVX512_VNNI)
@@ -162,20 +175,19 @@ KERNELS_INLINE float max_of(Floats values) {
     return max(four[0], four[1]);
 }
 
-// e^x to about two units in the last place. It is exactly 0 below -87, stops growing at 88, and keeps a NaN.
+// e^x for x up to 88, to a few parts in ten million near 0. It is exactly 0 below -88, and keeps a NaN.
 KERNELS_INLINE Floats exp(Floats x) {
-    const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits of a sum
-    const Floats bounded = min(splat(88), max(splat(-88), x));
-    const Floats shifted = fma(bounded, splat(1.44269504f), rounder), exponent = shifted - rounder;
-    const Floats rest = fma(exponent, splat(2.12194440e-4f), fma(exponent, splat(-0.693359375f), bounded));
-    Floats series = fma(rest, splat(1.f / 720), splat(1.f / 120));
-    series = fma(series, rest, splat(1.f / 24));
-    series = fma(series, rest, splat(1.f / 6));
-    series = fma(series, rest, splat(0.5f));
-    series = fma(series, rest, splat(1));
-    series = fma(series, rest, splat(1));
-    return series * Floats((Words(shifted) << 23) & ~Words(x < -87));
+    const Floats to_base_two = splat(1.44269504f), bounded = larger(splat(-88), x);
+    const Floats rounder = splat(0x1.8p23f + 127);  // leaves a biased exponent in the low bits of a sum
+    const Floats shifted = fma(bounded, to_base_two, rounder), rest = fma(bounded, to_base_two, rounder - shifted);
+    Floats fit = splat(0.00132647271f);  // of 2^rest, from -1/2 to 1/2
+    constexpr float kTerms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+    KERNELS_UNROLL for (const float term : kTerms) fit = fma(fit, rest, splat(term));
+    return fit * Floats(Words(shifted) << 23);
 }
+
+// e^-x for any x, where e^88 will do for infinity.
+KERNELS_INLINE Floats exp_of_negated(Floats x) { return exp(-larger(splat(-88), x)); }
 
 }  // namespace
 }  // namespace kernels

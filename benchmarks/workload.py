@@ -1,0 +1,118 @@
+"""The model under test, and the helpers that rows build their jobs with."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import LlamaFileType
+
+import llamaaddon
+from benchmarks import random_models, texts
+from benchmarks.environments import OURS
+from benchmarks.measuring import Contender
+from benchmarks.processes import Message, Setup
+from llamaaddon.engine.chat import ChatTemplate
+
+GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
+TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+TOP_P = {"temperature": 0.8, "top_k": 0, "top_p": 0.95}
+THEIR_KERNELS = "with llama.cpp's kernels"
+_LARGE_FILE = 400e6
+
+
+class Gains(NamedTuple):
+    """What our kernels are to reach, over the bare loop."""
+
+    prompt: float
+    stream: float
+    streams: float
+
+
+class Workload:
+    """The model under test, and prompts as its token ids, so that every subject reads the same tokens."""
+
+    def __init__(self, name: str, threads: int, scale: float) -> None:
+        self.threads = threads
+        self._name = name
+        self._scale = scale
+
+    @cached_property
+    def path(self) -> Path:
+        if self._name in random_models.NAMED:
+            return random_models.llama(self._name)
+        return llamaaddon.resolve_model(self._name)
+
+    @cached_property
+    def _vocabulary(self) -> llamaaddon.AddonModel:
+        return load_vocabulary(self.path)
+
+    @property
+    def label(self) -> str:
+        metadata = self._vocabulary.getMetadata()
+        file_type = LlamaFileType(int(metadata.get("general.file_type", 0))).name
+        return f"{metadata.get('general.name', self.path.stem)} {file_type.partition('_')[2]}"
+
+    @property
+    def can_chat(self) -> bool:
+        return "tokenizer.chat_template" in self._vocabulary.getMetadata()
+
+    @property
+    def is_large(self) -> bool:
+        return self.path.stat().st_size > _LARGE_FILE
+
+    @property
+    def gains(self) -> Gains:
+        if "AVX512_VNNI" not in llamaaddon.probe()["cpu"]["features"]:
+            return Gains(1.5, 1, 2)
+        return Gains(2.5, 1.05, 3) if self.is_large else Gains(3, 1.3, 4)
+
+    def count(self, full: int) -> int:
+        return max(round(full * self._scale), 2)
+
+    def length(self, full: int) -> int:
+        """How many tokens to generate. A large model's take long enough to be timed in smaller numbers."""
+        return self.count(full // 4 if self.is_large else full)
+
+    def prompt(self, text: str, length: int) -> list[int]:
+        """Exactly `length` tokens, from the text repeated."""
+        return self._with_bos(self._vocabulary.tokenize(text).tolist() * length)[:length]
+
+    def short(self, number: int = 0) -> list[int]:
+        return self.prompt(texts.OPENINGS[number], 8)
+
+    def chat(self, message: str) -> list[int]:
+        template = ChatTemplate(self._vocabulary, self._vocabulary.getMetadata()["tokenizer.chat_template"])
+        return self._with_bos(template.tokenize([{"role": "user", "content": message}], {}))
+
+    def setup(self, subject: str = OURS, **changes: Any) -> Setup:
+        return replace(Setup(subject, self.path, self.threads), **changes)
+
+    def each(self, subjects: Iterable[str], job: Message, **changes: Any) -> dict[str, Contender]:
+        return {subject: Contender(self.setup(subject, **changes), job) for subject in subjects}
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._vocabulary.tokenBos()
+        return [bos, *tokens] if self._vocabulary.shouldPrependBosToken() and tokens[0] != bos else tokens
+
+
+def load_vocabulary(path: Path) -> llamaaddon.AddonModel:
+    model = llamaaddon.AddonModel(path, vocabOnly=True)
+    asyncio.run(model.init())
+    return model
+
+
+def generate(prompts: list[Any], tokens: int, sampling: Message = GREEDY, **more: Any) -> Message:
+    return {"do": "generate", "prompts": prompts, "tokens": tokens, "sampling": sampling, **more}
+
+
+def rate(key: str) -> Callable[[Message], float]:
+    return lambda answer: answer[key] / answer["seconds"]
+
+
+def field(key: str, factor: float = 1) -> Callable[[Message], float]:
+    return lambda answer: factor * answer[key]
