@@ -82,7 +82,8 @@ def _machine(threads: int) -> str:
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     family = re.findall(r"cpu family\s*: (.*)\nmodel\s*: (.*)", cpuinfo.read_text()) if names else []
     name = "{} (family {}, model {})".format(names[0], *family[0]) if family else platform.machine()
-    text = f"{name}, {llamaaddon.probe()['kernels']['name']}, {threads} threads on {llamaaddon.getMathCores()} cores"
+    kernels = llamaaddon.probe()["kernels"]["name"]
+    text = f"{name}, {kernels}, {threads} threads on {llamaaddon.getMathCores()} cores"
     policy = os.environ.get("OMP_WAIT_POLICY")
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 

@@ -12,6 +12,8 @@ import tempfile
 
 import pytest
 
+from llamaaddon import probe
+
 COMMAND = [sys.executable, "-m", "llamaaddon"]
 
 
@@ -38,6 +40,14 @@ def test_complete_reads_piped_input_and_reports_stats(f16_path):
     status, out, err = run("complete", "The capital", *arguments, stdin=b"\xef\xbb\xbf of France is")
     assert (status, out) == (0, " Paris.\n")
     assert re.search(r"prompt: 5 tokens.*answer: 2 tokens", err)
+    assert f"[kernels: {probe()['kernels']['name']}]" in err
+
+
+def test_the_kernels_flag_switches_ours_off_and_refuses_other_names(q8_path):
+    status, _, err = run("complete", "Hi", "--max-tokens", 1, "--stats", "--kernels", "llama.cpp")
+    assert status == 0 and "[kernels: llama.cpp]" in err
+    status, _, err = run("complete", "Hi", "--kernels", "fast")
+    assert status == 1 and "kernels must be one of" in err
 
 
 def test_a_system_prompt_replaces_the_default_one_and_a_grammar_file_applies(model, q8_path, tmp_path):
@@ -95,10 +105,15 @@ def test_input_may_come_from_a_socket_and_piped_output_is_utf_8_in_any_locale(q8
 
 def test_embed_prints_one_vector_for_each_line(transformers_results):
     reference = transformers_results["embed"]
-    status, out, _ = run("embed", stdin="\r\n".join(reference["sentences"]).encode())
+    lines = "\r\n".join(reference["sentences"]).encode()
+    status, out, _ = run("embed", "-m", f"hf:{reference['model']}:F16", stdin=lines)
     assert status == 0
     for line, expected in zip(out.splitlines(), reference["unit_vectors"], strict=True):
         assert json.loads(line) == pytest.approx(expected, abs=2e-3)
+    for line, expected in zip(
+        run("embed", stdin=lines)[1].splitlines(), reference["unit_vectors"], strict=True
+    ):
+        assert sum(a * b for a, b in zip(json.loads(line), expected, strict=True)) > 0.999
 
 
 def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):

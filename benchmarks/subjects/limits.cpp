@@ -86,9 +86,12 @@ double read_memory(int threads) {
 
 int main(int, char** arguments) {
     const int threads = std::atoi(arguments[1]);
-    std::printf(R"({"GB/s read from memory": %.1f, "billion 8-bit multiply-adds/s": %.0f, )", read_memory(threads),
-                multiply_adds<Ints>(threads, kBytes, [](Ints sum, Ints bytes) { return add_byte_products(sum, bytes); }));
-    std::printf(R"("with 4-bit weights": %.0f, "in single precision": %.0f})" "\n",
-                multiply_adds<Ints>(threads, kBytes, [](Ints sum, Ints bytes) { return add_nibble_products(sum, bytes); }),
-                multiply_adds<Floats>(threads, kBytes / 4, [](Floats sum, Floats factor) { return sum + factor * factor; }));
+    std::printf(
+        R"({"GB/s read from memory": %.1f, "billion 8-bit multiply-adds/s": %.0f, )", read_memory(threads),
+        multiply_adds<Ints>(threads, kBytes, [](Ints sum, Ints bytes) { return add_byte_products(sum, bytes); }));
+    std::printf(
+        R"("with 4-bit weights": %.0f, "in single precision": %.0f})"
+        "\n",
+        multiply_adds<Ints>(threads, kBytes, [](Ints sum, Ints bytes) { return add_nibble_products(sum, bytes); }),
+        multiply_adds<Floats>(threads, kBytes / 4, [](Floats sum, Floats factor) { return sum + factor * factor; }));
 }

@@ -3,7 +3,7 @@
 import argparse
 
 from llamaaddon.models import convert_model
-from llamaaddon.models.file_types import FILE_TYPES
+from llamaaddon.models.file_types import NAMES
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -25,7 +25,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--type",
         default="q8_0",
         metavar="TYPE",
-        help=f"one of {', '.join(FILE_TYPES)} (default: %(default)s)",
+        help=f"one of {', '.join(NAMES)} (default: %(default)s)",
     )
     parser.set_defaults(run=_run)
 

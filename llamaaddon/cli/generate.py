@@ -116,9 +116,9 @@ async def _show(
         rate = max(usage.completion_tokens - 1, 0) / max(time.perf_counter() - first, 1e-9)
         _notice(
             f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} cached) "
-            f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s; "
-            f"kernels: {engine.model.getKernels()}"
+            f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s"
         )
+        _notice(f"kernels: {engine.model.getKernels()}")
     if args.grammar or args.schema or args.regex:
         _ = result.value  # raises if the output was cut short, and so is not what was asked for
     elif result.finish_reason == "length" and usage.completion_tokens != args.max_tokens:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from llamaaddon.models import cache, hub
-from llamaaddon.models.file_types import FILE_TYPES, FLOAT_TYPES, KEPT_AT_F16, file_type_name
+from llamaaddon.models.file_types import FILE_TYPES, FLOAT_TYPES, MIXTURES, file_type_name
 from llamaaddon.models.files import is_gguf, locate, source_files
 from llamaaddon.models.progress import progress
 
@@ -73,7 +73,8 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
 
 
 def _quantize(source: Path, target: Path, file_type: str) -> None:
-    from llamaaddon._addon import _quantize as _quantize_file
+    from llamaaddon import _addon
 
+    plain, kept = MIXTURES.get(file_type, (file_type, ""))
     with progress(f"Quantizing to {file_type.upper()}", total=None):
-        _quantize_file(source, target, FILE_TYPES[file_type], 0, KEPT_AT_F16.get(file_type, ""))
+        _addon._quantize(source, target, FILE_TYPES[plain], 0, kept)

@@ -6,7 +6,6 @@ FILE_TYPES = {
     "f16": 1,
     "bf16": 32,
     "q8_0": 7,
-    "q8_0_l": 7,
     "q6_k": 18,
     "q5_k_m": 17,
     "q5_k_s": 16,
@@ -26,16 +25,18 @@ FILE_TYPES = {
     "q2_k": 10,
 }
 
-# Tensors that a type leaves at F16. In BERT, rounding these moves an embedding as much as all the others do.
-KEPT_AT_F16 = {"q8_0_l": r"attn_v\.weight|^cls\."}
+# Types of our own: one of the above, and the tensors that stay at F16. In BERT, rounding the values'
+# projection moves an embedding about as much as rounding all the rest does.
+MIXTURES = {"q8_0_l": ("q8_0", r"attn_v\.weight")}
+NAMES = [*FILE_TYPES, *MIXTURES]
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
 
 
 def file_type_name(name: str) -> str:
-    """Return the key of `FILE_TYPES` that `name` spells in any case, or raise `ValueError`."""
+    """Return the one of `NAMES` that `name` spells in any case, or raise `ValueError`."""
     if not isinstance(name, str):
         raise TypeError(f"the file type must be a name such as 'q8_0', not {type(name).__name__}")
-    if name.lower() not in FILE_TYPES:
-        raise ValueError(f"unknown file type {name!r}; choose from {', '.join(FILE_TYPES)}")
+    if name.lower() not in NAMES:
+        raise ValueError(f"unknown file type {name!r}; choose from {', '.join(NAMES)}")
     return name.lower()

@@ -132,7 +132,7 @@ cdef class AddonModel(_Resource):
         cdef string path = os.fsencode(self._file)
         cdef kernels.Choice choice
         choice.set = <const kernels.InstructionSet*>self._kernels_handle
-        choice.weights = kernels.kLeave if params.vocab_only else _packing(params.load_mode, self._asked_to_map, parts)
+        choice.weights = _packing(params.load_mode, self._asked_to_map, [] if params.vocab_only else parts)
         params.kv_overrides = self._overrides.data()
         placement.apply(&params)
         try:

@@ -120,8 +120,11 @@ int Context::evaluate(llama_process_type type, size_t tokens) {
     // A thread that waits for a device is idle without being short of a core.
     const bool yields = !threads_are_fixed && model->is_on_the_cpu();
     const int allowed = yields ? governor_.allow(wanted, start.wall) : wanted;
-    const int single = allowed < wanted ? std::min(allowed, threads) : threads, several = allowed < wanted ? allowed : batch_threads;
-    if (single != llama_n_threads(context) || several != llama_n_threads_batch(context)) llama_set_n_threads(context, single, several);
+    const int most = allowed < wanted ? allowed : GGML_MAX_N_THREADS;
+    const int single = std::min(threads, most), several = std::min(batch_threads, most);
+    if (single != llama_n_threads(context) || several != llama_n_threads_batch(context)) {
+        llama_set_n_threads(context, single, several);
+    }
     last_threads = allowed;
     const int code = llama_process(context, type, batch_);
     llama_synchronize(context);

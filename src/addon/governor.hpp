@@ -8,9 +8,9 @@ namespace addon {
 
 class Governor {
 public:
-    // In seconds.
     struct Clocks {
-        double wall, thread, process;
+        double wall, thread, process;  // seconds
+        long pages_read;
         static Clocks now();
     };
 
@@ -21,12 +21,14 @@ public:
 private:
     static constexpr int kUnlimited = 1 << 20;
 
+    // Steps that are not yet judged. `asked` is the time that their threads would have had on cores of their own.
+    struct Window {
+        double wall, thread, process, asked;
+    } window_{};
+    double last_share_ = 1;
     int limit_ = kUnlimited;
     double patience_ = 0, retry_at_ = 0;  // how long a lower limit is kept, and until when
     bool on_trial_ = false;               // the limit has just been raised
-    bool suspicious_ = false;             // the last window was a little short of cores
-    Clocks window_{};                     // steps that are not yet judged
-    double thread_seconds_ = 0;           // what their threads would have had on cores of their own
 };
 
 }  // namespace addon

@@ -14,6 +14,7 @@ cdef extern from "kernels/kernels.hpp" namespace "kernels" nogil:
         const char* obstacle
 
     enum Weights "kernels::Choice::Weights":
+        kLeaveToGgml "kernels::Choice::kLeaveToGgml"
         kLeave "kernels::Choice::kLeave"
         kPackRead "kernels::Choice::kPackRead"
         kPackMapped "kernels::Choice::kPackMapped"

@@ -6,7 +6,7 @@ cdef double _MOST_TO_PACK = 0.8  # of the free memory; a mapped file that is lar
 
 def _kernel_sets() -> dict[str, tuple[int, str]]:
     """For each instruction set, the fastest first: its handle, or 0 and why it cannot run here."""
-    return {offer.name.decode(): (<uintptr_t>offer.set, offer.obstacle.decode()) for offer in kernels.offers()}
+    return {one.name.decode(): (<uintptr_t>one.set, one.obstacle.decode()) for one in kernels.offers()}
 
 
 def _choose_kernels(asked: object) -> tuple[str, int]:
@@ -24,10 +24,11 @@ def _choose_kernels(asked: object) -> tuple[str, int]:
 cdef kernels.Weights _packing(llama.llama_load_mode mode, bint asked_to_map, list parts) except *:
     """Packed weights are a private copy, which llama.cpp neither shares nor locks."""
     if mode in (llama.LLAMA_LOAD_MODE_MLOCK, llama.LLAMA_LOAD_MODE_MMAP_MLOCK):
-        return kernels.kLeave
+        return kernels.kLeave if asked_to_map else kernels.kLeaveToGgml
     if mode != llama.LLAMA_LOAD_MODE_MMAP:
         return kernels.kPackRead
-    if asked_to_map or sum(map(os.path.getsize, parts)) > _MOST_TO_PACK * system.memory()["free"]:
+    size = sum(map(os.path.getsize, parts))
+    if asked_to_map or (size and size > _MOST_TO_PACK * system.memory()["free"]):
         return kernels.kLeave
     return kernels.kPackMapped
 

@@ -29,9 +29,16 @@ std::vector<float> slopes_of(int heads, float most_bias) {
     std::vector<float> slopes(heads, 1);
     const int whole = 1 << std::ilogb(heads);
     for (int head = 0; most_bias > 0 && head < heads; ++head) {
-        slopes[head] = std::exp2(-most_bias / float(whole) * (head < whole ? float(head + 1) : float(head - whole) + 0.5f));
+        slopes[head] =
+            std::exp2(-most_bias / float(whole) * (head < whole ? float(head + 1) : float(head - whole) + 0.5f));
     }
     return slopes;
+}
+
+// A mask that is worked out in each layer would need a survey in each, and those would fill memory.
+bool is_given(const ggml_tensor& mask) {
+    if (mask.op == GGML_OP_NONE) return true;
+    return (mask.op == GGML_OP_CPY || ggml_op_is_empty(mask.op)) && is_given(*mask.src[0]);
 }
 
 bool is_covered(const ggml_tensor& node) {
@@ -41,9 +48,10 @@ bool is_covered(const ggml_tensor& node) {
         if (cache->type != keys.type || cache->nb[0] != ggml_type_size(keys.type)) return false;
         if (cache->ne[2] != keys.ne[2] || cache->ne[3] != keys.ne[3]) return false;
     }
+    if (mask && !is_given(*mask)) return false;
     if (mask && (mask->type != GGML_TYPE_F16 || mask->ne[2] != 1 || mask->nb[0] != sizeof kHidden)) return false;
-    return (keys.type == GGML_TYPE_F16 || keys.type == GGML_TYPE_Q8_0) && has_float_rows(queries) && has_float_rows(node) &&
-           ggml_is_contiguous(&node) && group_of(node) <= Attention::kMostRows;
+    return (keys.type == GGML_TYPE_F16 || keys.type == GGML_TYPE_Q8_0) && has_float_rows(queries) &&
+           has_float_rows(node) && ggml_is_contiguous(&node) && group_of(node) <= Attention::kMostRows;
 }
 
 }  // namespace
@@ -54,12 +62,15 @@ struct Survey {
     std::vector<Run> runs{};
 
     bool operator==(const Survey& other) const {
-        const auto key = [](const Survey& of) { return std::tie(of.mask, of.cell_lists, of.tokens, of.slices, of.columns, of.group); };
+        const auto key = [](const Survey& of) {
+            return std::tie(of.mask, of.cell_lists, of.tokens, of.slices, of.columns, of.group);
+        };
         return key(*this) == key(other);
     }
 
     const uint16_t* mask_row(int slice, int token) const {
-        return reinterpret_cast<const uint16_t*>(static_cast<const char*>(mask->data) + token * mask->nb[1] + slice % mask->ne[3] * mask->nb[3]);
+        return reinterpret_cast<const uint16_t*>(static_cast<const char*>(mask->data) + token * mask->nb[1] +
+                                                 slice % mask->ne[3] * mask->nb[3]);
     }
 
     // A token joins a run if it sees the last cell that the run's first token does.
@@ -88,11 +99,14 @@ struct Survey {
         const auto* listed = cell_lists ? reinterpret_cast<const int32_t*>(row_of(*cell_lists, run.slice)) : nullptr;
         std::vector<int32_t> mixed;
         for (int column = 0; column < columns; ++column) {
-            if (seen[column] && (!listed || listed[column] >= 0)) (biased[column] ? mixed : run.cells).push_back(column);
+            if (seen[column] && (!listed || listed[column] >= 0))
+                (biased[column] ? mixed : run.cells).push_back(column);
         }
         run.open_count = int(run.cells.size());
         run.cells.insert(run.cells.end(), mixed.begin(), mixed.end());
-        if (listed) std::transform(run.cells.begin(), run.cells.end(), run.cells.begin(), [&](int32_t column) { return listed[column]; });
+        if (listed)
+            std::transform(run.cells.begin(), run.cells.end(), run.cells.begin(),
+                           [&](int32_t column) { return listed[column]; });
 
         run.bias_stride = GGML_PAD(run.tokens * group, tile_rows);
         run.bias.assign(mixed.size() * run.bias_stride, -INFINITY);
@@ -100,7 +114,9 @@ struct Survey {
             const uint16_t* row = mask_row(run.slice, run.first + token);
             for (size_t i = 0; i < mixed.size(); ++i) {
                 const uint16_t bias = row[mixed[i]];
-                if (bias != kHidden) std::fill_n(&run.bias[i * run.bias_stride + token * group], group, bias ? ggml_fp16_to_fp32(bias) : 0);
+                if (bias != kHidden)
+                    std::fill_n(&run.bias[i * run.bias_stride + token * group], group,
+                                bias ? ggml_fp16_to_fp32(bias) : 0);
             }
         }
     }
@@ -115,7 +131,9 @@ std::shared_ptr<Survey> Plan::survey(const ggml_tensor& node) {
     }
     const auto made = surveys_.emplace_back(std::make_shared<Survey>(wanted));
     add_step(1, [made](size_t) { made->find_runs(); });
-    const auto list = [made, tile_rows = set_.tile_rows](size_t run, int) { made->list_cells(made->runs[run], tile_rows); };
+    const auto list = [made, tile_rows = set_.tile_rows](size_t run, int) {
+        made->list_cells(made->runs[run], tile_rows);
+    };
     add_step({[made](int) { return made->runs.size(); }, list});
     return made;
 }
@@ -125,20 +143,29 @@ namespace {
 class Attending {
 public:
     Attending(const InstructionSet& set, const ggml_tensor& node, std::shared_ptr<Survey> survey, Scratch& partial)
-        : set_(set), node_(node), survey_(std::move(survey)), partial_(partial), heads_(int(node.src[1]->ne[2])),
-          result_size_(node.ne[0] + 2), slopes_(slopes_of(int(node.ne[1]), ggml_get_op_params_f32(&node, 1))) {
+        : set_(set),
+          node_(node),
+          survey_(std::move(survey)),
+          partial_(partial),
+          heads_(int(node.src[1]->ne[2])),
+          result_size_(node.ne[0] + 2),
+          slopes_(slopes_of(int(node.ne[1]), ggml_get_op_params_f32(&node, 1))) {
         // The parts depend on shapes alone, so the number of threads does not change a result.
         constexpr int kFewTokens = 16, kCellsInAPart = 256;
-        if (survey_->tokens * survey_->slices <= kFewTokens) parts_ = 1 << std::ilogb(std::clamp(survey_->columns / kCellsInAPart, 1, kMostParts));
+        if (survey_->tokens * survey_->slices <= kFewTokens)
+            parts_ = 1 << std::ilogb(std::clamp(survey_->columns / kCellsInAPart, 1, kMostParts));
         if (parts_ > 1) partial.reserve(parts_ * part_size() * sizeof(float));
     }
 
     bool has_parts() const { return parts_ > 1; }
-    size_t task_count(int threads) const { return survey_->runs.size() * parts_ * divide_up(heads_, heads_in_a_task(threads)); }
+    size_t task_count(int threads) const {
+        return survey_->runs.size() * parts_ * divide_up(heads_, heads_in_a_task(threads));
+    }
 
     void attend(size_t task, int threads) const {
         const int each = heads_in_a_task(threads), sets = int(divide_up(heads_, each));
-        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_), part = int(task / sets % parts_);
+        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_),
+                  part = int(task / sets % parts_);
         const Run& run = survey_->runs[task / sets / parts_];
         const int rows = run.tokens * survey_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
         float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * rows * result_size_);
@@ -152,7 +179,9 @@ public:
         }
     }
 
-    void merge(size_t index) const { deliver(survey_->runs[index], 0, heads_, partial_results(survey_->runs[index], 0, 0)); }
+    void merge(size_t index) const {
+        deliver(survey_->runs[index], 0, heads_, partial_results(survey_->runs[index], 0, 0));
+    }
 
 private:
     // As many as still leave each thread a few tasks.
@@ -172,7 +201,8 @@ private:
         const ggml_tensor& queries = *node_.src[0];
         const auto cache = [&](const ggml_tensor& tensor) {
             const size_t start = head * tensor.nb[2] + run.slice / (queries.ne[3] / tensor.ne[3]) * tensor.nb[3];
-            return Attention::Cache{static_cast<const char*>(tensor.data) + start, tensor.nb[1], tensor.nb[2], int(tensor.ne[0])};
+            return Attention::Cache{static_cast<const char*>(tensor.data) + start, tensor.nb[1], tensor.nb[2],
+                                    int(tensor.ne[0])};
         };
         Attention job{};
         job.keys = cache(*node_.src[1]);
@@ -182,7 +212,8 @@ private:
         job.group = survey_->group;
         job.token_stride = queries.nb[1];
         job.head_stride = queries.nb[2];
-        job.queries = static_cast<const char*>(queries.data) + run.first * queries.nb[1] + head * job.group * queries.nb[2] + run.slice * queries.nb[3];
+        job.queries = static_cast<const char*>(queries.data) + run.first * queries.nb[1] +
+                      head * job.group * queries.nb[2] + run.slice * queries.nb[3];
         job.scale = ggml_get_op_params_f32(&node_, 0);
         job.cap = ggml_get_op_params_f32(&node_, 2);
         job.slopes = &slopes_[head * job.group];
@@ -216,8 +247,10 @@ private:
         };
         for (int head = first_head; head < first_head + heads; ++head) {
             for (int token = run.first; token < run.first + run.tokens; ++token) {
-                float* row = static_cast<float*>(node_.data) + (size_t(run.slice) * survey_->tokens + token) * node_.ne[1] * size;
-                for (int own = head * survey_->group; own < (head + 1) * survey_->group; ++own, results += result_size_) {
+                float* row = static_cast<float*>(node_.data) +
+                             (size_t(run.slice) * survey_->tokens + token) * node_.ne[1] * size;
+                for (int own = head * survey_->group; own < (head + 1) * survey_->group;
+                     ++own, results += result_size_) {
                     join(results, sinks ? sinks[own] : -INFINITY, row + own * size);
                 }
             }
@@ -241,8 +274,10 @@ bool Plan::add_attention(const ggml_tensor& node) {
     if (node.op != GGML_OP_FLASH_ATTN_EXT || !is_covered(node)) return false;
     const auto surveyed = survey(node);
     const auto work = std::make_shared<Attending>(set_, node, surveyed, workspace_.partial_attention);
-    add_step({[work](int threads) { return work->task_count(threads); }, [work](size_t task, int threads) { work->attend(task, threads); }});
-    if (work->has_parts()) add_step({[surveyed](int) { return surveyed->runs.size(); }, [work](size_t run, int) { work->merge(run); }});
+    add_step({[work](int threads) { return work->task_count(threads); },
+              [work](size_t task, int threads) { work->attend(task, threads); }});
+    if (work->has_parts())
+        add_step({[surveyed](int) { return surveyed->runs.size(); }, [work](size_t run, int) { work->merge(run); }});
     return true;
 }
 

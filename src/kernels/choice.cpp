@@ -25,7 +25,9 @@ const Choice& Scope::current() { return chosen; }
 #ifdef KERNELS_ABSENT
 
 std::vector<Offer> offers() {
-    return {{"avx512-vnni", nullptr, KERNELS_ABSENT}, {"avx-vnni", nullptr, KERNELS_ABSENT}, {"avx2", nullptr, KERNELS_ABSENT}};
+    return {{"avx512-vnni", nullptr, KERNELS_ABSENT},
+            {"avx-vnni", nullptr, KERNELS_ABSENT},
+            {"avx2", nullptr, KERNELS_ABSENT}};
 }
 
 void install() {}

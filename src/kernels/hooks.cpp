@@ -26,7 +26,8 @@ struct Backend : ggml_backend {
         iface.free = [](ggml_backend_t self) { delete static_cast<Backend*>(self); };
         iface.graph_compute = compute;
         iface.graph_plan_create = nullptr;  // it would bypass the rewriting
-        set_ggml_abort_callback(inner, [](void* outcome) { return !static_cast<Outcome*>(outcome)->poll(); }, &workspace.outcome);
+        set_ggml_abort_callback(
+            inner, [](void* outcome) { return !static_cast<Outcome*>(outcome)->poll(); }, &workspace.outcome);
     }
     ~Backend() { ggml_backend_free(inner); }
 
@@ -71,8 +72,10 @@ bool supports_op(ggml_backend_dev_t device, const ggml_tensor* op) {
         if (!choice.set || choice.weights == Choice::kNotLoading) break;
         if (!source || !source->buffer || ggml_backend_buffer_is_host(source->buffer)) continue;
         const bool ours = source == op->src[0] && is_worth_packing(*choice.set, *op);
-        if (is_packing(source->buffer->buft)) return ours && choice.weights != Choice::kLeave;
-        if (ours) return false;  // ggml would make a private copy, in a layout that only it can read
+        if (is_packing(source->buffer->buft))
+            return ours && (choice.weights == Choice::kPackRead || choice.weights == Choice::kPackMapped);
+        // ggml would make a private copy, in a layout that only it can read.
+        if (ours && choice.weights == Choice::kLeave) return false;
     }
     return cpu.supports_op(device, op);
 }
@@ -100,8 +103,10 @@ void install() {
         ggml_backend_dev_t device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
         cpu = device->iface;
         registry = device->reg->iface;
-        list_ggml_buffer_types = decltype(list_ggml_buffer_types)(registry.get_proc_address(device->reg, kListBufferTypes));
-        set_ggml_abort_callback = decltype(set_ggml_abort_callback)(registry.get_proc_address(device->reg, kSetAbortCallback));
+        list_ggml_buffer_types =
+            decltype(list_ggml_buffer_types)(registry.get_proc_address(device->reg, kListBufferTypes));
+        set_ggml_abort_callback =
+            decltype(set_ggml_abort_callback)(registry.get_proc_address(device->reg, kSetAbortCallback));
         device->iface.init_backend = init_backend;
         device->iface.supports_buft = supports_buffer_type;
         device->iface.supports_op = supports_op;

@@ -37,13 +37,13 @@ struct Tokens {
     const int* places;  // or to these rows, in which case the output has no stages
 };
 
-constexpr int kMostTokens = 128;    // in one `Tokens`
-constexpr int kColumnStep = 32;     // a matrix has a multiple of this many columns
+constexpr int kMostTokens = 128;  // in one `Tokens`
+constexpr int kColumnStep = 32;   // a matrix has a multiple of this many columns
 
 // The product for one type of weights.
 struct Product {
-    int type;            // ggml's number for it
-    int fewest_tokens;   // below this, llama.cpp is faster on a matrix that is not packed
+    int type;                               // ggml's number for it
+    int fewest_tokens;                      // below this, llama.cpp is faster on a matrix that is not packed
     size_t (*prepared_bytes)(int columns);  // for each token
     // Converts one of `count` tokens. Types with the same function can share its result.
     void (*prepare)(const float* row, int columns, int token, int count, char* prepared);

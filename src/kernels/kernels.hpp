@@ -24,9 +24,10 @@ struct Choice {
 
     enum Weights {
         kNotLoading,
-        kLeave,      // in the file's layout, so that a mapping stays shared
-        kPackRead,   // from a buffer that the file is read into
-        kPackMapped  // from a mapping of the file, whose pages are let go as they are packed
+        kLeaveToGgml,  // which may repack some types itself
+        kLeave,        // in the file's layout, so that a mapping stays shared
+        kPackRead,     // from a buffer that the file is read into
+        kPackMapped    // from a mapping of the file, whose pages are let go as they are packed
     } weights = kNotLoading;
 };
 

@@ -14,7 +14,8 @@ bool computes(const ggml_tensor& node) {
 
 // Writing one row of `result` at a time spoils nothing of `source` that is yet to be read.
 bool may_overwrite(const ggml_tensor& result, const ggml_tensor& source) {
-    return !overlap(result, source) || (result.data == source.data && ggml_are_same_shape(&result, &source) && ggml_is_contiguous(&source));
+    return !overlap(result, source) ||
+           (result.data == source.data && ggml_are_same_shape(&result, &source) && ggml_is_contiguous(&source));
 }
 
 }  // namespace
@@ -63,9 +64,12 @@ Output Plan::fuse(const ggml_tensor& node, Output output, std::vector<const ggml
     for (const ggml_tensor* last = &node; output.stage_count < Output::kMostStages && current_ + 1 < graph_.n_nodes;) {
         const ggml_tensor &next = *graph_.nodes[current_ + 1], *operand;
         Stage stage;
-        if (!computes(next) || !as_stage(next, *last, stage, operand) || !ggml_node_has_n_uses(&graph_, current_, 1)) break;
+        if (!computes(next) || !as_stage(next, *last, stage, operand) || !ggml_node_has_n_uses(&graph_, current_, 1))
+            break;
         read.push_back(operand);
-        if (!std::all_of(read.begin(), read.end(), [&](const ggml_tensor* source) { return !source || may_overwrite(next, *source); })) break;
+        if (!std::all_of(read.begin(), read.end(),
+                         [&](const ggml_tensor* source) { return !source || may_overwrite(next, *source); }))
+            break;
         output.stages[output.stage_count++] = stage;
         output.data = static_cast<float*>(next.data);
         last = &next;
@@ -76,7 +80,9 @@ Output Plan::fuse(const ggml_tensor& node, Output output, std::vector<const ggml
 
 void Plan::add_step(Step step) {
     if (!team_is_open_) {
-        const auto work = [](ggml_tensor*, int thread, int threads, void* team) { static_cast<Team*>(team)->work(thread, threads); };
+        const auto work = [](ggml_tensor*, int thread, int threads, void* team) {
+            static_cast<Team*>(team)->work(thread, threads);
+        };
         const ggml_custom_op_params call{work, GGML_N_TASKS_MAX, &teams_.emplace_back(workspace_.outcome)};
         ggml_tensor* node = keep({});
         node->op = GGML_OP_CUSTOM;

@@ -18,7 +18,9 @@ class Scratch {
 public:
     void reserve(size_t bytes);
     template <class T>
-    T* as() const { return reinterpret_cast<T*>(lines_.get()); }
+    T* as() const {
+        return reinterpret_cast<T*>(lines_.get());
+    }
     // The calling thread's own.
     static float* of_thread(size_t floats);
 
@@ -49,12 +51,12 @@ public:
 
 private:
     // Each adds the steps for a node, or returns false having added nothing.
-    bool add_product(const ggml_tensor& node);     // products.cpp
-    bool add_lookup(const ggml_tensor& node);      // products.cpp
-    bool add_attention(const ggml_tensor& node);   // attention.cpp
-    bool add_transform(const ggml_tensor& node);   // rows.cpp
-    bool add_rotation(const ggml_tensor& node);    // rows.cpp
-    bool add_narrowing(const ggml_tensor& node);   // rows.cpp
+    bool add_product(const ggml_tensor& node);    // products.cpp
+    bool add_lookup(const ggml_tensor& node);     // products.cpp
+    bool add_attention(const ggml_tensor& node);  // attention.cpp
+    bool add_transform(const ggml_tensor& node);  // rows.cpp
+    bool add_rotation(const ggml_tensor& node);   // rows.cpp
+    bool add_narrowing(const ggml_tensor& node);  // rows.cpp
 
     std::shared_ptr<PreparedTokens> prepare(const ggml_tensor& node, const Product& product);
     std::shared_ptr<Survey> survey(const ggml_tensor& node);
@@ -96,10 +98,13 @@ inline char* row_of(const ggml_tensor& tensor, size_t row) {
     char* data = static_cast<char*>(tensor.data);
     if (row < size_t(tensor.ne[1])) return data + row * tensor.nb[1];
     const size_t plane = row / tensor.ne[1];
-    return data + row % tensor.ne[1] * tensor.nb[1] + plane % tensor.ne[2] * tensor.nb[2] + plane / tensor.ne[2] * tensor.nb[3];
+    return data + row % tensor.ne[1] * tensor.nb[1] + plane % tensor.ne[2] * tensor.nb[2] +
+           plane / tensor.ne[2] * tensor.nb[3];
 }
 
-inline bool has_float_rows(const ggml_tensor& tensor) { return tensor.type == GGML_TYPE_F32 && tensor.nb[0] == sizeof(float); }
+inline bool has_float_rows(const ggml_tensor& tensor) {
+    return tensor.type == GGML_TYPE_F32 && tensor.nb[0] == sizeof(float);
+}
 
 bool overlap(const ggml_tensor& a, const ggml_tensor& b);
 

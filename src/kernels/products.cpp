@@ -43,7 +43,8 @@ struct PreparedTokens {
             expert >= 0 && expert < matrices ? void(++starts[expert + 1]) : skipped.push_back(row);
         }
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
-        for (int expert = 0; expert < matrices; ++expert) add_batches(expert, starts[expert], starts[expert + 1] - starts[expert]);
+        for (int expert = 0; expert < matrices; ++expert)
+            add_batches(expert, starts[expert], starts[expert + 1] - starts[expert]);
         places.resize(starts.back());
         for (int row = 0; row < rows; ++row) {
             if (const int32_t expert = expert_of(row); expert >= 0 && expert < matrices) places[starts[expert]++] = row;
@@ -67,13 +68,16 @@ std::shared_ptr<PreparedTokens> Plan::prepare(const ggml_tensor& node, const Pro
     }
     const size_t columns = input.ne[0], token_bytes = product.prepared_bytes(int(columns)), rows = ggml_nrows(&node);
     // Weights that are not packed are converted again for each batch, which outweighs that.
-    const int most = std::clamp(int(kBatchBytes / token_bytes), is_packed(weights) ? kMostTokens / 2 : kMostTokens, kMostTokens);
-    const auto tokens = std::make_shared<PreparedTokens>(PreparedTokens{product.prepare, experts, weights.ne[2], token_bytes, most});
+    const int most =
+        std::clamp(int(kBatchBytes / token_bytes), is_packed(weights) ? kMostTokens / 2 : kMostTokens, kMostTokens);
+    const auto tokens =
+        std::make_shared<PreparedTokens>(PreparedTokens{product.prepare, experts, weights.ne[2], token_bytes, most});
     if (experts) {
         add_step(1, [tokens](size_t) { tokens->sort_by_expert(); });
     } else {
-        const int each = int(rows / weights.ne[2]);
-        for (int matrix = 0; matrix < weights.ne[2]; ++matrix) tokens->add_batches(matrix, matrix * each, each);
+        const int matrices = int(weights.ne[2]), turns = matrices > 1 ? matrices * int(input.ne[3]) : 1;
+        const int each = int(rows / turns);
+        for (int turn = 0; turn < turns; ++turn) tokens->add_batches(turn % matrices, turn * each, each);
     }
 
     Scratch& scratch = workspace_.prepared;
@@ -96,12 +100,14 @@ bool Plan::add_product(const ggml_tensor& node) {
     const ggml_tensor &weights = *node.src[0], &input = *node.src[1], *experts = node.src[2];
     const Product* product = product_for(set_, weights);
     if (!product || !has_float_rows(input) || !has_float_rows(node) || !ggml_is_contiguous(&node)) return false;
-    if (experts ? experts->nb[0] != sizeof(int32_t) : weights.ne[2] > 1 && input.ne[3] > 1) return false;
+    if (experts && experts->nb[0] != sizeof(int32_t)) return false;
     if (!weights.buffer || weights.view_src || ggml_get_op_params_i32(&node, 1) != GGML_HINT_NONE) return false;
     if (!is_packed(weights)) {
         const bool is_constant = ggml_backend_buffer_get_usage(weights.buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
         const size_t tokens_each = divide_up(ggml_nrows(&node), weights.ne[2]);
-        if (!is_constant || !ggml_backend_buffer_is_host(weights.buffer) || tokens_each < size_t(product->fewest_tokens)) return false;
+        if (!is_constant || !ggml_backend_buffer_is_host(weights.buffer) ||
+            tokens_each < size_t(product->fewest_tokens))
+            return false;
     }
 
     const auto tokens = prepare(node, *product);
@@ -117,11 +123,14 @@ bool Plan::add_product(const ggml_tensor& node) {
         const int* places = experts ? &tokens->places[batch.first] : nullptr;
         const Tokens some{scratch.as<char>() + batch.first * tokens->token_bytes, batch.count, batch.first, places};
         const size_t first = task % runs * run;
-        product->multiply(matrix_of(set, weights, batch.matrix), int(first), int(std::min(first + run, tiles)), some, output);
+        product->multiply(matrix_of(set, weights, batch.matrix), int(first), int(std::min(first + run, tiles)), some,
+                          output);
     };
     add_step({[=](int) { return tokens->batches.size() * runs; }, multiply});
     if (experts) {
-        const auto clear = [=](size_t task, int) { std::fill_n(output.data + tokens->skipped[task] * output.stride, output.stride, 0.f); };
+        const auto clear = [=](size_t task, int) {
+            std::fill_n(output.data + tokens->skipped[task] * output.stride, output.stride, 0.f);
+        };
         add_step({[=](int) { return tokens->skipped.size(); }, clear});
     }
     return true;
@@ -134,7 +143,8 @@ bool Plan::add_lookup(const ggml_tensor& node) {
     const Matrix matrix = matrix_of(set_, table, 0);
     const auto unpack = product_for(set_, table)->unpack;
     add_row_step(indexes.ne[0], table.ne[0], [=, &node, &table, &indexes](size_t row) {
-        const int32_t index = *reinterpret_cast<const int32_t*>(static_cast<const char*>(indexes.data) + row * indexes.nb[0]);
+        const int32_t index =
+            *reinterpret_cast<const int32_t*>(static_cast<const char*>(indexes.data) + row * indexes.nb[0]);
         GGML_ASSERT(index >= 0 && index < matrix.rows);
         char* blocks = reinterpret_cast<char*>(Scratch::of_thread(matrix.columns));
         unpack(matrix, index, blocks);

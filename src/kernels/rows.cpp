@@ -33,7 +33,8 @@ bool as_stage(const ggml_tensor& node, const ggml_tensor& input, Stage& stage, c
         return false;
     }
     const bool is_shared = ggml_nrows(operand) == 1;
-    if (!is_plain(*operand) || operand->ne[0] != node.ne[0] || !(is_shared || ggml_are_same_shape(operand, &node))) return false;
+    if (!is_plain(*operand) || operand->ne[0] != node.ne[0] || !(is_shared || ggml_are_same_shape(operand, &node)))
+        return false;
     stage.operand = static_cast<const float*>(operand->data);
     stage.stride = is_shared ? 0 : size_t(node.ne[0]);
     return true;
@@ -43,7 +44,9 @@ bool as_stage(const ggml_tensor& node, const ggml_tensor& input, Stage& stage, c
 bool Plan::add_transform(const ggml_tensor& node) {
     const ggml_tensor *input = node.src[node.op == GGML_OP_GLU], *operand = nullptr;
     const int width = int(node.ne[0]);
-    if (!input || !has_float_rows(*input) || !is_plain(node) || node.ne[0] % InstructionSet::kRowStep || node.ne[0] > 1 << 20) return false;
+    if (!input || !has_float_rows(*input) || !is_plain(node) || node.ne[0] % InstructionSet::kRowStep ||
+        node.ne[0] > 1 << 20)
+        return false;
     const auto norm = node.op == GGML_OP_RMS_NORM ? InstructionSet::kRootMeanSquare
                       : node.op == GGML_OP_NORM   ? InstructionSet::kStandard
                                                   : InstructionSet::kNone;
@@ -54,7 +57,8 @@ bool Plan::add_transform(const ggml_tensor& node) {
     output = fuse(node, output, {input, operand});
     const float epsilon = norm == InstructionSet::kNone ? 0 : ggml_get_op_params_f32(&node, 0);
     add_row_step(ggml_nrows(&node), width, [=, transform = set_.transform](size_t row) {
-        transform(reinterpret_cast<const float*>(row_of(*input, row)), width, norm, epsilon, int(row), output, Scratch::of_thread(width));
+        transform(reinterpret_cast<const float*>(row_of(*input, row)), width, norm, epsilon, int(row), output,
+                  Scratch::of_thread(width));
     });
     return true;
 }
@@ -96,12 +100,14 @@ bool Plan::add_rotation(const ggml_tensor& node) {
     if (node.op != GGML_OP_ROPE || !has_float_rows(node) || !has_float_rows(*node.src[0])) return false;
     const int turned = ggml_get_op_params_i32(&node, 1), mode = ggml_get_op_params_i32(&node, 2);
     const bool is_offset = ggml_get_op_params_i32(&node, 15) != 0, adjacent = mode == GGML_ROPE_TYPE_NORMAL;
-    if (is_offset || node.ne[3] != 1 || turned % InstructionSet::kRowStep || !(adjacent || mode == GGML_ROPE_TYPE_NEOX)) return false;
+    if (is_offset || node.ne[3] != 1 || turned % InstructionSet::kRowStep || !(adjacent || mode == GGML_ROPE_TYPE_NEOX))
+        return false;
     const float* table = angles(node);
     const size_t size = node.ne[0], heads = node.ne[1];
     add_row_step(node.ne[2], size * heads, [=, &node, &input = *node.src[0], rotate = set_.rotate](size_t token) {
         for (size_t head = 0; head < heads; ++head) {
-            const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(input.data) + token * input.nb[2] + head * input.nb[1]);
+            const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(input.data) +
+                                                              token * input.nb[2] + head * input.nb[1]);
             auto* to = reinterpret_cast<float*>(static_cast<char*>(node.data) + token * node.nb[2] + head * node.nb[1]);
             rotate(from, table + token * size, turned, adjacent, to);
             if (to != from) std::copy(from + turned, from + size, to + turned);
@@ -114,12 +120,17 @@ bool Plan::add_rotation(const ggml_tensor& node) {
 bool Plan::add_narrowing(const ggml_tensor& node) {
     if (node.op != GGML_OP_SET_ROWS && node.op != GGML_OP_CPY) return false;
     const ggml_tensor &input = *node.src[0], *places = node.op == GGML_OP_SET_ROWS ? node.src[1] : nullptr;
-    if (!has_float_rows(input) || input.ne[0] % InstructionSet::kRowStep || node.type != GGML_TYPE_F16 || node.nb[0] != 2) return false;
-    if (places ? places->type != GGML_TYPE_I64 || !ggml_is_contiguous(places) || !ggml_is_matrix(&input) : !ggml_are_same_shape(&input, &node)) return false;
+    if (!has_float_rows(input) || input.ne[0] % InstructionSet::kRowStep || node.type != GGML_TYPE_F16 ||
+        node.nb[0] != 2)
+        return false;
+    if (places ? places->type != GGML_TYPE_I64 || !ggml_is_contiguous(places) || !ggml_is_matrix(&input)
+               : !ggml_are_same_shape(&input, &node))
+        return false;
     add_row_step(ggml_nrows(&input), input.ne[0], [=, &node, &input, narrow = set_.to_halves](size_t row) {
         const int64_t place = places ? static_cast<const int64_t*>(places->data)[row] : int64_t(row);
         GGML_ASSERT(!places || (place >= 0 && place < node.ne[1]));
-        narrow(reinterpret_cast<const float*>(row_of(input, row)), int(input.ne[0]), reinterpret_cast<uint16_t*>(row_of(node, place)));
+        narrow(reinterpret_cast<const float*>(row_of(input, row)), int(input.ne[0]),
+               reinterpret_cast<uint16_t*>(row_of(node, place)));
     });
     return true;
 }

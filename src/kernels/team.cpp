@@ -27,7 +27,8 @@ void Team::do_steps(int thread, int threads) {
         size_t finished = 0;
         for (int turn = 0; turn < shares; ++turn) {
             const int share = (thread + turn) % shares;
-            const size_t begin = (count * share + shares - 1) / shares, end = (count * (share + 1) + shares - 1) / shares;
+            const size_t begin = (count * share + shares - 1) / shares,
+                         end = (count * (share + 1) + shares - 1) / shares;
             for (size_t index; claim(share, number, end - begin, index); ++finished) {
                 if (!(thread == 0 ? outcome_.poll() : outcome_.goes_on())) return;
                 step.run(begin + index, threads);

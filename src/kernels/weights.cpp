@@ -21,7 +21,9 @@ namespace {
 
 const char* name(ggml_backend_buffer_type_t) { return "CPU_PACKED"; }
 
-const InstructionSet& set_of(ggml_backend_buffer_type_t type) { return *static_cast<const InstructionSet*>(type->context); }
+const InstructionSet& set_of(ggml_backend_buffer_type_t type) {
+    return *static_cast<const InstructionSet*>(type->context);
+}
 
 // The pages stay in the system's file cache, and a later read finds them there.
 void release_mapped([[maybe_unused]] const char* begin, [[maybe_unused]] const char* end) {
@@ -59,7 +61,8 @@ void unpack_tensor(ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void
     for (size_t done = 0; done < size;) {
         const size_t index = (offset + done) / row.size(), skipped = (offset + done) % row.size();
         const size_t count = std::min(row.size() - skipped, size - done);
-        product_for(set, whole)->unpack(matrix_of(set, whole, index / whole.ne[1]), int(index % whole.ne[1]), row.data());
+        product_for(set, whole)
+            ->unpack(matrix_of(set, whole, index / whole.ne[1]), int(index % whole.ne[1]), row.data());
         std::memcpy(static_cast<char*>(data) + done, row.data() + skipped, count);
         done += count;
     }
@@ -113,10 +116,12 @@ bool is_packed(const ggml_tensor& tensor) {
 
 const Product* product_for(const InstructionSet& set, const ggml_tensor& weights) {
     const int64_t columns = weights.ne[0], rows = weights.ne[1];
-    if (columns == 0 || columns % kColumnStep || rows < set.tile_rows || std::max(columns, rows) > INT_MAX / 2) return nullptr;
+    if (columns == 0 || columns % kColumnStep || rows < set.tile_rows || std::max(columns, rows) > INT_MAX / 2)
+        return nullptr;
     if (weights.ne[3] != 1 || !ggml_is_contiguous(&weights)) return nullptr;
     const Product* end = set.products + set.product_count;
-    const Product* found = std::find_if(set.products, end, [&](const Product& one) { return one.type == weights.type; });
+    const Product* found =
+        std::find_if(set.products, end, [&](const Product& one) { return one.type == weights.type; });
     return found == end ? nullptr : found;
 }
 

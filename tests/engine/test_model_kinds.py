@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
@@ -47,6 +48,22 @@ async def test_packed_and_concurrent_texts_equal_single_calls(embedder):
     for index in (0, 1, 63, 64, 90):
         assert packed[index] @ await embedder.embed(texts[index]) > 0.9999
     assert (await embedder.embed([])).shape == (0, 384)
+
+
+async def test_the_default_type_stays_close_to_f16_on_words_and_passages(embedder, transformers_results):
+    words = " ".join(topics[name] for name in ("execmodel", "objects")).split()
+    texts = [" ".join(words[7 * n :][:length]) for n, length in enumerate([1, 2, 3, 5, 12, 40] * 30)]
+    async with Engine(f"hf:{transformers_results['embed']['model']}:F16") as exact:
+        assert (await embedder.embed(texts) * await exact.embed(texts)).sum(axis=1).min() > 0.999
+
+
+async def test_a_late_refusal_does_not_wait_for_the_texts_before_it(embedder, monkeypatch):
+    encoder, batches = embedder._loaded.service, []
+    evaluate = encoder._evaluate
+    monkeypatch.setattr(encoder, "_evaluate", lambda batch: batches.append(batch) or evaluate(batch))
+    with pytest.raises(ContextFullError, match="text 1000 has"):
+        await embedder.embed(["word " * 400] * 1000 + ["word " * 600])
+    assert 0 < len(batches) < 500
 
 
 async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):

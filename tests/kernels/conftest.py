@@ -1,4 +1,4 @@
-"""Every test of a kernel runs for each instruction set: as installed where this CPU has it, or else emulated."""
+"""Each kernel is tested for every instruction set: as installed if this CPU has it, or else emulated."""
 
 import ctypes
 import os

@@ -58,7 +58,8 @@ EMULATED __m512i broadcast(__m128i four) {
     return make<__m512i, int32_t>([&](int i) { return at<int32_t>(four, i % 4); });
 }
 EMULATED __m512i insert(__m512i into, __m128i four, int place) {
-    return make<__m512i, int32_t>([&](int i) { return i / 4 == place ? at<int32_t>(four, i % 4) : at<int32_t>(into, i); });
+    return make<__m512i, int32_t>(
+        [&](int i) { return i / 4 == place ? at<int32_t>(four, i % 4) : at<int32_t>(into, i); });
 }
 template <int kFirst>
 EMULATED __m512i unpack(__m512i a, __m512i b) {

@@ -53,7 +53,7 @@ def dequantize(raw, kind):
 
 
 class Graph:
-    """`kernels` is the handle of an instruction set, or 0 for ggml's own. Other attributes are ggml's operations."""
+    """`kernels` is an instruction set's handle, or 0 for none. Other attributes are ggml's operations."""
 
     def __init__(self, kernels, threads=2):
         self._kernels = kernels
@@ -83,7 +83,7 @@ class Graph:
         return self._place(self._describe(array, kind), array, call("backend_cpu_buffer_type"))
 
     def weights(self, raw, kind, packed=True):
-        """A matrix in the first buffer type that agrees to multiply it, as llama.cpp's loader would choose."""
+        """A matrix in the first buffer type that agrees to multiply it, as llama.cpp's loader chooses."""
 
         def load():
             tensor = self._describe(raw, kind)

@@ -49,6 +49,8 @@ class Case:
             )
             sources = [graph.permute(tensor, 0, 2, 1, 3) for tensor in given]
             sources.append(None if self.options.get("unmasked") else graph.input(self.mask[:, None]))
+            if self.options.get("computed"):
+                sources[-1] = graph.cont(sources[-1])
             if self.lists is None:
                 node = graph.flash_attn_ext(*sources, *self.scalars)
             else:
@@ -167,4 +169,9 @@ def test_the_number_of_threads_changes_no_bit(kernels, tokens):
 )
 def test_what_is_declined_gets_llama_cpps_very_result(kernels, cache, size):
     case = Case(causal(3, 64), cache, size)
+    np.testing.assert_array_equal(case.compute(kernels), case.compute(0))
+
+
+def test_a_mask_that_the_graph_computes_is_declined(kernels):
+    case = Case(causal(3, 64), computed=True)
     np.testing.assert_array_equal(case.compute(kernels), case.compute(0))

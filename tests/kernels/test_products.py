@@ -173,11 +173,11 @@ def test_each_token_meets_the_experts_that_were_chosen_for_it(kernels, kind, cou
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_K], ids=lambda kind: kind.name)
 def test_several_matrices_are_broadcast_over_strided_tokens(kernels, kind):
     random = np.random.default_rng(8)
-    raw, tokens = random_weights(random, kind, 3, 32, 256), whole_tokens(random, 5, 6, 256)
+    raw, tokens = random_weights(random, kind, 3, 32, 256), whole_tokens(random, 2, 5, 6, 256)
     with Graph(kernels) as graph:
         product = graph.mul_mat(graph.weights(raw, kind), graph.permute(graph.input(tokens), 0, 2, 1, 3))
-        found = graph.compute(product, (6, 5, 32))
-    assert_exact(found, np.repeat(dequantize(raw, kind), 2, 0), tokens.swapaxes(0, 1))
+        found = graph.compute(product, (2, 6, 5, 32))
+    assert_exact(found, np.repeat(dequantize(raw, kind), 2, 0), tokens.swapaxes(1, 2))
 
 
 def test_an_operation_of_ggmls_own_sees_packed_weights_as_they_were(kernels):

@@ -35,6 +35,16 @@ def test_the_default_is_q8_0_in_the_cache_and_the_path_is_printed(folder, tmp_pa
     assert tensor_types(path)["blk.0.ffn_up.weight"] == "Q8_0"
 
 
+def test_q8_0_l_keeps_the_values_projection_at_f16(folder, tmp_path):
+    convert(folder, "-o", tmp_path / "out.gguf", "--type", "Q8_0_L")
+    types = tensor_types(tmp_path / "out.gguf")
+    assert [types[f"blk.1.{name}.weight"] for name in ("attn_v", "attn_k", "ffn_up")] == [
+        "F16",
+        "Q8_0",
+        "Q8_0",
+    ]
+
+
 @pytest.mark.parametrize("name", FILE_TYPES)
 async def test_every_type_is_what_it_says_and_stays_close_to_the_weights(folder, tmp_path, name):
     path = tmp_path / "out.gguf"

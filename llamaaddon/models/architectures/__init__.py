@@ -24,7 +24,7 @@ from llamaaddon.models.writer import write
 
 class _Converter(Protocol):
     def default_type(self, folder: Folder) -> str:
-        """The key of `FILE_TYPES` that suits this model."""
+        """The file type that suits this model."""
 
     def metadata(self, folder: Folder) -> GGUFWriter:
         """Check the settings and return a writer that holds them. Must not need the weights."""

@@ -41,8 +41,10 @@ KERNELS_INLINE void prefetch_head(const Attention::Cache& cache, int32_t cell, i
 // Copies a head's queries to rows[row][dimension], scaled.
 void gather_queries(const Attention& job, int head, int first_row, int count, float* rows) {
     for (int row = first_row; row < first_row + count; ++row, rows += job.keys.size) {
-        const char* query = job.queries + row / job.group * job.token_stride + (head * job.group + row % job.group) * job.head_stride;
-        for (int at = 0; at < job.keys.size; at += kLanes) store(rows + at, load<Floats>(query + at * sizeof(float)) * job.scale);
+        const char* query =
+            job.queries + row / job.group * job.token_stride + (head * job.group + row % job.group) * job.head_stride;
+        for (int at = 0; at < job.keys.size; at += kLanes)
+            store(rows + at, load<Floats>(query + at * sizeof(float)) * job.scale);
     }
 }
 
@@ -50,7 +52,8 @@ void cap_scores(Floats* scores, int count, float cap) {
     for (int i = 0; cap != 0 && i < count; ++i) {
         // The closed form cancels near 0, where the series is exact instead.
         const Floats x = scores[i] * (1 / cap), square = x * x;
-        const Floats series = x * fma(square, fma(square, fma(square, splat(-17.f / 315), splat(2.f / 15)), splat(-1.f / 3)), splat(1));
+        const Floats series =
+            x * fma(square, fma(square, fma(square, splat(-17.f / 315), splat(2.f / 15)), splat(-1.f / 3)), splat(1));
         scores[i] = cap * (square < 0.04f ? series : 2 / (1 + exp_of_negated(2 * x)) - 1);
     }
 }
@@ -59,8 +62,11 @@ template <class Cells>
 class ManyRows {
 public:
     explicit ManyRows(const Attention& job)
-        : job_(job), rows_(job.tokens * job.group), tiles_((rows_ + kTileRows - 1) / kTileRows),
-          queries_(reinterpret_cast<Floats*>(job.scratch)), totals_(queries_ + tiles_ * job.keys.size * kTileVectors),
+        : job_(job),
+          rows_(job.tokens * job.group),
+          tiles_((rows_ + kTileRows - 1) / kTileRows),
+          queries_(reinterpret_cast<Floats*>(job.scratch)),
+          totals_(queries_ + tiles_ * job.keys.size * kTileVectors),
           keys_(reinterpret_cast<float*>(totals_ + tiles_ * job.values.size * kTileVectors)),
           values_(keys_ + kBlock * job.keys.size) {}
 
@@ -85,13 +91,16 @@ private:
         for (int v = 0; v < kTileVectors; ++v) {
             for (int at = 0; at < size; at += 4) {
                 Words four[4];
-                load_transposed(reinterpret_cast<const char*>(keys_ + v * kLanes * size + at), size * sizeof(float), four);
-                KERNELS_UNROLL for (int i = 0; i < 4; ++i) queries_[(tile * size + at + i) * kTileVectors + v] = Floats(four[i]);
+                load_transposed(reinterpret_cast<const char*>(keys_ + v * kLanes * size + at), size * sizeof(float),
+                                four);
+                UNROLLED_FOR (int i = 0; i < 4; ++i)
+                    queries_[(tile * size + at + i) * kTileVectors + v] = Floats(four[i]);
             }
             const int index = tile * kTileVectors + v;
             highest_[index] = splat(kLowest);
             weights_[index] = Floats{};
-            for (int lane = 0; lane < kLanes; ++lane) slopes_[index][lane] = job_.slopes[(index * kLanes + lane) % job_.group];
+            for (int lane = 0; lane < kLanes; ++lane)
+                slopes_[index][lane] = job_.slopes[(index * kLanes + lane) % job_.group];
         }
         std::memset(totals_ + tile * job_.values.size * kTileVectors, 0, job_.values.size * kTileRows * sizeof(float));
     }
@@ -123,7 +132,8 @@ private:
         const int key_size = job_.keys.size, value_size = job_.values.size;
         Floats scores[kBlock * kTileVectors];
         Floats* totals = totals_ + tile * value_size * kTileVectors;
-        multiply_panel(queries_ + tile * key_size * kTileVectors, key_size, {keys_, size_t(key_size), 1}, count, scores, true);
+        multiply_panel(queries_ + tile * key_size * kTileVectors, key_size, {keys_, size_t(key_size), 1}, count, scores,
+                       true);
         weigh(tile, first, count, scores, totals);
         multiply_panel(scores, count, {values_, 1, size_t(value_size)}, value_size, totals, false);
     }
@@ -131,8 +141,8 @@ private:
     // Turns scores[cell][vector] into weights, and fades the earlier blocks' if a maximum has risen.
     void weigh(int tile, int first, int count, Floats* scores, Floats* totals) {
         const auto each = [](int begin, int end, auto visit) {
-            _Pragma("GCC unroll 2") for (int i = begin; i < end; ++i) {
-                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) visit(i, v, i * kTileVectors + v);
+            PAIRED_FOR (int i = begin; i < end; ++i) {
+                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) visit(i, v, i * kTileVectors + v);
             }
         };
         const int own = tile * kTileVectors;
@@ -151,12 +161,14 @@ private:
         });
         each(0, count, [&](int, int v, int at) { sums[v] += scores[at] = exp(scores[at] - highest[v]); });
         each(0, 1, [&](int, int v, int) { weights_[own + v] = sums[v]; });
-        if (first > 0 && sum_of(change) != 0) each(0, job_.values.size, [&](int, int v, int at) { totals[at] *= fading[v]; });
+        if (first > 0 && sum_of(change) != 0)
+            each(0, job_.values.size, [&](int, int v, int at) { totals[at] *= fading[v]; });
     }
 
     void deliver(int row) const {
         const int size = job_.values.size;
-        const float* totals = reinterpret_cast<const float*>(totals_) + row / kTileRows * size * kTileRows + row % kTileRows;
+        const float* totals =
+            reinterpret_cast<const float*>(totals_) + row / kTileRows * size * kTileRows + row % kTileRows;
         float* result = job_.results + row * (size + 2);
         for (int at = 0; at < size; ++at) result[at] = totals[at * kTileRows];
         result[size] = highest_[row / kLanes][row % kLanes];
@@ -226,21 +238,21 @@ private:
         __m256 parts[kRows][kBlock];
         for (int cell = 0; cell < (count_ + 7) / 8 * 8; cell += kCells) {
             const char* keys[kCells];
-            KERNELS_UNROLL for (int c = 0; c < kCells; ++c) {
+            UNROLLED_FOR (int c = 0; c < kCells; ++c) {
                 keys[c] = head_at(job_.keys, job_.cells[first_ + min(cell + c, count_ - 1)], head);
                 if (row == 0) prefetch_next(job_.keys, cell + c, head);
             }
             Floats dots[kRows][kCells]{};
             for (size_t at = 0; at < size; at += kLanes) {
                 Floats own[kRows];
-                KERNELS_UNROLL for (int r = 0; r < kRows; ++r) settle(own[r] = load<Floats>(queries + r * size + at));
-                KERNELS_UNROLL for (int c = 0; c < kCells; ++c) {
+                UNROLLED_FOR (int r = 0; r < kRows; ++r) settle(own[r] = load<Floats>(queries + r * size + at));
+                UNROLLED_FOR (int c = 0; c < kCells; ++c) {
                     const Floats key = Cells::read(keys[c], at);
-                    KERNELS_UNROLL for (int r = 0; r < kRows; ++r) settle(dots[r][c] = fma(key, own[r], dots[r][c]));
+                    UNROLLED_FOR (int r = 0; r < kRows; ++r) settle(dots[r][c] = fma(key, own[r], dots[r][c]));
                 }
             }
-            KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
-                KERNELS_UNROLL for (int c = 0; c < kCells; ++c) parts[r][cell + c] = fold(dots[r][c]);
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                UNROLLED_FOR (int c = 0; c < kCells; ++c) parts[r][cell + c] = fold(dots[r][c]);
             }
         }
         for (int r = 0; r < kRows; ++r) {
@@ -251,7 +263,9 @@ private:
     }
 
     static KERNELS_INLINE __m256 sum_each(const __m256* eight) {
-        const auto pairs = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0b10001000) + _mm256_shuffle_ps(a, b, 0b11011101); };
+        const auto pairs = [](__m256 a, __m256 b) {
+            return _mm256_shuffle_ps(a, b, 0b10001000) + _mm256_shuffle_ps(a, b, 0b11011101);
+        };
         const __m256 low = pairs(pairs(eight[0], eight[1]), pairs(eight[2], eight[3]));
         const __m256 high = pairs(pairs(eight[4], eight[5]), pairs(eight[6], eight[7]));
         return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
@@ -285,21 +299,24 @@ private:
         const int32_t* cells = job_.cells + first_;
         for (; at + kVectors * kLanes <= size_t(values.size); at += kVectors * kLanes) {
             Floats totals[kRows][kVectors];
-            KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
-                KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = load<Floats>(result(head, row + r) + at + v * kLanes) * fading[r];
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+                    totals[r][v] = load<Floats>(result(head, row + r) + at + v * kLanes) * fading[r];
             }
             for (int cell = 0; cell < count_; ++cell) {
                 if (row == 0 && at == 0) prefetch_next(values, cell, head);
                 const char* source = head_at(values, cells[cell], head);
-                KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) {
+                UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
                     const Floats value = Cells::read(source, at + v * kLanes);
-                    KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
-                        settle(totals[r][v] = fma(value, splat(reinterpret_cast<const float*>(weights[r])[cell]), totals[r][v]));
+                    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                        settle(totals[r][v] =
+                                   fma(value, splat(reinterpret_cast<const float*>(weights[r])[cell]), totals[r][v]));
                     }
                 }
             }
-            KERNELS_UNROLL for (int r = 0; r < kRows; ++r) {
-                KERNELS_UNROLL for (int v = 0; v < kVectors; ++v) store(result(head, row + r) + at + v * kLanes, totals[r][v]);
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+                    store(result(head, row + r) + at + v * kLanes, totals[r][v]);
             }
         }
         if constexpr (kVectors > 1) add_values<kRows, (kVectors + 1) / 2>(head, row, at, weights, fading);
@@ -313,7 +330,7 @@ private:
 
 template <class Cells>
 void attend_to(const Attention& job) {
-    job.tokens * job.group <= kFewRows ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
+    job.tokens* job.group <= kFewRows ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
 }
 
 void attend(const Attention& job) { job.quantized ? attend_to<QuantizedCells>(job) : attend_to<HalfCells>(job); }

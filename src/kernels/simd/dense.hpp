@@ -23,25 +23,26 @@ struct Scalars {
 template <bool kStreams, int kTokens>
 KERNELS_INLINE void add_panel(const Floats* panel, int columns, Scalars scalars, Floats* sums, bool fresh) {
     Floats held[kTokens][kTileVectors];
-    KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
-        KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) held[t][v] = fresh ? Floats{} : sums[t * kTileVectors + v];
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) held[t][v] = fresh ? Floats{} : sums[t * kTileVectors + v];
     }
-    _Pragma("GCC unroll 2") for (int column = 0; column < columns; ++column, panel += kTileVectors) {
+    PAIRED_FOR (int column = 0; column < columns; ++column, panel += kTileVectors) {
         if (kStreams) __builtin_prefetch(scalars.data + kTokens * (columns + column));  // the next tokens' share
-        KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
+        UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
             const Floats scalar = splat(scalars.data[t * scalars.token_stride + column * scalars.column_stride]);
-            KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) held[t][v] = fma(panel[v], scalar, held[t][v]);
+            UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) held[t][v] = fma(panel[v], scalar, held[t][v]);
         }
     }
-    KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
-        KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[t * kTileVectors + v] = held[t][v];
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t * kTileVectors + v] = held[t][v];
     }
 }
 
 // Adds panel times scalars to the sums, or with `fresh` replaces them.
 // kStreams says that the scalars are not in the nearest cache, and that each token's follow the last one's.
 template <bool kStreams = false, int kTokens = kDenseTokens>
-KERNELS_INLINE void multiply_panel(const Floats* panel, int columns, Scalars scalars, int tokens, Floats* sums, bool fresh) {
+KERNELS_INLINE void multiply_panel(const Floats* panel, int columns, Scalars scalars, int tokens, Floats* sums,
+                                   bool fresh) {
     for (; tokens >= kTokens; tokens -= kTokens) {
         add_panel<kStreams, kTokens>(panel, columns, scalars, sums, fresh);
         scalars.data += kTokens * scalars.token_stride;
@@ -74,10 +75,11 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
                 for (int v = 0; v < kTileVectors; ++v) {
                     const Format words(packed + block * kBlockBytes, v);
                     Floats* columns = panel + block * Format::kColumns * kTileVectors + v;
-                    KERNELS_UNROLL for (int i = 0; i < Format::kColumns; ++i) columns[i * kTileVectors] = words.column(i);
+                    UNROLLED_FOR (int i = 0; i < Format::kColumns; ++i) columns[i * kTileVectors] = words.column(i);
                 }
             }
-            multiply_panel<true>(panel, run, {prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count, sums, column == 0);
+            multiply_panel<true>(panel, run, {prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count,
+                                 sums, column == 0);
         }
         finish_tile(matrix, tile, tokens, output, sums);
     }

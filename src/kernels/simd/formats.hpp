@@ -24,7 +24,9 @@ struct Block {
 
     // What packing does to a word, besides moving it. Doing it again undoes it.
     template <class Word>
-    static KERNELS_INLINE Word recode(int, Word word) { return word; }
+    static KERNELS_INLINE Word recode(int, Word word) {
+        return word;
+    }
 
     KERNELS_INLINE Block(const char* packed, int vector)
         : words_(packed + vector * sizeof(Words)), half_(packed + kWords * 4 * kTileRows + vector * 2 * kLanes) {}
@@ -43,7 +45,9 @@ struct Q8_0 : Block<8, 32, 34, 2> {
     using Block::Block;
     static constexpr int kLargest = 255, kOffset = 128;
     template <class Word>
-    static KERNELS_INLINE Word recode(int, Word word) { return word ^ 0x80 * kEachByte; }
+    static KERNELS_INLINE Word recode(int, Word word) {
+        return word ^ 0x80 * kEachByte;
+    }
     KERNELS_INLINE Words quants(int, int step) const { return word(step); }
     KERNELS_INLINE Floats scale(int) const { return half(); }
 };
@@ -59,7 +63,8 @@ struct IQ4_NL : Block<20, 32, 18, 2> {
     using Block::Block;
     static constexpr int kLargest = 255, kOffset = 128;
     KERNELS_INLINE Words quants(int, int step) const {
-        static constexpr uint8_t kLevels[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+        static constexpr uint8_t kLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                                129, 141, 153, 166, 181, 197, 217, 241};
         return look_up(load<__m128i>(kLevels), nibbles(0, step));
     }
     KERNELS_INLINE Floats scale(int) const { return half(); }
@@ -106,7 +111,7 @@ struct SixBitScales : Base {
     static constexpr bool kHasMinimum = true;
 
     KERNELS_INLINE SixBitScales(const char* packed, int vector) : Base(packed, vector) {
-        KERNELS_UNROLL for (int kind = 0; kind < 2; ++kind) {
+        UNROLLED_FOR (int kind = 0; kind < 2; ++kind) {
             const Words own = this->word(1 + kind), shared = this->word(3) >> (4 * kind);
             multiples_[kind][0] = own & 0x3f * kEachByte;
             multiples_[kind][1] = (shared & kLowNibbles) | (own >> 2 & 0x30 * kEachByte);

@@ -29,7 +29,8 @@ constexpr Product kProducts[] = {
 
 // A constant, so that nothing here runs before the CPU has been checked.
 extern "C" constexpr InstructionSet KERNELS_TABLE = {
-    KERNELS_NAME, kTileRows, kProducts, sizeof kProducts / sizeof *kProducts, transform, rotate, to_halves, kFewRows, attend,
+    KERNELS_NAME, kTileRows, kProducts, sizeof kProducts / sizeof *kProducts, transform, rotate,
+    to_halves,    kFewRows,  attend,
 };
 
 }  // namespace kernels

@@ -12,7 +12,9 @@ namespace kernels {
 namespace {
 
 template <class Format>
-constexpr size_t row_bytes(const Matrix& matrix) { return size_t(matrix.columns / Format::kColumns) * Format::kBytes; }
+constexpr size_t row_bytes(const Matrix& matrix) {
+    return size_t(matrix.columns / Format::kColumns) * Format::kBytes;
+}
 
 // The first byte of a tile, whether the matrix is packed or not.
 template <class Format>
@@ -24,17 +26,17 @@ const char* start_of(const Matrix& matrix, int tile) {
 template <class Format>
 KERNELS_INLINE void pack_block(const char* source, size_t stride, char* packed) {
     for (int row = 0; row < kTileRows; row += kLanes) {
-        KERNELS_UNROLL for (int next = 0; next < Format::kWords; next += 4) {
+        UNROLLED_FOR (int next = 0; next < Format::kWords; next += 4) {
             const int first = min(next, Format::kWords - 4);
             Words words[4];
             load_transposed(source + row * stride + Format::kFirstWord + 4 * first, stride, words);
-            KERNELS_UNROLL for (int i = next - first; i < 4; ++i) {
+            UNROLLED_FOR (int i = next - first; i < 4; ++i) {
                 store(packed + 4 * ((first + i) * kTileRows + row), Format::recode(first + i, words[i]));
             }
         }
     }
     if constexpr (Format::kHasHalf) {
-        KERNELS_UNROLL for (int row = 0; row < kTileRows; ++row) {
+        UNROLLED_FOR (int row = 0; row < kTileRows; ++row) {
             std::memcpy(packed + 4 * Format::kWords * kTileRows + 2 * row, source + row * stride + Format::kHalf, 2);
         }
     }
@@ -45,7 +47,8 @@ KERNELS_INLINE void pack_block(const char* source, size_t stride, char* packed) 
 template <class Format>
 void pack_on_the_way(const char* source, size_t stride, int blocks, char* packed) {
     for (int row = kTileRows; row < 2 * kTileRows; ++row) {
-        for (int at = 0; at < blocks * Format::kBytes; at += kCacheLine) __builtin_prefetch(source + row * stride + at, 0, 2);
+        for (int at = 0; at < blocks * Format::kBytes; at += kCacheLine)
+            __builtin_prefetch(source + row * stride + at, 0, 2);
     }
     for (int block = 0; block < blocks; ++block) {
         pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows);
@@ -69,7 +72,8 @@ void unpack(const Matrix& packed, int row, char* source) {
             const uint32_t word = load<uint32_t>(block + 4 * (i * kTileRows + lane));
             store(source + at + Format::kFirstWord + 4 * i, Format::recode(i, word));
         }
-        if (Format::kHasHalf) std::memcpy(source + at + Format::kHalf, block + 4 * Format::kWords * kTileRows + 2 * lane, 2);
+        if (Format::kHasHalf)
+            std::memcpy(source + at + Format::kHalf, block + 4 * Format::kWords * kTileRows + 2 * lane, 2);
     }
 }
 

@@ -50,18 +50,19 @@ template <int kColumns, int kOffset, bool kLimitsPairs>
 KERNELS_INLINE float round_group(const float* from, Rounded<kColumns>& to) {
     constexpr int kVectors = kColumns / 8;
     __m256i largest{}, total{}, whole[4]{};
-    KERNELS_UNROLL for (int i = 0; i < kVectors; ++i) {
+    UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
         const __m256 values = load<__m256>(from + 8 * i);
         largest = larger_magnitude(largest, values);
         if (kLimitsPairs) largest = larger_magnitude(largest, values + _mm256_permute_ps(values, 0b10110001));
     }
     const int32_t bits = reduce(largest, [](__m128i a, __m128i b) { return _mm_max_epi32(a, b); });
     const float extent = load<float>(&bits), factor = 127 / max(extent, 1e-36f);
-    KERNELS_UNROLL for (int i = 0; i < kVectors; ++i) {
+    UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
         whole[i] = _mm256_cvtps_epi32(load<__m256>(from + 8 * i) * factor);
         total = _mm256_add_epi32(total, whole[i]);
     }
-    const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+    const __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
     const __m256i ordered = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     std::memcpy(to.steps, &ordered, sizeof to.steps);
     to.scale = extent * (1.f / 127);
@@ -77,7 +78,8 @@ void round_token(const float* row, int columns, int token, int count, char* prep
     auto* rounded = reinterpret_cast<Rounded<kColumns>*>(prepared) + token;
     float total = 0, largest = 0;
     for (int group = 0; group < groups; ++group) {
-        const float scale = round_group<kColumns, kOffset, kLimitsPairs>(row + group * kColumns, rounded[size_t(group) * count]);
+        const float scale =
+            round_group<kColumns, kOffset, kLimitsPairs>(row + group * kColumns, rounded[size_t(group) * count]);
         total += scale;
         largest = max(scale, largest);
     }
@@ -89,7 +91,8 @@ void round_token(const float* row, int columns, int token, int count, char* prep
     const auto* bytes = reinterpret_cast<const char*>(rounded[size_t(remainder.group) * count].steps);
     float lost[kColumns];
     for (int at = 0; at < kColumns; at += kLanes) {
-        store(lost + at, fma(load_bytes(bytes + at), splat(-largest), load<Floats>(row + remainder.group * kColumns + at)));
+        store(lost + at,
+              fma(load_bytes(bytes + at), splat(-largest), load<Floats>(row + remainder.group * kColumns + at)));
     }
     round_group<kColumns, kOffset, kLimitsPairs>(lost, remainder.rounded);
 }
@@ -102,8 +105,8 @@ struct Group {
     using Sum = ByteSum<Format::kLargest>;
 
     KERNELS_INLINE Group(const Format (&vectors)[kTileVectors], int group) {
-        KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) quants[step][v] = vectors[v].quants(group, step);
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
+            UNROLLED_FOR (int step = 0; step < kSteps; ++step) quants[step][v] = vectors[v].quants(group, step);
             scales[v] = vectors[v].scale(group);
             if constexpr (Format::kHasMinimum) minimums[v] = vectors[v].minimum(group);
         }
@@ -113,17 +116,17 @@ struct Group {
     KERNELS_INLINE void add_to(const Token* tokens, int count, Floats* sums) const {
         for (; count >= kTokens; count -= kTokens, tokens += kTokens, sums += kTokens * kTileVectors) {
             Sum dots[kTokens][kTileVectors];
-            KERNELS_UNROLL for (int step = 0; step < kSteps; ++step) {
+            UNROLLED_FOR (int step = 0; step < kSteps; ++step) {
                 Words weights[kTileVectors];
-                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) settle(weights[v] = quants[step][v]);
-                KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) settle(weights[v] = quants[step][v]);
+                UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
                     const Words four = tokens[t].steps[step] + Words{};
-                    KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v].add(step, weights[v], four);
+                    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) dots[t][v].add(step, weights[v], four);
                 }
             }
-            KERNELS_UNROLL for (int t = 0; t < kTokens; ++t) {
+            UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
                 const Floats scale = splat(tokens[t].scale), token_sum = splat(tokens[t].sum);
-                KERNELS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
                     const Floats dot = to_floats(dots[t][v].total);
                     Floats& sum = sums[t * kTileVectors + v];
                     if constexpr (Format::kHasMinimum) {
@@ -143,14 +146,16 @@ struct Group {
 
 // Adds the products of some packed blocks to the sums. A single token gets a copy of its own, with no loop.
 template <class Format, bool kSingle>
-void multiply_blocks(const char* packed, int blocks, const typename Group<Format>::Token* tokens, int count, Floats* sums) {
+void multiply_blocks(const char* packed, int blocks, const typename Group<Format>::Token* tokens, int count,
+                     Floats* sums) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
     constexpr int kGroupBytes = kBlockBytes / kGroups, kAhead = kBlockBytes + 1536;
     if (kSingle) count = 1;
     for (int block = 0; block < blocks; ++block, packed += kBlockBytes) {
         const Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
         for (int group = 0; group < kGroups; ++group, tokens += count) {
-            KERNELS_UNROLL for (int at = 0; at < kGroupBytes; at += kCacheLine) __builtin_prefetch(packed + kAhead + group * kGroupBytes + at);
+            UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine)
+                __builtin_prefetch(packed + kAhead + group * kGroupBytes + at);
             const Group<Format> weights(vectors, group);
             weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
         }
@@ -168,12 +173,14 @@ void add_remainders(const Matrix& matrix, int tile, const Tokens& tokens, Floats
         const size_t at = size_t(group / kGroups) * Format::kBytes;
         if (!matrix.packed) pack_block<Format>(start_of<Format>(matrix, tile) + at, row_bytes<Format>(matrix), own);
         const char* packed = matrix.packed ? start_of<Format>(matrix, tile) + at * kTileRows : own;
-        Group<Format>({{packed, 0}, {packed, 1}}, group % kGroups).template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
+        Group<Format>({{packed, 0}, {packed, 1}}, group % kGroups)
+            .template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
     }
 }
 
 template <class Format>
-void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, const Tokens& tokens, const Output& output) {
+void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, const Tokens& tokens,
+                        const Output& output) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kRun = 256 / Format::kColumns;
     const auto* rounded = reinterpret_cast<const typename Group<Format>::Token*>(tokens.prepared);
     const auto multiply = tokens.count == 1 ? multiply_blocks<Format, true> : multiply_blocks<Format, false>;
@@ -199,7 +206,9 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
 template <class Format>
 constexpr Product quantized_product(int fewest_tokens) {
     constexpr int kColumns = Format::kGroupColumns;
-    const auto bytes = [](int columns) { return columns / kColumns * sizeof(Rounded<kColumns>) + sizeof(Remainder<kColumns>); };
+    const auto bytes = [](int columns) {
+        return columns / kColumns * sizeof(Rounded<kColumns>) + sizeof(Remainder<kColumns>);
+    };
     const auto prepare = round_token<kColumns, Format::kOffset, Group<Format>::Sum::kLimitsPairs>;
     return {Format::kType, fewest_tokens, bytes, prepare, multiply_quantized<Format>, pack<Format>, unpack<Format>};
 }

@@ -15,7 +15,8 @@ KERNELS_INLINE Floats gelu(Floats x) {
 }
 
 // Applies the output's stages to values[row][vector], a patch of it that starts at `first_row` and `column`.
-KERNELS_INLINE void apply_stages(const Output& output, int first_row, int rows, int column, int vectors, Floats* values) {
+KERNELS_INLINE void apply_stages(const Output& output, int first_row, int rows, int column, int vectors,
+                                 Floats* values) {
     for (int index = 0; index < output.stage_count; ++index) {
         const Stage stage = output.stages[index];
         const auto unary = [&](auto change) {
@@ -65,9 +66,10 @@ void finish_tile(const Matrix& matrix, int tile, const Tokens& tokens, const Out
         float* to = place_of(tokens, token, output) + first;
         const Floats* from = sums + token * kTileVectors;
         if (repeated) {
-            std::memcpy(to + repeated, reinterpret_cast<const float*>(from) + repeated, (kTileRows - repeated) * sizeof(float));
+            std::memcpy(to + repeated, reinterpret_cast<const float*>(from) + repeated,
+                        (kTileRows - repeated) * sizeof(float));
         } else {
-            KERNELS_UNROLL for (int i = 0; i < kTileVectors; ++i) store(to + i * kLanes, from[i]);
+            UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) store(to + i * kLanes, from[i]);
         }
     }
 }
@@ -105,7 +107,8 @@ void rotate(const float* row, const float* angles, int width, bool adjacent, flo
 }
 
 void to_halves(const float* row, int width, uint16_t* halves) {
-    for (int i = 0; i < width; i += 8) store(halves + i, _mm256_cvtps_ph(load<__m256>(row + i), _MM_FROUND_TO_NEAREST_INT));
+    for (int i = 0; i < width; i += 8)
+        store(halves + i, _mm256_cvtps_ph(load<__m256>(row + i), _MM_FROUND_TO_NEAREST_INT));
 }
 
 }  // namespace

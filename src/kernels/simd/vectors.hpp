@@ -11,7 +11,8 @@
 #include "../instruction_set.hpp"
 
 #define KERNELS_INLINE inline __attribute__((always_inline))
-#define KERNELS_UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define PAIRED_FOR _Pragma("GCC unroll 2") for
 
 namespace kernels {
 namespace {
@@ -43,9 +44,13 @@ KERNELS_INLINE void store(void* to, T value) {
 }
 
 template <class T>
-constexpr KERNELS_INLINE T min(T a, T b) { return a < b ? a : b; }
+constexpr KERNELS_INLINE T min(T a, T b) {
+    return a < b ? a : b;
+}
 template <class T>
-constexpr KERNELS_INLINE T max(T a, T b) { return a > b ? a : b; }
+constexpr KERNELS_INLINE T max(T a, T b) {
+    return a > b ? a : b;
+}
 
 // Makes the compiler have the value ready here. Left alone, it regroups a chain of sums into a tree, whose
 // branches then spill out of the registers.
@@ -64,7 +69,9 @@ KERNELS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(va
 KERNELS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 KERNELS_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 KERNELS_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-KERNELS_INLINE Floats load_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
+KERNELS_INLINE Floats load_bytes(const void* from) {
+    return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))));
+}
 KERNELS_INLINE Floats low_halves(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(words))); }
 KERNELS_INLINE Words look_up(__m128i table, Words indexes) {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(indexes)));
@@ -134,7 +141,8 @@ struct ByteSum {
 template <int kLargest>
 struct ByteSum {
     static constexpr bool kLimitsPairs = false;
-    static constexpr int kTokensAtOnce = kRegisters == 32 ? 6 : 4;  // enough separate sums to cover the instruction's latency
+    static constexpr int kTokensAtOnce =
+        kRegisters == 32 ? 6 : 4;  // enough separate sums to cover the instruction's latency
 
     KERNELS_INLINE void add(int, Words weights, Words token) {
 #if defined(KERNELS_AVX512_VNNI)
@@ -151,7 +159,7 @@ struct ByteSum {
 // Reads four words from each of kLanes rows. Vector j of the result has word j of every row.
 KERNELS_INLINE void load_transposed(const char* from, size_t stride, Words (&words)[4]) {
     Words rows[4];
-    KERNELS_UNROLL for (int i = 0; i < 4; ++i) rows[i] = load_quads(from + i * stride, 4 * stride);
+    UNROLLED_FOR (int i = 0; i < 4; ++i) rows[i] = load_quads(from + i * stride, 4 * stride);
     const Words even_low = zip_low(rows[0], rows[2]), odd_low = zip_low(rows[1], rows[3]);
     const Words even_high = zip_high(rows[0], rows[2]), odd_high = zip_high(rows[1], rows[3]);
     words[0] = zip_low(even_low, odd_low);
@@ -170,7 +178,8 @@ KERNELS_INLINE float sum_of(Floats values) {
 KERNELS_INLINE float max_of(Floats values) {
     const char* bytes = reinterpret_cast<const char*>(&values);
     __m128 four = load<__m128>(bytes);
-    KERNELS_UNROLL for (size_t at = sizeof four; at < sizeof values; at += sizeof four) four = max(four, load<__m128>(bytes + at));
+    UNROLLED_FOR (size_t at = sizeof four; at < sizeof values; at += sizeof four)
+        four = max(four, load<__m128>(bytes + at));
     four = max(four, _mm_movehl_ps(four, four));
     return max(four[0], four[1]);
 }
@@ -182,7 +191,7 @@ KERNELS_INLINE Floats exp(Floats x) {
     const Floats shifted = fma(bounded, to_base_two, rounder), rest = fma(bounded, to_base_two, rounder - shifted);
     Floats fit = splat(0.00132647271f);  // of 2^rest, from -1/2 to 1/2
     constexpr float kTerms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
-    KERNELS_UNROLL for (const float term : kTerms) fit = fma(fit, rest, splat(term));
+    UNROLLED_FOR (const float term : kTerms) fit = fma(fit, rest, splat(term));
     return fit * Floats(Words(shifted) << 23);
 }
 
