@@ -82,8 +82,9 @@ def _machine(threads: int) -> str:
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     family = re.findall(r"cpu family\s*: (.*)\nmodel\s*: (.*)", cpuinfo.read_text()) if names else []
     name = "{} (family {}, model {})".format(names[0], *family[0]) if family else platform.machine()
-    kernels = llamaaddon.probe()["kernels"]["name"]
-    text = f"{name}, {kernels}, {threads} threads on {llamaaddon.getMathCores()} cores"
+    features = llamaaddon.probe()["cpu"]["features"]
+    built_for = next((one for one in ("AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2") if one in features), "it")
+    text = f"{name}, llama.cpp built for {built_for}, {threads} threads on {llamaaddon.getMathCores()} cores"
     policy = os.environ.get("OMP_WAIT_POLICY")
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 
@@ -120,7 +121,7 @@ def _run(options: argparse.Namespace, environments: Environments) -> bool:
     complete = True
     try:
         for name, entry in ((name, entry) for name, entry in ROWS.items() if name in chosen):
-            table = entry.table or workload.label
+            table = ", ".join([entry.table or workload.label, *(f"`{k}={v}`" for k, v in options.engine)])
             if not environments.has(entry.needs) or (entry.chats and not workload.can_chat):
                 print(f"[{name}] left out: it needs {'a trained chat model' if entry.chats else entry.needs}")
                 continue

@@ -33,9 +33,9 @@ KERNELS_INLINE const char* head_at(const Attention::Cache& cache, int32_t cell, 
 template <class Cells>
 KERNELS_INLINE void prefetch_head(const Attention::Cache& cache, int32_t cell, int head) {
     const char* start = head_at(cache, cell, head);
-    __builtin_prefetch(start);  // two lines make the commonest head, and need no loop
-    __builtin_prefetch(start + kCacheLine);
-    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) __builtin_prefetch(start + at);
+    __builtin_prefetch(start, 0, 2);  // two lines make the commonest head, and need no loop
+    __builtin_prefetch(start + kCacheLine, 0, 2);
+    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
 }
 
 // Copies a head's queries to rows[row][dimension], scaled.
@@ -330,7 +330,7 @@ private:
 
 template <class Cells>
 void attend_to(const Attention& job) {
-    job.tokens* job.group <= kFewRows ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
+    (job.tokens * job.group <= kFewRows) ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
 }
 
 void attend(const Attention& job) { job.quantized ? attend_to<QuantizedCells>(job) : attend_to<HalfCells>(job); }

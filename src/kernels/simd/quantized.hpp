@@ -149,13 +149,14 @@ template <class Format, bool kSingle>
 void multiply_blocks(const char* packed, int blocks, const typename Group<Format>::Token* tokens, int count,
                      Floats* sums) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
-    constexpr int kGroupBytes = kBlockBytes / kGroups, kAhead = kBlockBytes + 1536;
+    constexpr int kGroupBytes = kBlockBytes / kGroups, kAhead = 16 << 10;
     if (kSingle) count = 1;
     for (int block = 0; block < blocks; ++block, packed += kBlockBytes) {
         const Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
         for (int group = 0; group < kGroups; ++group, tokens += count) {
+            // Into the second-level cache: the first has so few slots for misses that the arithmetic would wait.
             UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine)
-                __builtin_prefetch(packed + kAhead + group * kGroupBytes + at);
+                __builtin_prefetch(packed + kAhead + group * kGroupBytes + at, 0, 2);
             const Group<Format> weights(vectors, group);
             weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
         }

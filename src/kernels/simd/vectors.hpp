@@ -11,7 +11,7 @@
 #include "../instruction_set.hpp"
 
 #define KERNELS_INLINE inline __attribute__((always_inline))
-#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define UNROLLED_FOR _Pragma("GCC unroll 17") for
 #define PAIRED_FOR _Pragma("GCC unroll 2") for
 
 namespace kernels {
