@@ -19,11 +19,11 @@ endif()
 add_subdirectory(src/kernels)
 
 set(sources "${CMAKE_CURRENT_SOURCE_DIR}/src/addon")
-file(GLOB cython_sources CONFIGURE_DEPENDS "${sources}/*.pyx" "${sources}/*.pxd")
-file(GLOB cpp_sources CONFIGURE_DEPENDS "${sources}/*.cpp")
+file(GLOB_RECURSE cython_sources CONFIGURE_DEPENDS "${sources}/*.pyx" "${sources}/*.pxd")
+file(GLOB_RECURSE cpp_sources CONFIGURE_DEPENDS "${sources}/*.cpp")
 add_custom_command(
   OUTPUT _addon.cpp
-  COMMAND Python::Interpreter -m cython --cplus --module-name llamaaddon._addon -I "${sources}"
+  COMMAND Python::Interpreter -m cython --cplus --module-name llamaaddon._addon -I "${sources}/includes"
           "${sources}/addon.pyx" --output-file _addon.cpp
   DEPENDS ${cython_sources}
   VERBATIM)

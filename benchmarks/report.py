@@ -13,7 +13,7 @@ from benchmarks.environments import BARE, OURS, PEERS, BenchmarkError
 from benchmarks.measuring import FASTEST_PEER
 from benchmarks.processes import Message
 from benchmarks.rows import ROWS
-from llamaaddon._support.files import replacing
+from llamaaddon._host.files import replacing
 
 Tables = dict[str, dict[str, Message]]
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from models import tiny_llama
 from support import SMOL
 
 import llamaaddon
+from llamaaddon.models import convert_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +26,13 @@ def f16_path():
 @pytest.fixture(scope="session")
 def q8_path():
     return llamaaddon.resolve_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    """A random Llama at F16, in which token N is the byte N."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return convert_model(tiny_llama.write_folder(folder / "tiny"), folder / "tiny.gguf", "f16")
 
 
 @pytest.fixture(scope="session")

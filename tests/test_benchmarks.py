@@ -20,10 +20,11 @@ def benchmarks(*arguments):
 def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
     results, page = tmp_path / "results.json", tmp_path / "page.md"
     quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--results", results]
-    assert "[records] left out" in benchmarks("streams", "records", "--engine=kv_type=q8_0", *quick)
+    quick.append("--engine=kv_type=q8_0")
+    assert "[records] left out" in benchmarks("streams", "records", *quick)
     benchmarks("greedy", "--rounds=1", *quick)
 
-    rows = json.loads(results.read_bytes())["random-tiny Q4_0"]
+    rows = json.loads(results.read_bytes())["random-tiny Q4_0, `kv_type=q8_0`"]
     assert list(rows) == ["greedy", "streams"]
     ours, bare = rows["streams"]["subjects"].values()
     assert ours["last_answer"]["tokens"] == bare["last_answer"]["tokens"] == 8 * 32

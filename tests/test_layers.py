@@ -6,9 +6,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"errors", "types", "_support"},
+    {"errors", "types", "_host", "_grammars", "_moved"},
     {"_addon"},
-    {"binding"},
+    {"binding", "_core"},
     {"models", "devices"},
     {"engine", "rwkv"},
     {"cli", "__main__"},
@@ -43,9 +43,9 @@ def test_python_imports_point_down():
 
 
 def test_the_native_layer_imports_only_what_is_below_it_and_no_asyncio():
-    source = "\n".join(file.read_text("utf-8") for file in (ROOT / "src/addon").glob("*.pyx"))
+    source = "\n".join(file.read_text("utf-8") for file in (ROOT / "src/addon").rglob("*.pyx"))
     assert (
         set(re.findall(r"^ *(?:from|import) llamaaddon(?:\.| import )(\w+)", source, re.MULTILINE))
-        == LAYERS[0]
+        <= LAYERS[0]
     )
     assert "import asyncio" not in source

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from llamaaddon import _addon
 from llamaaddon._addon import AddonSampler
-from llamaaddon.binding import state_file
+from llamaaddon._core import state_file
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import worker_of
 from llamaaddon.errors import ContextBusyError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llamaaddon import _addon
 
 if TYPE_CHECKING:
-    from llamaaddon.binding.guidance import Language
+    from llamaaddon._grammars.guidance import Language
 
 __all__ = ["AddonGrammar"]
 
@@ -30,7 +30,7 @@ class AddonGrammar(_addon.AddonGrammar):
         unlisted ones only where the schema asks for them. Whitespace is optional and bounded; without
         `flexibleWhitespace`, there is one space after each comma and colon and none elsewhere.
         """
-        from llamaaddon.binding import guidance, json_schema
+        from llamaaddon._grammars import guidance, json_schema
 
         if not isinstance(flexibleWhitespace, bool):
             raise TypeError(f"flexibleWhitespace must be a bool, not {type(flexibleWhitespace).__name__}")
@@ -42,7 +42,7 @@ class AddonGrammar(_addon.AddonGrammar):
 
         Lookarounds, backreferences and the like raise `GrammarError`, which names them.
         """
-        from llamaaddon.binding import guidance
+        from llamaaddon._grammars import guidance
 
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")

@@ -9,7 +9,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
-from llamaaddon._support.backends import why_no_gpu
+from llamaaddon._host.backends import why_no_gpu
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import worker_of
 from llamaaddon.errors import ModelLoadError

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from llamaaddon._support import text_files
+from llamaaddon._host import text_files
 
 if TYPE_CHECKING:
     from llamaaddon.engine import Engine

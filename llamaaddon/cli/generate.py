@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamaaddon._support import text_files
+from llamaaddon._host import text_files
 from llamaaddon.cli import common
 from llamaaddon.errors import ContextFullError, GrammarError
 from llamaaddon.models import DEFAULT_MODEL

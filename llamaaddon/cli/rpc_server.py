@@ -12,7 +12,7 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from llamaaddon import _addon
-from llamaaddon._support import backends, system
+from llamaaddon._host import backends, system
 from llamaaddon.errors import BackendError
 
 _POLL_SECONDS = 0.5

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from llamaaddon import _addon
-from llamaaddon._support import load_log, model_file, system
+from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
 __all__ = ["choose_gpu_layers", "estimate_memory"]
@@ -101,7 +101,7 @@ class Planner:
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
             return sum(size for where, size in uses if names.get(where, "CPU") == device)
 
-        uses = [*_weights(log, self._sizes)], [*load_log.caches(log)], load_log.compute_buffers(log)
+        uses = [*_weights(log, self._sizes)], [*llama_log.caches(log)], llama_log.compute_buffers(log)
         devices: dict[str, DeviceEstimate] = {}
         for name, free, room in _capacities(listed or self.devices):
             weights, cache, compute = (bytes_on(name, use) for use in uses)
@@ -115,8 +115,8 @@ class Planner:
                 "fits": total <= room,
             }
         return {
-            "layers": len(load_log.layer_devices(log)),
-            "offloaded_layers": load_log.offloaded_layers(log),
+            "layers": len(llama_log.layer_devices(log)),
+            "offloaded_layers": llama_log.offloaded_layers(log),
             "total": sum(device["total"] for device in devices.values()),
             "fits": all(device["fits"] for device in devices.values()),
             "devices": devices,
@@ -133,9 +133,9 @@ def _capacities(devices: Sequence[_Device]) -> Iterator[tuple[str, int, int]]:
 
 def _weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
-    layers = load_log.layer_devices(log)
+    layers = llama_log.layer_devices(log)
     placed: dict[str, set[str]] = {}
-    for name in filter(sizes.__contains__, load_log.wanted_tensors(log)):
+    for name in filter(sizes.__contains__, llama_log.wanted_tensors(log)):
         if layer := _LAYER_TENSOR.match(name):
             device = layers[min(int(layer[1]), len(layers) - 1)]
         else:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from llamaaddon import _addon
-from llamaaddon._support import backends
+from llamaaddon._host import backends
 from llamaaddon.devices.memory import Planner, room_on
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath, _Device
 

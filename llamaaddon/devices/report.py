@@ -9,8 +9,8 @@ import re
 from collections.abc import Sequence
 
 from llamaaddon import _addon
-from llamaaddon._support import rpc as workers
-from llamaaddon._support import system
+from llamaaddon._host import rpc as workers
+from llamaaddon._host import system
 from llamaaddon.types import DeviceReport, KernelsReport, MemoryAmount, Probe, _Device
 
 __all__ = ["probe"]

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from llamaaddon import _addon
 from llamaaddon.binding.model import AddonModel
-from llamaaddon.engine import chat, loading
+from llamaaddon.engine import loading
+from llamaaddon.engine._input import chat
 from llamaaddon.engine.encoders import Encoder
 from llamaaddon.engine.generation import Generation
 from llamaaddon.engine.generator import Generator

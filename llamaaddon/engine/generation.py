@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from llamaaddon import _addon
+from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine.requests import Request
 from llamaaddon.engine.results import Result
-from llamaaddon.engine.runner import Runner
 
 R = TypeVar("R")
 

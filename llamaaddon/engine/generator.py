@@ -10,21 +10,21 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamaaddon import _addon
-from llamaaddon._support.options import merge_options
+from llamaaddon._host.options import merge_options
 from llamaaddon.binding.model import AddonModel, AddonModelLora
-from llamaaddon.engine import constraints
+from llamaaddon.engine._input import constraints
+from llamaaddon.engine._input.prompts import Prompt, Vocabulary
+from llamaaddon.engine._loop.runner import Adapter, Runner
+from llamaaddon.engine._output.text import TextStream
 from llamaaddon.engine.generation import Generation, Ticket
 from llamaaddon.engine.options import DEFAULTS, Lora, RequestOptions, configure, flag, strings
-from llamaaddon.engine.prompts import Prompt, Vocabulary
 from llamaaddon.engine.requests import Generating, Request, Scoring
 from llamaaddon.engine.results import Score
-from llamaaddon.engine.runner import Adapter, Runner
-from llamaaddon.engine.text import TextStream
 from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers, SamplerConfig
 
 if TYPE_CHECKING:
-    from llamaaddon.engine.chat import ChatTemplate
+    from llamaaddon.engine._input.chat import ChatTemplate
 
 R = TypeVar("R")
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Literal
 
 from llamaaddon import _addon
-from llamaaddon._support import model_file, system, text_files
+from llamaaddon._host import model_file, system, text_files
 from llamaaddon.binding.context import AddonContext
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
-from llamaaddon.engine.chat import ChatTemplate
+from llamaaddon.engine._input.chat import ChatTemplate
+from llamaaddon.engine._loop.runner import SCORED_ROWS, Runner
+from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Speculator
 from llamaaddon.engine.encoders import TEXTS_PER_BATCH, Encoder
 from llamaaddon.engine.generator import Generator
-from llamaaddon.engine.runner import SCORED_ROWS, Runner
-from llamaaddon.engine.speculation import ModelDrafter, NgramDrafter, Speculator
 from llamaaddon.models import resolve_model
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 

@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from typing import Any, Generic, Literal, TypeVar
 
 from llamaaddon._addon import AddonSampler
-from llamaaddon.engine.constraints import Constraint
-from llamaaddon.engine.prompts import Prompt, Vocabulary
+from llamaaddon.engine._input.constraints import Constraint
+from llamaaddon.engine._input.prompts import Prompt, Vocabulary
+from llamaaddon.engine._loop.scheduler import Task
+from llamaaddon.engine._output.text import TextStream
 from llamaaddon.engine.results import Result, Score, Usage
-from llamaaddon.engine.scheduler import Task
-from llamaaddon.engine.text import TextStream
 from llamaaddon.errors import DecodeError, GrammarError
 
 R = TypeVar("R")

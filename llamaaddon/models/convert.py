@@ -52,7 +52,7 @@ def _output_path(output: str | os.PathLike[str]) -> Path:
 def _default_type(source: Path) -> str:
     if not source.is_dir():
         return "q8_0"
-    from llamaaddon.models.architectures import default_type
+    from llamaaddon.models.conversion import default_type
 
     return default_type(source)
 
@@ -62,7 +62,7 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
         if is_gguf(source):
             _quantize(source, partial, file_type)
             return
-        from llamaaddon.models.architectures import write_gguf
+        from llamaaddon.models.conversion import write_gguf
 
         if file_type in FLOAT_TYPES:
             write_gguf(source, partial, file_type)

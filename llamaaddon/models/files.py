@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llamaaddon._support import model_file
+from llamaaddon._host import model_file
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")

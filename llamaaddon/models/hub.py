@@ -91,7 +91,7 @@ def _download_model(
 
 
 def _download_weights(where: str, revision: _Revision) -> tuple[Path, list[Path]]:
-    from llamaaddon.models.architectures import check_settings
+    from llamaaddon.models.conversion import check_settings
 
     if "config.json" not in revision.names:
         raise FileNotFoundError(f"{where} has no config.json")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from llamaaddon._support.files import replacing
+from llamaaddon._host.files import replacing
 from llamaaddon.errors import BackendError, StateFileError
 
 _VERSION = 1

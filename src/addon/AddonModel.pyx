@@ -102,7 +102,7 @@ cdef class AddonModel(_Resource):
                 return None
             if not load.handle:
                 raise _load_error(self._file, transcript.reason())
-            if ignored := load_log.ignored_override(_logged(transcript)):
+            if ignored := llama_log.ignored_override(_logged(transcript)):
                 raise model_file.load_error(self._file, ignored)
             if load.reports and load.reported < 1:
                 report(1.0)
@@ -112,7 +112,7 @@ cdef class AddonModel(_Resource):
                 load.fingerprint = model_file.fingerprint(parts, self._overridden)
                 _check_tensor_types(parts)
                 load.classifies = _is_classifier(load, parts)
-                load.offloaded = load_log.offloaded_layers(_logged(transcript))
+                load.offloaded = llama_log.offloaded_layers(_logged(transcript))
             self._staged = load
             return load
 

@@ -33,9 +33,10 @@ import threading
 import weakref
 
 from llamaaddon import types
-from llamaaddon._support import backends, gbnf, libraries, load_log, model_file, rpc, system
-from llamaaddon._support.log import forward_to_logging
-from llamaaddon._support.options import merge_options
+from llamaaddon._host import backends, libraries, llama_log, model_file, rpc, system
+from llamaaddon._grammars import gbnf
+from llamaaddon._host.logger import forward_to_logging
+from llamaaddon._host.options import merge_options
 from llamaaddon.errors import (
     BackendError,
     ContextBusyError,
@@ -53,18 +54,18 @@ native.grammar_error = <PyObject*>GrammarError
 native.backend_error = <PyObject*>BackendError
 native.install_log_hooks()
 
-include "arguments.pyx"
-include "log.pyx"
-include "resource.pyx"
-include "backend.pyx"
-include "devices.pyx"
-include "kernels.pyx"
+include "runtime/arguments.pyx"
+include "runtime/log.pyx"
+include "runtime/resource.pyx"
+include "devices/backend.pyx"
+include "devices/devices.pyx"
+include "model/kernels.pyx"
 include "AddonModel.pyx"
-include "model_loading.pyx"
-include "tensor_types.pyx"
+include "model/model_loading.pyx"
+include "model/tensor_types.pyx"
 include "AddonModelLora.pyx"
 include "AddonGrammar.pyx"
 include "AddonSampler.pyx"
-include "context_base.pyx"
-include "sequences.pyx"
+include "context/context_base.pyx"
+include "context/sequences.pyx"
 include "AddonContext.pyx"

@@ -16,7 +16,7 @@ from support import run_python
 
 import llamaaddon
 from llamaaddon import AddonModel, BackendError
-from llamaaddon._support import backends, system
+from llamaaddon._host import backends, system
 from llamaaddon.cli import main, rpc_server
 
 GIB = 2**30

@@ -113,7 +113,7 @@ async def test_a_busy_worker_is_an_error_and_usable_afterwards(tiny_path, worker
         socket.create_connection(("127.0.0.1", int(workers[0].split(":")[1]))),
         monkeypatch.context() as patch,
     ):
-        patch.setattr("llamaaddon._support.rpc.TIMEOUT", 1)
+        patch.setattr("llamaaddon._host.rpc.TIMEOUT", 1)
         with pytest.raises(BackendError, match="one client at a time"):
             await model.init()
     async with model:

@@ -12,7 +12,7 @@ import pytest
 from engines import GREEDY, opened
 
 from llamaaddon import ContextFullError, Engine, resolve_model
-from llamaaddon._support import system
+from llamaaddon._host import system
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """Text sampled from random logits, which strays where no trained model would."""
 
 import numpy as np
-from sampling.small_models import sampler_for
+from addon.sampling.small_models import sampler_for
 
 import llamaaddon
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from addon.sampling.small_models import TINY_SIZE, tiny, tiny_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sampling import llama_chain
-from sampling.small_models import TINY_SIZE, tiny, tiny_path
 
+from addon.sampling import llama_chain
 from llamaaddon import AddonGrammar, AddonGrammarEvaluationState, GrammarError
-from llamaaddon._support import gbnf
+from llamaaddon._grammars import gbnf
 
 JSON = Path(__file__).parents[2] / "examples/json.gbnf"
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from addon.sampling.small_models import TINY_SIZE, distribution, sampler_for, tiny
 from models.tiny_llama import END, T12, TOOL
-from sampling.small_models import TINY_SIZE, distribution, sampler_for, tiny
 from support import run_python
 
 from llamaaddon import AddonGrammar, AddonGrammarEvaluationState, AddonSampler, GrammarError

@@ -12,10 +12,10 @@ import gguf
 import numpy as np
 import pytest
 import rwkv
+from addon.sampling.small_models import TINY_SIZE, load, sampler_for, tiny, tiny_path
 from grammars.everyday_schemas import BOOLEAN, SCHEMAS, record, whole
 from grammars.random_text import random_texts
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
-from sampling.small_models import TINY_SIZE, load, sampler_for, tiny, tiny_path
 
 import llamaaddon
 from llamaaddon import AddonGrammar, AddonGrammarEvaluationState, DisposedError, GrammarError

@@ -4,10 +4,10 @@ import itertools
 import re
 
 import pytest
+from addon.sampling.small_models import tiny
 from grammars.random_text import random_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sampling.small_models import tiny
 
 from llamaaddon import AddonGrammar, GrammarError
 

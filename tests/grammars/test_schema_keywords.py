@@ -11,6 +11,7 @@ from typing import Annotated
 
 import pydantic
 import pytest
+from addon.sampling.small_models import tiny
 from grammars.everyday_schemas import (
     INTEGER,
     NULL,
@@ -25,7 +26,6 @@ from grammars.everyday_schemas import (
     whole,
 )
 from grammars.random_text import random_texts
-from sampling.small_models import tiny
 
 from llamaaddon import AddonGrammar, GrammarError
 

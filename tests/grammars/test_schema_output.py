@@ -4,11 +4,11 @@ import json
 
 import jsonschema
 import pytest
+from addon.sampling.small_models import load, sampler_for, tiny
 from grammars.everyday_schemas import SCHEMAS
 from grammars.random_text import random_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sampling.small_models import load, sampler_for, tiny
 
 from llamaaddon import AddonContext, AddonGrammar, AddonGrammarEvaluationState, GrammarError
 

@@ -9,7 +9,7 @@ from support import SANITIZED, SMOL, feed, run_python
 from tiny_swa import END, add_byte_tokenizer, write_gguf
 
 from llamaaddon import AddonContext, AddonModel, AddonModelLora, _addon, resolve_model
-from llamaaddon._support import system
+from llamaaddon._host import system
 from llamaaddon.models import convert_model
 
 

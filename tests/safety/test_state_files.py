@@ -29,7 +29,7 @@ from safety.kit import (
 from support import feed, run_python
 
 from llamaaddon import StateFileError
-from llamaaddon._support.model_file import fingerprint
+from llamaaddon._host.model_file import fingerprint
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, links and signals")
 

@@ -1,0 +1,1 @@
+"""One typed, blocking interface over the native classes, and the worker thread."""

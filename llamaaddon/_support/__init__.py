@@ -1,1 +1,0 @@
-"""Plain Python that the native layer calls. Nothing here imports that layer."""

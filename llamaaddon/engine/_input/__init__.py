@@ -1,0 +1,1 @@
+"""From messages, texts and options to a request."""

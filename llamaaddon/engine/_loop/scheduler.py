@@ -1,0 +1,163 @@
+"""Decides which requests run, and which of their tokens go into the next batch. No I/O."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Generic, NamedTuple, TypeVar
+
+from llamaaddon.engine._loop.prefix_cache import Match, PrefixCache, Slot, common_length
+
+_STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
+_WORTH_WAITING_FOR = 32  # tokens of a shared prefix that another request is about to evaluate
+_SLOWDOWN = 5  # how many ordinary steps a step may last when it also reads a prompt
+_SMALLEST_CHUNK = 8
+
+
+class Task:
+    """A request, as the scheduler sees it."""
+
+    slot: Slot  # once admitted
+
+    def __init__(self, prompt: list[int], adapter: Hashable = None, source: list[int] | None = None) -> None:
+        self.tokens = list(prompt)  # grows as the request goes on; its slot holds a beginning of it
+        self.prompt_length = len(prompt)
+        self.arrival = 0  # its place in the queue, however long it then took to prepare
+        self.adapter = adapter
+        self.source = source or []  # an encoder-decoder's input
+        self.scores = False  # wants the logits of every token from the prompt's last, not only of the last
+        self.pauses: list[int] = []  # lengths at which to take a checkpoint
+
+    @property
+    def reusable(self) -> list[int]:
+        """What may come from the cache. The prompt's last token has to be evaluated, for its logits."""
+        return [] if self.source else self.tokens[: self.prompt_length - 1]
+
+
+T = TypeVar("T", bound=Task)
+
+
+class Limits(NamedTuple):
+    batch: int  # tokens in a step; at least the number of sequences
+    scored_rows: int  # logit rows in a step, beyond one for each sequence
+
+
+@dataclass
+class Chunk(Generic[T]):
+    """`task.tokens[start:end]`, with logits for the last `rows` of them."""
+
+    task: T
+    start: int
+    end: int
+    rows: int
+
+
+class Scheduler(Generic[T]):
+    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+        self.cache = cache
+        self.limits = limits
+        self.waiting: OrderedDict[T, None] = OrderedDict()
+        self.running: list[T] = []  # in order of admission
+        self._turn: Hashable = None
+        self._steps_left = 0
+        self._ordinary_step = 0.0  # seconds
+        self._chunk = 2 * _SMALLEST_CHUNK
+
+    def add(self, task: T) -> None:
+        later = list(takewhile(lambda other: other.arrival > task.arrival, reversed(self.waiting)))
+        self.waiting[task] = None
+        for other in reversed(later):
+            self.waiting.move_to_end(other)
+
+    def remove(self, task: T) -> None:
+        self.waiting.pop(task, None)
+        if task in self.running:
+            self.running.remove(task)
+            self.cache.release(task.slot)
+
+    def admit(self) -> Iterator[tuple[T, Match]]:
+        """Give idle slots to waiting tasks, in order. The caller fills each slot before taking the next."""
+        room = self.limits.batch
+        wave = not self.running
+        passed_over: list[T] = []  # each keeps a slot free for itself
+        while len(self.running) + len(passed_over) < len(self.cache.slots):
+            task = next((task for task in self.waiting if task not in passed_over), None)
+            if task is None:
+                return
+            if task.source:  # a context holds one encoder output, so these run in waves
+                room -= len(task.source)
+                if not wave or room < 0 or any(other.adapter != task.adapter for other in self.running):
+                    return
+            match = self.cache.match(task.reusable, task.adapter)
+            if self.cache.rewinds and any(_is_ahead(other, task, match.length) for other in self.running):
+                passed_over.append(task)
+                continue
+            if not self.cache.rewinds:  # where a retry resumes, and where this prompt leaves the known ones
+                lengths = {len(task.reusable), self.cache.seen_length(task.reusable, task.adapter)}
+                task.pauses = sorted(length for length in lengths if length > match.length)
+            task.slot, match = self.cache.claim(match)
+            del self.waiting[task]
+            self.running.append(task)
+            yield task, match
+
+    def plan(self) -> list[Chunk[T]]:
+        """The next batch, all with one adapter. Streams come first, and prompts share what is left."""
+        chunks, readers = [], []
+        for task in self._take_turn():
+            start = len(task.slot.tokens)
+            if start + 1 == len(task.tokens):
+                chunks.append(Chunk(task, start, start + 1, 1))
+            else:
+                readers.append(task)
+        if not readers:
+            return chunks
+
+        room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
+        if any(len(task.slot.tokens) >= task.prompt_length and not task.scores for task in self.running):
+            room = min(room, self._chunk)
+        # Shortest first, so that what one does not need of its share goes to the others.
+        readers.sort(key=lambda task: len(task.tokens) - len(task.slot.tokens))
+        for number, task in enumerate(readers):
+            start = len(task.slot.tokens)
+            share = max(room // (len(readers) - number), 1)
+            end = min([len(task.tokens), start + share, *(pause for pause in task.pauses if pause > start)])
+            if task.scores:
+                first_row = max(start, task.prompt_length - 1)
+                end = min(end, first_row + 1 + spare_rows)
+                rows = max(end - first_row, 0)
+                spare_rows -= max(rows - 1, 0)
+            else:
+                rows = int(end == len(task.tokens))
+            room -= end - start
+            chunks.append(Chunk(task, start, end, rows))
+        return chunks
+
+    def _take_turn(self) -> list[T]:
+        """The running tasks whose adapter has its turn."""
+        if len(self.running) < 2:
+            return self.running
+        adapters = list(dict.fromkeys(task.adapter for task in self.running))
+        if self._steps_left <= 0 or self._turn not in adapters:
+            following = adapters.index(self._turn) + 1 if self._turn in adapters else 0
+            self._turn, self._steps_left = adapters[following % len(adapters)], _STEPS_PER_TURN
+        self._steps_left -= 1
+        return [task for task in self.running if task.adapter == self._turn]
+
+    def observe(self, chunks: list[Chunk[T]], seconds: float) -> None:
+        """Learn from a step's duration how much of a prompt fits beside the streams on this machine."""
+        read = 0
+        for chunk in chunks:
+            read += chunk.end - chunk.start if chunk.end - chunk.start > 1 else 0
+        if read == 0:
+            self._ordinary_step = min(seconds, 1.1 * self._ordinary_step or seconds)  # ignores stalls
+        elif read >= self._chunk // 2 and self._ordinary_step:
+            fits = int(read * _SLOWDOWN * self._ordinary_step / max(seconds, 1e-9))
+            self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, _SMALLEST_CHUNK)
+
+
+def _is_ahead(other: Task, task: Task, cached: int) -> bool:
+    """Whether `other` is about to evaluate much more of this task's prompt than is cached now."""
+    shared = common_length(other.reusable, task.reusable) if other.adapter == task.adapter else 0
+    return shared >= max(cached, len(other.slot.tokens)) + _WORTH_WAITING_FOR

@@ -1,0 +1,51 @@
+"""Writing a GGUF file one tensor at a time."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from llamaaddon.models.conversion.tensors import Tensor
+from llamaaddon.models.file_types import FILE_TYPES
+from llamaaddon.models.progress import progress
+
+
+def write(
+    writer: gguf.GGUFWriter, tensors: dict[str, Tensor], target: Path, file_type: str, name: str
+) -> None:
+    """Write the metadata in `writer`, then `tensors`. `file_type` is one of the float types."""
+    matrix_type = GGMLQuantizationType[file_type.upper()]
+    types = {
+        key: GGMLQuantizationType.F32 if tensor.exact or len(tensor.shape) == 1 else matrix_type
+        for key, tensor in tensors.items()
+    }
+    writer.add_name(name)
+    writer.add_file_type(FILE_TYPES[file_type])
+    for key, tensor in tensors.items():
+        size = math.prod(tensor.shape) * gguf.GGML_QUANT_SIZES[types[key]][1]
+        writer.add_tensor_info(key, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[key])
+
+    total = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    try:
+        with progress(f"Converting {name}", total) as advance:
+            writer.write_header_to_file(target)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for key, tensor in tensors.items():
+                writer.write_tensor_data(_encode(key, tensor, types[key]))
+                advance(math.prod(tensor.shape))
+    finally:
+        writer.close()
+
+
+def _encode(key: str, tensor: Tensor, stored_as: GGMLQuantizationType) -> NDArray[Any]:
+    values = np.ascontiguousarray(tensor.load())
+    try:
+        with np.errstate(over="raise"):
+            return gguf.quantize(values, stored_as)
+    except FloatingPointError:
+        raise ValueError(f"{key} has values too large for F16; convert to bf16 or f32") from None

@@ -1,0 +1,113 @@
+// A llama.cpp context that keeps the promise: after a failed batch, each sequence is unchanged or empty.
+// Arguments are validated by the Cython class, which also lets only one thread in at a time.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "governor.hpp"
+#include "ledger.hpp"
+#include "runtime/log.hpp"
+#include "model/model.hpp"
+
+namespace addon {
+
+constexpr llama_pos kPositionLimit = 1 << 30;  // sums of two positions still fit in 32 bits
+
+struct Batch {
+    struct Entry {
+        llama_token token;  // -1 when the input is a row of `embeddings`
+        llama_pos position;
+        llama_seq_id sequence;
+        bool output;
+    };
+    std::vector<Entry> entries;
+    std::vector<float> embeddings;
+};
+
+class Context {
+public:
+    // Returns null when llama.cpp refuses, which logs the reason. `abort` must outlive the context.
+    static std::unique_ptr<Context> create(std::shared_ptr<Model> model, llama_context_params params,
+                                           const std::atomic<bool>* abort);
+    ~Context();
+
+    // Evaluates a batch and returns llama.cpp's code.
+    int process(const Batch& batch, bool encode);
+    // Takes back the successful `process` that had this version, in each sequence that has not changed since.
+    void undo(uint64_t version);
+    bool has_output(size_t index) const { return index < outputs.size() && outputs[index]; }
+
+    llama_pos first_position(llama_seq_id sequence) const;
+    llama_pos last_position(llama_seq_id sequence) const;
+    // False, with nothing removed, when what would be left could not be continued.
+    bool remove(llama_seq_id sequence, llama_pos start, llama_pos end);
+    bool can_shift() const;
+    void shift(llama_seq_id sequence, llama_pos start, llama_pos end, llama_pos delta);
+
+    std::string save(llama_seq_id sequence);
+    // Returns why the state was refused, in which case the sequence is as it was; else "".
+    // A state that no checksum vouches for is `suspect`: it is tried out, which discards the last batch's results.
+    std::string restore(llama_seq_id sequence, std::string_view state, bool suspect);
+    void copy(llama_seq_id source, llama_seq_id target);
+
+    void set_embeddings(bool enabled);
+    void set_adapters(std::vector<std::shared_ptr<Adapter>> adapters, std::vector<float> scales);
+    void drop_disposed_adapters();
+    bool has_adapters() const;
+
+    std::shared_ptr<Model> model;
+    llama_context* context = nullptr;
+    std::vector<Ledger> ledgers;
+    std::vector<bool> outputs;  // for each token of the last batch; empty when its results are gone
+    std::vector<int> last_rows;  // for each sequence, its last index in that batch, or -1
+    bool embeddings = false;
+    int threads = 1, batch_threads = 1;  // for one token, and for several
+    bool threads_are_fixed = false;      // or else fewer are used while the machine is busy
+    int last_threads = 0;                // what the last batch had
+    uint64_t version = 0;  // counts the batches
+    // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
+    // and a failure while it records leaves every card stuck.
+    bool exhausted = false;
+
+private:
+    struct Mark {
+        llama_seq_id sequence;
+        llama_pos first, last;
+        uint64_t version;  // of the batch; 0 for none
+    };
+
+    static bool should_abort(void* self);
+    int evaluate(llama_process_type type, size_t tokens);
+    void fill(const Batch& batch, bool output_all);
+    void roll_back();
+    void take_back(Mark mark);
+    void try_token(llama_seq_id sequence);
+    bool erase(llama_seq_id sequence, llama_pos start, llama_pos end);
+    void note_change(llama_seq_id sequence);
+    bool has_forgotten_window(llama_seq_id sequence, llama_pos position) const;
+    void apply_pending_shift();
+    bool load(llama_seq_id sequence, std::string_view state);
+    const char* load_and_inspect(llama_seq_id sequence, std::string_view state, bool suspect);
+    void rebuild_without(llama_seq_id sequence);
+
+    const int process_ = current_process();
+    Governor governor_;
+    llama_memory_t memory_ = nullptr;
+    llama_batch_ext* batch_ = nullptr;
+    const std::atomic<bool>* abort_ = nullptr;
+    std::vector<Mark> marks_;  // the batch's sequences as they were before it
+    std::vector<Mark> undoable_;  // for each sequence, its mark while that batch is still its last change
+    std::optional<AssertionsThrow> planning_;  // from the start of a batch until its graph computes
+    std::vector<std::shared_ptr<Adapter>> adapters_;
+    std::vector<float> scales_;
+    bool recurrent_ = false;
+    bool replans_ = false;        // the next batch plans its graph anew
+    bool shift_pending_ = false;  // llama.cpp rotates shifted keys only at the start of the next batch
+    bool trying_ = false;         // the batch is our own, and is neither aborted nor kept
+    bool spoiled_ = false;        // a batch gave NaN, which even a freed cell passes on
+};
+
+}  // namespace addon

@@ -1,0 +1,134 @@
+#include "model.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include "devices/device.hpp"
+#include "runtime/log.hpp"
+#include "sampling/token_tree.hpp"
+
+#ifndef _WIN32
+#include <pthread.h>
+#endif
+
+namespace addon {
+
+int current_process() {
+    static std::atomic<int> forks{0};
+#ifndef _WIN32
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+#endif
+    return forks;
+}
+
+Model::Model(llama_model* loaded)
+    : model(loaded), vocab(llama_model_get_vocab(loaded)), vocabulary_size(llama_vocab_n_tokens(vocab)) {}
+
+// A forked child frees nothing: the device memory and sockets behind a handle are its parent's.
+Model::~Model() {
+    if (process_ == current_process()) llama_model_free(model);
+}
+
+std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_params& params, kernels::Choice kernels) {
+    AssertionsThrow guard;
+    const kernels::Scope scope(kernels);
+    llama_model* loaded = llama_model_load_from_file(path.c_str(), params);
+    if (!loaded) return nullptr;
+    auto model = std::make_shared<Model>(loaded);
+    model->kernels = kernels.set;
+    for (const auto* device = params.devices; device && *device; ++device) model->devices_.push_back(*device);
+    return model;
+}
+
+std::shared_ptr<Model> Model::of_bytes() {
+    std::vector<std::string> spellings;
+    for (int byte = 0; byte < 256; ++byte) {
+        char escaped[8];
+        std::snprintf(escaped, sizeof escaped, "\\x%02x", byte);
+        spellings.emplace_back(escaped);
+    }
+    spellings.emplace_back("<end>");
+    std::vector<const char*> tokens;
+    for (const std::string& spelling : spellings) tokens.push_back(spelling.c_str());
+    std::vector<int32_t> types(tokens.size(), LLAMA_TOKEN_TYPE_NORMAL);
+    types.back() = LLAMA_TOKEN_TYPE_CONTROL;
+
+    std::unique_ptr<gguf_context, decltype(&gguf_free)> file(gguf_init_empty(), gguf_free);
+    gguf_set_val_str(file.get(), "general.architecture", "llama");
+    gguf_set_val_str(file.get(), "tokenizer.ggml.model", "rwkv");
+    gguf_set_arr_str(file.get(), "tokenizer.ggml.tokens", tokens.data(), tokens.size());
+    gguf_set_arr_data(file.get(), "tokenizer.ggml.token_type", GGUF_TYPE_INT32, types.data(), types.size());
+    gguf_set_val_u32(file.get(), "tokenizer.ggml.eos_token_id", 256);
+
+    llama_model_params params = llama_model_default_params();
+    ggml_backend_dev_t no_devices = nullptr;
+    params.devices = &no_devices;
+    params.vocab_only = true;
+    AssertionsThrow guard;
+    llama_model* model = llama_model_init_from_user(file.get(), [](ggml_tensor*, void*) {}, nullptr, params);
+    return model ? std::make_shared<Model>(model) : nullptr;
+}
+
+std::string Model::piece(llama_token token, bool special) const {
+    std::string text(15, '\0');
+    int length = llama_token_to_piece(vocab, token, text.data(), int(text.size()), 0, special);
+    if (length < 0) {
+        text.resize(-length);
+        length = llama_token_to_piece(vocab, token, text.data(), int(text.size()), 0, special);
+    }
+    text.resize(length);
+    return text;
+}
+
+const TokenTree& Model::token_tree() {
+    std::call_once(tree_built_, [this] { tree_ = std::make_unique<TokenTree>(*this); });
+    return *tree_;
+}
+
+void Model::check_workers() const {
+    for (const auto& worker : workers) worker->check();
+}
+
+bool Model::is_on_stuck_device() const { return std::any_of(devices_.begin(), devices_.end(), is_stuck); }
+
+llama_context* Model::new_context(const llama_context_params& params) const {
+    AssertionsThrow guard;
+    const kernels::Scope scope({kernels});
+    return llama_init_from_model(model, params);
+}
+
+void Model::free_context(llama_context* context) const {
+    if (context && !is_on_stuck_device()) llama_free(context);
+}
+
+void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }
+
+bool rehearse_context(Model& model, const llama_context_params& params) {
+    llama_context* context = model.new_context(params);
+    model.free_context(context);
+    return context != nullptr;
+}
+
+std::shared_ptr<Adapter> Adapter::load(std::shared_ptr<Model> model, const std::string& path) {
+    auto loaded = std::make_shared<Adapter>();
+    loaded->model = model;
+    std::unique_lock lock(model->adapter_list);
+    AssertionsThrow guard;
+    const kernels::Scope scope({model->kernels});  // so that llama.cpp keeps the adapter out of packed memory
+    loaded->adapter = llama_adapter_lora_init(model->model, path.c_str());
+    model->check_workers();
+    return loaded->adapter ? loaded : nullptr;
+}
+
+Adapter::~Adapter() {
+    if (!adapter || process_ != current_process()) return;
+    std::unique_lock lock(model->adapter_list);
+    llama_adapter_lora_free(adapter);
+}
+
+bool quantize(const std::string& source, const std::string& target, llama_model_quantize_params params) {
+    return llama_model_quantize(source.c_str(), target.c_str(), &params) == 0;
+}
+
+}  // namespace addon

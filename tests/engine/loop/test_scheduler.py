@@ -1,0 +1,154 @@
+"""The scheduler and the prefix cache, driven with no model."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llamaaddon.engine._loop.prefix_cache import PrefixCache, common_length
+from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
+
+LIMITS = Limits(batch=24, scored_rows=5)
+STEMS = [[], [1] * 40, [1] * 40 + [2] * 40, [3] * 7]
+
+requests = st.fixed_dictionaries(
+    {
+        "stem": st.sampled_from(STEMS),
+        "rest": st.lists(st.integers(0, 2), min_size=1, max_size=30),
+        "length": st.integers(1, 12),
+        "adapter": st.sampled_from([None, None, "a", "b"]),
+        "scores": st.booleans(),
+        "arrives": st.integers(0, 20),
+        "cancelled": st.none() | st.integers(0, 40),
+    }
+)
+
+
+def start(scheduler):
+    admitted = []
+    for task, (source, length) in scheduler.admit():
+        if length:
+            assert source.tokens[:length] == task.tokens[:length]
+            assert source.adapter == task.adapter
+            assert scheduler.cache.rewinds or length == len(source.tokens)
+        assert length < task.prompt_length
+        task.slot.tokens, task.slot.adapter = task.tokens[:length], task.adapter
+        task.slot.prompt_length = task.prompt_length
+        admitted.append(task)
+    return admitted
+
+
+def feed(scheduler, chunk):
+    slot = chunk.task.slot
+    assert len(slot.tokens) == chunk.start < chunk.end <= len(chunk.task.tokens)
+    slot.tokens += chunk.task.tokens[chunk.start : chunk.end]
+    if chunk.end in chunk.task.pauses:
+        scheduler.cache.add_checkpoint(slot, b"state")
+
+
+@settings(max_examples=300)
+@given(st.lists(requests, max_size=12), st.integers(1, 5), st.booleans())
+def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences, rewinds):
+    scheduler = Scheduler(PrefixCache(sequences, rewinds), LIMITS)
+    tasks, rows = {}, {}
+    for spec in specs:
+        task = Task(spec["stem"] + spec["rest"], spec["adapter"])
+        if spec["scores"]:
+            task.scores = True
+            task.tokens += [0] * (spec["length"] - 1)
+        tasks[task], rows[task] = spec, []
+    cancelled = set()
+
+    for step in range(3000):
+        for task, spec in tasks.items():
+            if spec["arrives"] == step:
+                scheduler.add(task)
+            if spec["cancelled"] is not None and spec["arrives"] + spec["cancelled"] == step:
+                scheduler.remove(task)
+                cancelled.add(task)
+        start(scheduler)
+        assert len({task.slot for task in scheduler.running}) == len(scheduler.running) <= sequences
+        assert scheduler.running or not scheduler.waiting
+        if step > 20 and not scheduler.running:
+            break
+
+        chunks = scheduler.plan()
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= LIMITS.batch
+        assert sum(chunk.rows for chunk in chunks) <= sequences + LIMITS.scored_rows
+        if scheduler.running:
+            [adapter] = {chunk.task.adapter for chunk in chunks}
+            assert {chunk.task for chunk in chunks} == {t for t in scheduler.running if t.adapter == adapter}
+        for chunk in chunks:
+            task = chunk.task
+            feed(scheduler, chunk)
+            rows[task] += range(chunk.end - chunk.rows, chunk.end)
+            if len(rows[task]) == tasks[task]["length"]:
+                scheduler.remove(task)
+            elif chunk.rows and not task.scores:
+                task.tokens.append(0)
+
+    assert not any(slot.busy for slot in scheduler.cache.slots)
+    for task in tasks.keys() - cancelled:
+        assert rows[task] == [task.prompt_length - 1 + index for index in range(tasks[task]["length"])]
+
+
+@given(st.integers(1, 4), st.lists(st.integers(0, 3), min_size=30, max_size=30))
+def test_unrelated_requests_are_admitted_in_order(sequences, endings):
+    scheduler = Scheduler(PrefixCache(sequences, True), LIMITS)
+    tasks = [Task([number] * 5) for number in range(30)]
+    for task in tasks:
+        scheduler.add(task)
+    order = []
+    for ending in endings:
+        order += start(scheduler)
+        scheduler.remove(scheduler.running[ending % len(scheduler.running)])
+    assert order == tasks
+
+
+def streaming_scheduler():
+    scheduler = Scheduler(PrefixCache(2, True), Limits(512, 32))
+    stream = Task([1])
+    scheduler.add(stream)
+    start(scheduler)
+    stream.slot.tokens.append(1)
+    stream.tokens.append(1)
+    return scheduler, stream
+
+
+@given(st.floats(0.001, 0.4))
+def test_a_prompt_slows_a_stream_by_a_bounded_factor_whatever_a_token_costs(cost):
+    scheduler, stream = streaming_scheduler()
+    durations = []
+    for step in range(60):
+        if step == 3:
+            scheduler.add(Task([2] * 3000))
+            start(scheduler)
+        chunks = scheduler.plan()
+        durations.append(1 + cost * sum(c.end - c.start for c in chunks if c.task is not stream))
+        scheduler.observe(chunks, durations[-1])
+        for chunk in chunks:
+            feed(scheduler, chunk)
+            if chunk.rows and chunk.task is not stream:
+                scheduler.remove(chunk.task)
+        stream.tokens.append(1)
+    assert max(durations) <= 8
+    assert max(durations) >= min(3.5, 1 + 500 * cost)  # and the prompt is not starved either
+
+
+def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming():
+    scheduler = Scheduler(PrefixCache(2, True), Limits(512, 32))
+    scheduler.add(Task([2] * 3000))
+    start(scheduler)
+    assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 512)]
+
+
+@given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
+def test_common_length(a, b):
+    assert common_length(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
+
+
+def test_a_task_that_was_slow_to_prepare_keeps_its_place():
+    scheduler = Scheduler(PrefixCache(1, rewinds=True), Limits(8, 0))
+    for arrival in (1, 3, 4, 0, 2):
+        task = Task([1, 2])
+        task.arrival = arrival
+        scheduler.add(task)
+    assert [task.arrival for task in scheduler.waiting] == [0, 1, 2, 3, 4]
