@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamaaddon._host.files import replacing
 from llamaaddon.models import cache
 
 ROOT = Path(__file__).parents[1]
@@ -130,6 +131,6 @@ def _compile_bare_loop() -> Path:
         flags = ["-std=c++17", "-O2", f"-I{headers}", f"-Wl,-rpath,{folder}"]
         if sys.platform == "linux":
             flags.append("-Wl,--disable-new-dtags")  # so that the libraries find each other there too
-        with cache.replacing(program) as partial:
+        with replacing(program) as partial:
             _run(os.environ.get("CXX", "c++"), *flags, source, *libraries, "-o", partial)
     return program

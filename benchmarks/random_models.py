@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, PoolingType, T
 from numpy.typing import NDArray
 
 from benchmarks.environments import work_folder
-from llamaaddon.models.cache import replacing
+from llamaaddon._host.files import replacing
 from tests.models.rwkv_checkpoints import write_checkpoint
 
 

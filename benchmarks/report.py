@@ -169,5 +169,5 @@ def _bars(row: Message) -> Iterator[str]:
 
 
 def _write(path: Path, text: str) -> None:
-    with replacing(str(path)) as file:
-        file.write(text.encode())
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode())

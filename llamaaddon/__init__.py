@@ -17,10 +17,19 @@ from llamaaddon import _moved  # noqa: F401
 from llamaaddon._addon import (
     AddonGrammarEvaluationState,
     AddonSampler,
-    ensureGpuDeviceIsSupported,
     getBlockSizeForGgmlType,
     getConsts,
     getGgmlGraphOverheadCustom,
+    getSupportsMlock,
+    getSupportsMmap,
+    getTypeSizeForGgmlType,
+    markLoaded,
+    setLogger,
+    setLoggerLogLevel,
+)
+from llamaaddon._core.grammar import AddonGrammar
+from llamaaddon._core.queries import (
+    ensureGpuDeviceIsSupported,
     getGpuDeviceInfo,
     getGpuSupportsMmap,
     getGpuType,
@@ -28,19 +37,11 @@ from llamaaddon._addon import (
     getMathCores,
     getMemoryInfo,
     getSupportsGpuOffloading,
-    getSupportsMlock,
-    getSupportsMmap,
     getSwapInfo,
-    getTypeSizeForGgmlType,
-    loadBackends,
-    markLoaded,
-    setLogger,
-    setLoggerLogLevel,
-    setNuma,
-    systemInfo,
 )
+from llamaaddon._core.runtime import loadBackends, setNuma, systemInfo
+from llamaaddon._host.text_files import decode_text
 from llamaaddon.binding.context import AddonContext
-from llamaaddon.binding.grammar import AddonGrammar
 from llamaaddon.binding.lifetime import dispose, init
 from llamaaddon.binding.model import AddonModel, AddonModelLora
 from llamaaddon.errors import (
@@ -57,7 +58,7 @@ from llamaaddon.errors import (
 
 if TYPE_CHECKING:
     from llamaaddon.devices import probe
-    from llamaaddon.engine import Engine
+    from llamaaddon.engine import Engine, SyncEngine
     from llamaaddon.models import resolve_model
 
 __all__ = [
@@ -77,6 +78,8 @@ __all__ = [
     "LlamaError",
     "ModelLoadError",
     "StateFileError",
+    "SyncEngine",
+    "decode_text",
     "dispose",
     "ensureGpuDeviceIsSupported",
     "getBlockSizeForGgmlType",
@@ -107,6 +110,7 @@ __all__ = [
 # Imported on first use, so that a script that only probes the machine starts quickly.
 _LAZY = {
     "Engine": "llamaaddon.engine",
+    "SyncEngine": "llamaaddon.engine",
     "probe": "llamaaddon.devices",
     "resolve_model": "llamaaddon.models",
 }

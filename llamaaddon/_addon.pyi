@@ -1,6 +1,6 @@
 # Written by tools/write_stubs.py from src/addon; change those instead.
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,10 +11,15 @@ from llamaaddon.types import Integer, Integers, Numbers, StrPath
 
 __test__: dict[str, str]
 
+def _checked_flag(value: object, name: str) -> bool: ...
 def _checked_integer(value: object, name: str, low: Integer, high: Integer) -> int: ...
 def _path(value: object, name: str) -> str:
     """The absolute form of a path argument, which a later change of folder leaves alone."""
 
+def _merge_options(mapping: object, keywords: Mapping[str, Any], schema: type) -> dict[str, Any]:
+    """The options that are not None. A key that the TypedDict `schema` lacks raises `TypeError`."""
+
+def _capture_log(default: Callable[[int, str], object]) -> None: ...
 def setLogger(logger: Callable[[int, str], object] | None) -> None:
     """Send llama.cpp's log to `logger(level, text)`; None restores `logging.getLogger("llamaaddon")`.
 
@@ -30,6 +35,16 @@ def setLoggerLogLevel(level: Integer) -> None:
 
 def _renew_log_lock() -> None: ...
 def _flush_log() -> None: ...
+
+@disjoint_base
+class _Transcript:
+    """Collects what llama.cpp logs on this thread inside a `with` block. Blocks cannot be nested."""
+    def __enter__(self) -> _Transcript: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def text(self, level: Integer = 6) -> str: ...
+    def problems(self, level: Integer = 2) -> str:
+        """The logged errors as one text; with level 3, the warnings too."""
+    def reason(self) -> str: ...
 
 @disjoint_base
 class _Resource:
@@ -48,65 +63,28 @@ class _Resource:
 
 def _live_models() -> list[_Resource]: ...
 def _mark_worker_thread() -> None: ...
-def _start() -> None:
-    """Load the bundled back ends and start llama.cpp, once. Every first use comes through here."""
-
-def _leave_the_parents_drivers() -> None:
-    """CUDA and HIP fail in a forked child, and llama.cpp queries them even to use the CPU."""
-
-def loadBackends(forceLoadLibrariesSearchPath: StrPath | None = None) -> None:
-    """Load the bundled back ends, as any first use does, and those in the folder that are not loaded yet.
-
-    A module that cannot be loaded is not an error: `probe()` gives the loader's message.
-    """
-
-def _backends() -> dict[str, types.BackendStatus]: ...
-def _cpu_module_file() -> str:
-    """The CPU variant that was chosen; empty in a build that has only one."""
+def _linked_libraries() -> list[str]: ...
+def _tensor_overhead_address() -> int: ...
+def _load_backend(file: str) -> bool: ...
+def _load_best_backends(folder: str) -> None: ...
+def _init_backends() -> None: ...
+def _backend_names() -> list[str]: ...
+def _abandon_backend(index: Integer) -> bool:
+    """Take a back end out of the registry without calling its driver. False if it has no device."""
 
 def markLoaded() -> bool:
     """Set a process-wide flag and return what it was: False the first time, then True."""
 
-def setNuma(numa: types.LlamaNuma | None = None) -> None:
-    """Choose how threads are placed on NUMA nodes. Call it before loading a model; False does nothing."""
-
-def systemInfo() -> str:
-    """The features that each loaded back end was compiled with, such as "CPU : AVX2 = 1 | ..."."""
-
+def _init_numa(numa: object) -> None: ...
+def _system_info() -> str: ...
 def _llama_version() -> str: ...
 def _state_version() -> int: ...
-def getSupportsGpuOffloading() -> bool:
-    """Whether layers can be offloaded: there is a GPU, or the RPC back end is built in."""
-
+def _supports_offloading() -> bool: ...
 def getSupportsMmap() -> bool:
     """Whether model files can be memory-mapped."""
 
 def getSupportsMlock() -> bool:
     """Whether model memory can be locked in RAM."""
-
-def getGpuType() -> Literal["cuda", "vulkan", "metal", False] | None:
-    """The family of the first local GPU (ROCm and MUSA count as "cuda"); False when there is none."""
-
-def getGpuSupportsMmap() -> bool:
-    """Whether that GPU, or else the CPU, can compute straight from a memory-mapped file."""
-
-def getGpuVramInfo() -> types.VramInfo:
-    """Bytes summed over all GPUs and the RPC workers in use. `unifiedSize` is the part shared with RAM."""
-
-def getGpuDeviceInfo() -> types.GpuDeviceInfo:
-    """The description of each GPU, then of each device of the RPC workers in use."""
-
-def ensureGpuDeviceIsSupported() -> None:
-    """Raise `BackendError` if this is a Vulkan build and Vulkan offers no usable device."""
-
-def getMathCores() -> int:
-    """The physical cores that this process may use, within its affinity and its container's CPU quota."""
-
-def getMemoryInfo() -> types.MemoryInfo:
-    """`total` is the virtual size of this process in bytes, not the machine's RAM."""
-
-def getSwapInfo() -> types.SwapInfo:
-    """Swap space in bytes. `maxSize` is -1 where it grows on demand."""
 
 def getBlockSizeForGgmlType(ggmlType: Integer) -> int | None:
     """Elements in a block of that type: None for an unknown id, 0 for a retired one."""
@@ -120,29 +98,39 @@ def getGgmlGraphOverheadCustom(size: Integer, grads: bool) -> int:
 def getConsts() -> types.Consts:
     """Sizes, in bytes or dimensions, for estimating memory."""
 
-def quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer = 0) -> None:
-    """Write `source` again as `target` with llama.cpp's file type number `ftype`. Blocks."""
+def _device_handles() -> list[int]: ...
+def _describe_device(handle: Integer, measure: bool) -> types._Device:
+    """Measuring starts the driver on a CUDA device, which then takes memory there."""
 
-def _quantize(source: StrPath, target: StrPath, ftype: Integer, threads: Integer, kept: str) -> None:
-    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+@disjoint_base
+class _Remote:
+    """The connection to a worker. It stays open while this object, a placement or a model holds it."""
 
-def _devices(measure: bool = True) -> list[types._Device]:
-    """This machine's devices, then those of the workers that are in use."""
+    address: str
+    def __init__(self, address: str, endpoint: str, relayed: tuple[int, int, int] | None) -> None:
+        """`relayed` is a listening socket, one that reaches the worker, and the seconds for its greeting."""
+    def device_handles(self) -> list[int]:
+        """Empty once the worker is known to be gone."""
+    def check(self) -> None: ...
+
+def _can_relay() -> bool: ...
+def _live_remotes() -> list[_Remote]: ...
 
 @disjoint_base
 class _Placement:
     """The devices that a model's layers go to, in order. It keeps their workers connected until closed."""
 
-    chosen: Any
+    chosen: list[types._Device]
     def __init__(
-        self, names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
+        self, chosen: list[types._Device], workers: list[_Remote], shares: Sequence[float] | None, pins: bool
     ) -> None: ...
     def log_names(self) -> dict[str, str]:
         """For each name by which llama.cpp's log calls a chosen device or its memory, that device's name."""
     def close(self) -> None: ...
 
-def _serve_rpc(endpoint: str, names: Sequence[str], threads: Integer) -> None:
-    """Offer the named devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
+def _most_devices() -> int: ...
+def _serve_rpc(endpoint: str, handles: Sequence[int], threads: Integer) -> None:
+    """Offer the devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
 
 def _kernel_sets() -> dict[str, tuple[int, str]]:
     """For each instruction set, the fastest first: its handle, or 0 and why it cannot run here."""
@@ -154,10 +142,30 @@ def _with_kernels(handle: Integer, call: Callable[[], Any], loading: bool = Fals
     """Call something that uses ggml directly, as a model with these kernels would while it loads or after."""
 
 @disjoint_base
+class _Load:
+    """One attempt to load a model, and its outcome."""
+
+    log: str
+    refusal: str
+    metadata: Any
+    has_labels: bool
+    fingerprint: str
+    classifies: bool
+    offloaded: int
+    def drop(self) -> None: ...
+
+@disjoint_base
 class AddonModel(_Resource):
     """A GGUF model. The constructor only records its arguments."""
 
-    _expects_gpu: Any
+    _staged: _Load | None
+    _overridden: Any
+    _device_names: Any
+    _worker_addresses: Any
+    _shares: Any
+    _expects_gpu: bool
+    _has_weights: bool
+    _offloads: bool
     _file: str
     _fingerprint: str
     _on_progress: Any
@@ -169,14 +177,15 @@ class AddonModel(_Resource):
     ) -> None: ...
     def abortActiveModelLoad(self) -> None:
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
-    def _load(self, report: Callable[[float], object] | None = None) -> object:
-        """Read the file; `_adopt` then puts the result to use. Returns None if there is nothing to adopt."""
-    def _place(self) -> _Placement:
-        """Choose the devices, and connect to the workers."""
-    def _rehearse(self, where: _Placement, layers: Integer, context: types.ContextOptions) -> str:
-        """llama.cpp's log of planning this model and a context with `layers` offloaded. Reads no weights."""
-    def _adopt(self, loaded: object) -> bool:
-        """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
+    def _needs_reading(self) -> bool: ...
+    def _read(
+        self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+    ) -> _Load | None:
+        """Read the file, and pack its weights if there is room. None if that was aborted."""
+    def _rehearse(self, placement: _Placement, layers: Integer, context: types.ContextOptions) -> _Load:
+        """Plan this model and a context with `layers` offloaded, for the log of that. Reads no weights."""
+    def _adopt(self, loaded: _Load | None) -> bool:
+        """Finish loading with what `_read` returned, or drop it if given None. True if the model is ready."""
     def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
         """The tokens of `text`, with no BOS or EOS added.
 
@@ -253,14 +262,18 @@ class AddonModel(_Resource):
         """The names of those scores; empty when the file has none."""
     def _traits(self) -> types._ModelTraits: ...
 
-def _tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
-    """The bytes of each tensor in files that llama.cpp has accepted."""
+def _tensors(path: str) -> list[tuple[str, str, int]]:
+    """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
+
+def _quantize(source: str, target: str, ftype: Integer, threads: Integer, kept: str) -> bool:
+    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
 
 @disjoint_base
 class AddonModelLora(_Resource):
     """A GGUF adapter. `AddonModel.loadLora` reads it, and `AddonContext.setLoras` applies it."""
 
     _model: AddonModel
+    _file: str
     def __init__(self, model: AddonModel, filePath: StrPath) -> None: ...
     @property
     def filePath(self) -> str:
@@ -273,22 +286,19 @@ class AddonModelLora(_Resource):
     @property
     def disposed(self) -> bool:
         """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
-    def _load(self, model: AddonModel) -> None: ...
+    def _needs_reading(self, model: AddonModel) -> bool: ...
+    def _read(self) -> bool:
+        """False if llama.cpp refuses the file. Otherwise `_adopt` must follow."""
+    def _adopt(self, keep: bool) -> None: ...
     def _dispose(self) -> None: ...
 
 @disjoint_base
 class AddonGrammar:
-    """A GBNF grammar, given as text or as an `os.PathLike` to read. It needs no model.
-
-    Raises `GrammarError` with the reason and the line or the rule.
-    """
+    """GBNF that has been checked, or else a `_language` with matchers of its own."""
 
     _language: Any
-    def __init__(
-        self,
-        grammarPath: StrPath,
-        params: types.GrammarOptions | None = None,
-        **options: Unpack[types.GrammarOptions],
+    def _compile(
+        self, text: str, root: str, names_tokens: bool, token_names: list[str], negates_non_ascii: bool
     ) -> None: ...
     def _gbnf(self) -> tuple[str, str]:
         """The text, and the name of its start rule."""
@@ -346,7 +356,7 @@ class _ContextBase(_Resource):
         params: types.ContextOptions | None = None,
         **options: Unpack[types.ContextOptions],
     ) -> None: ...
-    def _create(self) -> None: ...
+    def _create(self, physical_cores: Integer, logical_cores: Integer) -> None: ...
     def getContextSize(self) -> int:
         """The number of tokens that all sequences together can hold, after rounding."""
     def getSequenceContextSize(self) -> int:
@@ -397,13 +407,8 @@ class _Sequences(_ContextBase):
     def _get_state(self, sequenceId: Integer) -> bytes: ...
     def _get_source(self, sequenceId: Integer) -> list[int] | None:
         """The tokens that alone reproduce the sequence, if they are known."""
-    def _set_state(
-        self, sequenceId: Integer, state: bytes, source: Integers | None = None, suspect: bool = False
-    ) -> None:
-        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known.
-
-        A state that may be damaged is `suspect`. Trying it out discards the last batch's results.
-        """
+    def _set_state(self, sequenceId: Integer, state: bytes, source: Integers | None, suspect: bool) -> str:
+        """Replace the sequence. Returns why the state was refused, or else an empty text."""
     def _copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
     def _describe_tokens(self, sequenceId: Integer, tokens: Integers) -> tuple[list[int], bool]:
         """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
@@ -431,12 +436,11 @@ class AddonContext(_Sequences):
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
     def _undo_decode(self, version: Integer) -> None: ...
-    def _replay(self, sequenceId: Integer, tokens: Integers) -> None:
-        """Make the sequence hold exactly these tokens, leaving the caller's batch alone."""
-    def _step(self, parts: list[types._StepPart]) -> list[list[int] | Exception]:
+    def _step(self, parts: Sequence[types._Part], encode: bool = False) -> list[list[int] | Exception]:
         """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
         Each result is the tokens up to the first that differs from the draft, or that part's own error.
+        The batch of `addToBatch` is left alone.
         """
     def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
         """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""

@@ -10,17 +10,22 @@ from types import ModuleType
 _MOVED = {
     f"llamaaddon.{old}.{name}": f"llamaaddon.{new}.{name}"
     for old, new, names in (
-        ("binding", "_core", "state_file"),
+        ("binding", "_core", "grammar state_file"),
         ("binding", "_grammars", "guidance guidance_vocabulary json_schema patterns"),
         ("binding", "_grammars", "schema_formats schema_numbers schema_proofs schema_pydantic"),
-        ("engine", "engine._input", "chat constraints prompts"),
+        ("engine", "engine._input", "chat constraints prompts requests"),
         ("engine", "engine._loop", "prefix_cache runner scheduler speculation"),
         ("engine", "engine._output", "text"),
         ("models", "models.conversion", "folder generation numbers pth refusal tensors vocabulary writer"),
         ("models.architectures", "models.conversion.architectures", "bert llama rwkv t5"),
     )
     for name in names.split()
-} | {"llamaaddon.models.architectures": "llamaaddon.models.conversion"}
+} | {
+    "llamaaddon.engine.encoders": "llamaaddon.engine._input.pooled",
+    "llamaaddon.engine.generator": "llamaaddon.engine._input.generative",
+    "llamaaddon.engine.loading": "llamaaddon.engine._loading",
+    "llamaaddon.models.architectures": "llamaaddon.models.conversion",
+}
 
 
 class _Importer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 if TYPE_CHECKING:
     import os
@@ -299,17 +299,20 @@ class _Device(DeviceReport):
 
 class _ModelTraits(TypedDict):
     has_encoder: bool
-    has_decoder: bool
     recurrent: bool
-    window: int
 
 
 class _ContextTraits(TypedDict):
-    has_memory: bool
-    pooling: int
+    pass_size: int
+    pools: bool
     position_limit: int
 
 
-# A sequence, its next position, tokens, how many of the last ones get logits, and what samples from those.
-# With a sampler, the tokens after the first of those rows are a draft.
-_StepPart: TypeAlias = "tuple[int, int, list[int], int, AddonSampler | None]"
+class _Part(NamedTuple):
+    """One sequence's share of a batch."""
+
+    sequence: Integer
+    position: int
+    inputs: list[int] | NDArray[np.float32]  # tokens, or an embedding in place of each
+    rows: int = 0  # how many of the last inputs get logits
+    sampler: AddonSampler | None = None  # of those rows; the inputs after the first of them are then a draft

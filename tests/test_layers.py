@@ -1,51 +1,97 @@
-"""Imports point only down the layers."""
+"""Imports point only down the layers, and each layer keeps to the interface below it."""
 
 import ast
+import importlib
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"errors", "types", "_host", "_grammars", "_moved"},
-    {"_addon"},
-    {"binding", "_core"},
-    {"models", "devices"},
-    {"engine", "rwkv"},
-    {"cli", "__main__"},
+    "errors types _moved",
+    "_addon _host",
+    "_grammars",
+    "_core",
+    "binding",
+    "models devices",
+    "rwkv engine.results engine.options",
+    "engine._input",
+    "engine._output",
+    "engine._loop",
+    "engine._loading engine._ticket",
+    "engine",
+    "cli",
+    "__main__",
 ]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
+SOURCES = {
+    ".".join(file.relative_to(ROOT / "llamaaddon").with_suffix("").parts): ast.parse(file.read_text("utf-8"))
+    for file in (ROOT / "llamaaddon").rglob("*.py")
+    if file != ROOT / "llamaaddon/__init__.py"
+}
+
+
+def layer(path):
+    """A name from the package's own __init__ comes from above every layer but the command line."""
+    return max((name for name in HEIGHT if f"{path}.".startswith(f"{name}.")), key=len, default="cli")
 
 
 def imported(node):
-    """The parts of llamaaddon that are imported when the code runs, not only for type checking."""
+    """The dotted names that are imported when the code runs, not only for type checking."""
     if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
         return
     if isinstance(node, ast.ImportFrom):
         assert node.level == 0
-        yield from re.findall(r"\bllamaaddon\.(\w+)", " ".join(f"{node.module}.{a.name}" for a in node.names))
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
     if isinstance(node, ast.Import):
-        yield from re.findall(r"\bllamaaddon\.?(\w*)", " ".join(alias.name for alias in node.names))
+        yield from (alias.name for alias in node.names)
     for child in ast.iter_child_nodes(node):
         yield from imported(child)
 
 
+IMPORTS = [(path, name) for path, tree in SOURCES.items() for name in imported(tree)]
+OURS = [(path, name.partition(".")[2]) for path, name in IMPORTS if name.split(".")[0] == "llamaaddon"]
+
+
 def test_python_imports_point_down():
-    files = [file for file in (ROOT / "llamaaddon").rglob("*.py") if file != ROOT / "llamaaddon/__init__.py"]
-    assert files
-    upward = [
-        (file.name, name)
-        for file in files
-        for name in imported(ast.parse(file.read_text("utf-8")))
-        # A name from the package's own __init__ comes from above every layer but the command line.
-        if HEIGHT.get(name, HEIGHT["cli"]) > HEIGHT[file.relative_to(ROOT).parts[1].removesuffix(".py")]
-    ]
-    assert upward == []
+    assert len(OURS) > 100
+    beside = [(path, name) for path, name in OURS if layer(name) != layer(path)]
+    assert [(path, name) for path, name in beside if HEIGHT[layer(name)] >= HEIGHT[layer(path)]] == []
 
 
-def test_the_native_layer_imports_only_what_is_below_it_and_no_asyncio():
+def test_the_extension_imports_only_errors_and_types():
     source = "\n".join(file.read_text("utf-8") for file in (ROOT / "src/addon").rglob("*.pyx"))
-    assert (
-        set(re.findall(r"^ *(?:from|import) llamaaddon(?:\.| import )(\w+)", source, re.MULTILINE))
-        <= LAYERS[0]
+    found = re.findall(
+        r"^ *(?:from|import) (?:llamaaddon(?:\.| import )(\w+)|(asyncio))", source, re.MULTILINE
     )
-    assert "import asyncio" not in source
+    assert {"".join(groups) for groups in found} == {"errors", "types"}
+
+
+def test_only_the_core_and_the_binding_reach_into_the_extension():
+    assert {layer(path) for path, name in OURS if layer(name) == "_addon"} == {"_core", "binding"}
+    stub = (ROOT / "llamaaddon/_addon.pyi").read_text("utf-8")
+    private = set(re.findall(r"^    (?:def )?(_[a-z]\w+)[:(]", stub, re.MULTILINE))
+    assert {"_step", "_matcher"} <= private
+    used = [
+        (path, node.attr)
+        for path, tree in SOURCES.items()
+        if layer(path) not in ("_core", "binding")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self"
+    ]
+    assert set(used) <= {("rwkv.utils", "_model")}  # which is RWKV's own
+
+
+def test_only_the_awaitable_faces_know_asyncio():
+    users = {path for path, name in IMPORTS if name.split(".")[0] == "asyncio"}
+    assert {path for path in users if layer(path) != "binding"} == {"engine.engine", "engine.generation"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted({name for path, name in OURS if layer(path) == "cli" and name and not name.startswith("cli")}),
+)
+def test_the_command_line_uses_public_names_alone(name):
+    module, _, member = f"llamaaddon.{name}".rpartition(".")
+    assert member in importlib.import_module(module).__all__

@@ -20,16 +20,17 @@ returns (`llamaaddon.engine`). `Integers` and `Numbers` are any sequence or arra
 """
 # Each section: its title, the files that define it, and the names to take (by default all public ones).
 SECTIONS = [
-    ("Engine", "engine/engine.py engine/generation.py engine/options.py engine/results.py",
-     "Engine Generation RequestOptions Result Usage Score"),
-    ("Models and devices", "models/resolve.py devices/*.py", "resolve_model probe"),
-    ("Addon classes", "_addon.pyi binding/model.py binding/context.py binding/grammar.py",
+    ("Engine", "engine/*.py",
+     "Engine Generation SyncEngine Stream RequestOptions PromptProgress TextDelta Result Usage Score"),
+    ("Models and devices", "models/resolve.py devices/*.py _host/text_files.py",
+     "resolve_model probe decode_text"),
+    ("Addon classes", "_addon.pyi binding/model.py binding/context.py _core/grammar.py",
      "AddonModel AddonContext AddonSampler AddonGrammar AddonGrammarEvaluationState AddonModelLora"),
-    ("Module functions", "binding/lifetime.py _addon.pyi", None),
+    ("Module functions", "binding/lifetime.py _core/runtime.py _core/queries.py _addon.pyi", None),
     ("Dictionaries", "types.py", ""),
     ("Errors", "errors.py", ""),
 ]  # fmt: skip
-ONLY_RETURNED = {"Generation"}
+ONLY_RETURNED = {"Generation", "Stream"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -13,8 +13,8 @@ STUB = ROOT / "llamaaddon/_addon.pyi"
 
 HEAD = """\
 # Written by tools/write_stubs.py from src/addon; change those instead.
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,21 +26,21 @@ from llamaaddon.types import Integer, Integers, Numbers, StrPath
 __test__: dict[str, str]
 """
 # Cython declares attributes with C types, so their Python types are given here.
+C_TYPES = {"bint": "bool", "int": "int", "str": "str"}
 ATTRIBUTES = {
-    "_disposed": "bool",
-    "_file": "str",
-    "_fingerprint": "str",
     "_grammar_state": "AddonGrammarEvaluationState | None",
     "_model": "AddonModel",
+    "_staged": "_Load | None",
+    "chosen": "list[types._Device]",
 }
-INTERNAL_CLASSES = {"_Lease", "_Load", "_Transcript"}
+INTERNAL_CLASSES = {"_Lease"}
 WITHOUT_FIELDS = {"_Sequences"}
 
 DOCSTRING = r'(?:\n *"""(?s:.*?)""")?'
 DECLARATION = re.compile(
     r'^include "(?P<file>.+)"'
     rf"|^cdef (?P<head>class (?P<name>\w+).*:{DOCSTRING})"
-    r"|^    cdef (?:readonly|public) \w+ (?P<attributes>.+)"
+    r"|^    cdef (?:readonly|public) (?P<type>\w+) (?P<attributes>.+)"
     rf"|^(?P<function>(?: *@.+\n)* *def (?s:.*?)(?:\) -> [^\n]+|\)):$(?P<docstring>{DOCSTRING}))",
     re.MULTILINE,
 )
@@ -56,9 +56,8 @@ def declarations(file: str) -> Iterator[str]:
             if not hidden:
                 yield "@disjoint_base\n" * (found["name"] not in WITHOUT_FIELDS) + found["head"]
         elif found["attributes"] and not hidden:
-            yield from (
-                f"    {name}: {ATTRIBUTES.get(name, 'Any')}" for name in found["attributes"].split(", ")
-            )
+            for name in found["attributes"].split(", "):
+                yield f"    {name}: {ATTRIBUTES.get(name) or C_TYPES.get(found['type'], 'Any')}"
         elif found["function"] and not ((hidden and found["function"][0] == " ") or "__cinit__" in found[0]):
             # NumPy's integers are accepted wherever an int is.
             signature, arrow, rest = found["function"].partition(") -> ")

@@ -10,6 +10,7 @@ import zlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llamaaddon import _addon
+from llamaaddon._core.context import Part, set_state
 from llamaaddon._host.files import replacing
 from llamaaddon.errors import ContextFullError, StateFileError
 from llamaaddon.types import Integer, Integers
@@ -46,12 +47,12 @@ class Snapshot(NamedTuple):
         return cls(context, sequence, context._get_state(sequence), context._get_source(sequence))
 
     def put_back(self) -> None:
-        self.context._set_state(self.sequence, self.state, self.source)
+        set_state(self.context, self.sequence, self.state, self.source)
 
 
 def save(context: _addon.AddonContext, path: str, sequence: Integer, tokens: Integers) -> int:
     parts = _parts(context, sequence, *context._describe_tokens(sequence, tokens))
-    with replacing(path) as file:
+    with replacing(path) as partial, partial.open("wb") as file:
         return sum(file.write(part) for part in parts)
 
 
@@ -166,7 +167,7 @@ def _restore(target: Snapshot, contents: _Contents) -> None:
         try:
             state = target.state[:_MEMORY_PREFIX] + contents.cells
             source = contents.tokens if reproducible else None
-            return context._set_state(sequence, state, source, suspect=not same_llama)
+            return set_state(context, sequence, state, source, suspect=not same_llama)
         except StateFileError:
             # llama.cpp may change its cells without changing their version number.
             if same_llama or not reproducible:
@@ -180,7 +181,10 @@ def _restore(target: Snapshot, contents: _Contents) -> None:
             "the tokens are on this exception"
         )
     try:
-        context._replay(sequence, contents.tokens)
+        tokens, size = contents.tokens.tolist(), context._traits()["pass_size"]
+        context.disposeSequence(sequence)
+        for start in range(0, len(tokens), size):
+            context._step([Part(sequence, start, tokens[start : start + size])])
     except BaseException as error:
         target.put_back()
         if isinstance(error, ContextFullError):

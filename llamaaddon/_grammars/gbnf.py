@@ -43,7 +43,7 @@ def read(path: str) -> str:
         data = file.read(4 * MAX_CHARACTERS + 8)
         if file.read(1):
             raise GrammarError(f"{path} is longer than the limit of {MAX_CHARACTERS} characters")
-    return text_files.decode(data, path, GrammarError)
+    return text_files.decode_text(data, path, GrammarError)
 
 
 def check(text: str, root: str) -> Summary:

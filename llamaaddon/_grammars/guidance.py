@@ -7,16 +7,12 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher
 
 from llamaaddon._grammars import json_schema, patterns
-from llamaaddon._grammars.guidance_vocabulary import Vocabulary, bytes_vocabulary, vocabulary_of
+from llamaaddon._grammars.guidance_vocabulary import Vocabulary, bytes_vocabulary
 from llamaaddon.errors import GrammarError
-
-if TYPE_CHECKING:
-    from llamaaddon._addon import AddonModel
 
 _CACHED_LANGUAGES = 128
 _FLEXIBLE = {"whitespace_pattern": r" |\r?\n[ \t]{0,40}"}
@@ -47,7 +43,7 @@ class Language:
     def __init__(self, kind: str, grammar: str) -> None:
         self._kind = kind
         self._grammar = grammar
-        self._start(bytes_vocabulary())
+        self.start(bytes_vocabulary())
 
     @functools.cached_property
     def after_a_space(self) -> Language:
@@ -58,13 +54,10 @@ class Language:
 
     def matches(self, text: str) -> bool:
         """Whether the whole text belongs to the language."""
-        return self._start(bytes_vocabulary()).reads_to_the_end(text.encode())
+        return self.start(bytes_vocabulary()).reads_to_the_end(text.encode())
 
-    def start(self, model: AddonModel) -> Matcher:
-        """A new position at the start, over the model's tokens."""
-        return self._start(vocabulary_of(model))
-
-    def _start(self, vocabulary: Vocabulary) -> Matcher:
+    def start(self, vocabulary: Vocabulary) -> Matcher:
+        """A new position at the start."""
         matcher = Matcher(self._kind, vocabulary, vocabulary.compile(self._grammar).deep_copy())
         matcher.mask()  # a dead end at the very start is best reported now
         return matcher

@@ -1,28 +1,15 @@
-"""A model's tokens as llguidance needs them, built once for each model, with the grammars compiled for it."""
+"""Tokens as llguidance needs them, with the grammars compiled for them."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from llamaaddon.errors import DisposedError, GrammarError
-
-if TYPE_CHECKING:
-    from llamaaddon._addon import AddonModel
-
 _CACHED_GRAMMARS = 32
-_NOT_TEXT = 1 | 2 | 8  # the attributes of unknown, unused and control tokens
 _UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
 _LIMITS = LLParserLimits(verbose_errors=False)
-
-_vocabularies: weakref.WeakKeyDictionary[AddonModel, Vocabulary] = weakref.WeakKeyDictionary()
-_building = threading.Lock()
 
 
 class Vocabulary:
@@ -42,33 +29,6 @@ class Vocabulary:
 def bytes_vocabulary() -> Vocabulary:
     """Each byte as a token, for matching without a model."""
     return Vocabulary([*(bytes([byte]) for byte in range(256)), b""], [256], lambda text: list(text.encode()))
-
-
-def vocabulary_of(model: AddonModel) -> Vocabulary:
-    """The model's vocabulary. It lasts as long as the model, and does not keep the model alive."""
-    if (vocabulary := _vocabularies.get(model)) is None:
-        with _building:
-            if (vocabulary := _vocabularies.get(model)) is None:
-                vocabulary = _vocabularies[model] = _read(model)
-    return vocabulary
-
-
-def _read(model: AddonModel) -> Vocabulary:
-    ends = model._end_tokens()
-    if not ends:
-        raise GrammarError("the model has no end-of-generation token, so constrained text could never end")
-    pieces = [model.getTokenBytes(token) for token in range(model.getVocabularySize())]
-    for token in ends + model._tokens_with(_NOT_TEXT):
-        pieces[token] = b""
-    reference = weakref.ref(model)
-
-    def tokenize(text: str) -> list[int]:
-        with contextlib.suppress(DisposedError):  # an exception would become a panic inside llguidance
-            if (alive := reference()) is not None:
-                return [int(token) for token in alive.tokenize(text)]
-        return []
-
-    return Vocabulary(pieces, ends, tokenize)
 
 
 class _Speller:

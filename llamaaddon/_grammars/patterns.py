@@ -15,8 +15,6 @@ from typing import Any
 
 from llamaaddon.errors import GrammarError
 
-_parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
-
 _UNSUPPORTED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
@@ -39,11 +37,19 @@ _SURROGATES = range(0xD800, 0xE000)
 _BLOCK = 0x8000  # code points scanned at a time, so that other threads get their turn
 
 
+def parse(pattern: str) -> tuple[Any, int]:
+    """The nodes and the flags, from a parser that is private to Python."""
+    parsed = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse").parse(
+        pattern
+    )
+    return parsed, parsed.state.flags
+
+
 def translate(pattern: str, *, anchored: bool) -> str:
     """The pattern in llguidance's dialect. If `anchored`, it is for a whole text, and ^ and $ are dropped."""
     try:
-        parsed = _parser.parse(pattern)
-        flags = parsed.state.flags & ~(0 if _ASKS_FOR_UNICODE.match(pattern) else re.UNICODE)
+        parsed, flags = parse(pattern)
+        flags &= ~(0 if _ASKS_FOR_UNICODE.match(pattern) else re.UNICODE)
         return _sequence(parsed, flags, anchored, first=True, last=True)
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"cannot use the pattern {pattern[:200]!r}: {error}") from None
@@ -70,7 +76,7 @@ def _node(kind: str, value: Any, flags: int, anchored: bool, first: bool, last: 
     if kind in ("MAX_REPEAT", "MIN_REPEAT"):
         least, most, nodes = value
         once = _sequence(nodes, flags, anchored, first and most <= 1, last and most <= 1)
-        return f"(?:{once}){{{least},{'' if most == _parser.MAXREPEAT else most}}}"
+        return f"(?:{once}){{{least},{'' if repr(most) == 'MAXREPEAT' else most}}}"
     if kind == "AT":
         if "BOUNDARY" in value.name:
             raise ValueError(r"a word boundary (\b or \B) is not supported")

@@ -5,29 +5,34 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import stat
+import shutil
+import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO
+from pathlib import Path
+
+from llamaaddon.types import StrPath
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, with its permissions, once the block ends without an error."""
-    target = os.path.realpath(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
-        raise OSError(code, "Not a regular file", path)
-    temporary = os.path.join(os.path.dirname(target), f".llamaaddon-{os.urandom(8).hex()}.partial")
+def replacing(path: StrPath) -> Iterator[Path]:
+    """A path in a scratch folder. Once the block ends without an error, what was written there takes the
+    place of `path`, with its permissions. An error about the scratch folder names `path` instead."""
+    target = Path(os.path.realpath(path))  # a link stays a link
+    if target.exists() and not target.is_file():
+        raise OSError(
+            errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a regular file", os.fspath(path)
+        )
+    prefix = f"{os.fsencode(target.name)[:200].decode(errors='ignore')}.partial-"
     try:
-        with open(temporary, "xb") as file:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
+            partial = Path(scratch, target.name)
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
             with contextlib.suppress(FileNotFoundError):
-                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+                shutil.copymode(target, partial)
+            partial.replace(target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+        if error.errno is None or prefix not in str(error.filename or prefix):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

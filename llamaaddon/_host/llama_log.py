@@ -1,4 +1,4 @@
-"""Reads from llama.cpp's log what its API has no getter for. tests/devices pins each pattern."""
+"""Everything that is read from llama.cpp's text, for want of a getter or an error code."""
 
 from __future__ import annotations
 
@@ -7,37 +7,75 @@ from collections.abc import Iterator
 
 _MIB = 1 << 20
 
+PATTERNS = {
+    "cpu variant": r"loaded CPU backend from .*ggml-cpu-(.+)\.\w+$",
+    "cpu features": r"CPU : (.*?)(?:\w+ : |$)",
+    "override": r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)",
+    # The device of each layer, ending with the output layer; each tensor, once for each use.
+    "layer": r"^load_tensors: layer +\d+ assigned to device (.+), is_swa",
+    "tensor": r"^create_tensor: loading tensor (.+)",
+    "cache": r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells",
+    "buffer": r"^\w+: +(.+?) +(compute|output) buffer size = +([\d.]+) MiB",
+}
+# What a phrase in a refusal means. The first that is found counts.
+_TRUNCATED = "{path} is truncated or damaged; download it again ({reason})"
+FILE_REFUSALS = {
+    "expect general.type to be 'adapter'": "{path} is a model, not a LoRA adapter: load it with AddonModel",
+    "unable to allocate": "cannot load {path}: out of memory ({reason}). "
+    "Offload fewer layers; `llamaaddon probe -m MODEL` says what fits",
+    "not within the file bounds": _TRUNCATED,
+    "failed to read": _TRUNCATED,
+    "exceeds remaining": _TRUNCATED,
+    "end of file": _TRUNCATED,
+    "": "cannot load {path}: {reason}",
+}
+STATE_REFUSALS = {
+    "n_stream": "it comes from a context with another number of sequences",
+    "V transposition": "it comes from a context with another flashAttention setting",
+    "key type": "it comes from a context with another kvCacheType",
+    "rotation": "it comes from a context with another kvCacheType",
+    "cells in kv cache": "it is longer than a sequence of this context",
+    "mismatched": "it comes from another model",
+    "end of buffer": "it is truncated",
+    "": "it is damaged or truncated",
+}
 
-def cpu_module(log: str) -> str:
-    """The file that the CPU back end came from; empty if it is built in."""
-    found = re.search(r"loaded CPU backend from (.*)", log)
-    return found[1] if found else ""
+
+def find(name: str, log: str) -> list[str]:
+    """The matches of a pattern that has one group."""
+    return re.findall(PATTERNS[name], log, re.MULTILINE)
+
+
+def explain_file(path: str, reason: str) -> str:
+    return _meaning(FILE_REFUSALS, reason).format(path=path, reason=reason)
+
+
+def explain_state(reason: str) -> str:
+    return f"{_meaning(STATE_REFUSALS, reason)} ({reason})"
+
+
+def _meaning(refusals: dict[str, str], reason: str) -> str:
+    return next(meaning for phrase, meaning in refusals.items() if phrase in reason)
+
+
+def cpu_features(system_info: str) -> list[str]:
+    return re.findall(r"(\w+) = (?!0 )", "".join(find("cpu features", system_info)))
 
 
 def ignored_override(log: str) -> str:
     """Why an override had no effect; empty if none was passed over."""
-    found = re.search(r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)", log)
+    found = re.search(PATTERNS["override"], log)
     return f"the override for {found[1]} must be of type {found[2]}, not {found[3]}" if found else ""
 
 
-def layer_devices(log: str) -> list[str]:
-    """The device of each layer, ending with the output layer."""
-    return re.findall(r"^load_tensors: layer +\d+ assigned to device (.+), is_swa", log, re.MULTILINE)
-
-
 def offloaded_layers(log: str) -> int:
-    return sum(device != "CPU" for device in layer_devices(log))
-
-
-def wanted_tensors(log: str) -> list[str]:
-    """The tensors that the architecture looked for, with a repeat for each further use of one."""
-    return re.findall(r"^create_tensor: loading tensor (.+)", log, re.MULTILINE)
+    return sum(device != "CPU" for device in find("layer", log))
 
 
 def caches(log: str) -> Iterator[tuple[str, int]]:
     """A device and bytes for each layer of each attention cache or recurrent state."""
     devices = []
-    for device, size in re.findall(r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells", log):
+    for device, size in re.findall(PATTERNS["cache"], log):
         if device:
             devices.append(device)
         else:
@@ -47,6 +85,6 @@ def caches(log: str) -> Iterator[tuple[str, int]]:
 
 def compute_buffers(log: str) -> list[tuple[str, int]]:
     """The name of the memory and the bytes of each buffer for intermediate results and outputs."""
-    found = re.findall(r"^\w+: +(.+?) +(compute|output) buffer size = +([\d.]+) MiB", log, re.MULTILINE)
+    found = re.findall(PATTERNS["buffer"], log, re.MULTILINE)
     latest = {(memory, kind): round(float(size) * _MIB) for memory, kind, size in found}
     return [(memory, size) for (memory, _), size in latest.items()]

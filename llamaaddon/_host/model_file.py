@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import StrPath
 
-_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _HEAD_SIZE = 1 << 16
 _ADAPTER_KEY = struct.pack("<Q12sI", 12, b"adapter.type", 8)  # the key, as the header spells it
 _FAILED_DOWNLOADS = (
@@ -31,7 +31,15 @@ _MATRIX = re.compile(
     r"(token_embd|output|blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps)?))\.weight|.*\.lora_[ab]"
 )
 _NORM = re.compile(r"(output|blk\.\d+\.(attn|ffn))_norm\.(weight|bias)")
-_TRUNCATION = ("not within the file bounds", "failed to read", "exceeds remaining", "end of file")
+
+
+def parts(name: str) -> list[str]:
+    """Every part of the split model that `name` belongs to, in order; just `name` if it is not split."""
+    match = _SPLIT.search(name)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        return [name]
+    stem, count = name[: match.start()], int(match[2])
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
 def check(path: str, adapter: bool = False) -> list[str]:
@@ -39,19 +47,14 @@ def check(path: str, adapter: bool = False) -> list[str]:
     head = read_head(path)
     if _ADAPTER_KEY in head and not adapter:
         raise ModelLoadError(f"{path} is a LoRA adapter, not a model: load it with AddonModelLora")
-    split = _SPLIT_NAME.fullmatch(path)
-    if adapter or split is None:
-        return [path]
-
-    stem, _, count = split.groups()
-    parts = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)] or [path]
-    if path != parts[0]:
-        raise ModelLoadError(f"{path} is a later part of a split model: give the first, {parts[0]}")
-    for part in parts[1:]:
+    files = [path] if adapter else parts(path)
+    if path != files[0]:
+        raise ModelLoadError(f"{path} is a later part of a split model: give the first, {files[0]}")
+    for part in files[1:]:
         if not os.path.exists(part):
             raise ModelLoadError(f"a part of the split model is missing: {part}")
         read_head(part)
-    return parts
+    return files
 
 
 def check_download(path: os.PathLike[str]) -> None:
@@ -84,15 +87,6 @@ def _head_unless(impostors: Sequence[tuple[bytes, str]], path: StrPath) -> bytes
         if re.match(pattern, head):
             raise ModelLoadError(f"{path} {meaning}")
     return head
-
-
-def load_error(path: str, reason: str) -> ModelLoadError:
-    """The error for a GGUF file that llama.cpp refused with `reason`."""
-    if "expect general.type to be 'adapter'" in reason:
-        return ModelLoadError(f"{path} is a model, not a LoRA adapter: load it with AddonModel")
-    if any(sign in reason for sign in _TRUNCATION):
-        return ModelLoadError(f"{path} is truncated or damaged; download it again ({reason})")
-    return ModelLoadError(f"cannot load {path}: {reason}")
 
 
 def check_tensor(path: str, name: str, kind: str) -> None:

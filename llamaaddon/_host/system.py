@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from llamaaddon.types import MemoryAmount, SwapInfo
+from llamaaddon.types import MemoryAmount
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -29,12 +29,6 @@ def math_cores() -> int:
     import psutil
 
     return min(psutil.cpu_count(logical=False) or sys.maxsize, logical_cores())
-
-
-def virtual_size() -> int:
-    import psutil
-
-    return int(psutil.Process().memory_info().vms)
 
 
 def memory() -> MemoryAmount:
@@ -71,15 +65,6 @@ def swap_space() -> MemoryAmount:
             used = _number(group / "memory.memsw.usage_in_bytes") or 0
             limits.append((limit, limit - used + (_number(group / "memory.usage_in_bytes") or 0)))
     return _tightest(limits)
-
-
-def swap() -> SwapInfo:
-    found = swap_space()
-    return {
-        "total": found["total"],
-        "maxSize": -1 if sys.platform == "darwin" else found["total"],
-        "free": found["free"],
-    }
 
 
 def _tightest(limits: list[tuple[int, int]]) -> MemoryAmount:

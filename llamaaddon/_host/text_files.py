@@ -3,8 +3,8 @@
 import codecs
 
 
-def decode(data: bytes, origin: str, error: type[ValueError] = ValueError) -> str:
-    """UTF-8 or marked UTF-16, with any line endings. `origin` names the data in an `error`."""
+def decode_text(data: bytes, origin: str, error: type[ValueError] = ValueError) -> str:
+    """A file's text, from UTF-8 or marked UTF-16 with any line endings. `origin` names it in an `error`."""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 from llamaaddon import _addon
 from llamaaddon._addon import AddonSampler
 from llamaaddon._core import state_file
+from llamaaddon._core.context import create
+from llamaaddon._core.worker import worker_of
 from llamaaddon.binding.lifetime import dispose_of
-from llamaaddon.binding.worker import worker_of
+from llamaaddon.binding.worker import run
 from llamaaddon.errors import ContextBusyError
 from llamaaddon.types import Integer, Integers, StrPath
 
@@ -32,11 +34,11 @@ class AddonContext(_addon.AddonContext):
     async def _run(
         self, function: Callable[[], T], undo: Callable[[T], object] | None = None, *also: _addon._Resource
     ) -> T:
-        return await worker_of(self, persistent=not self._disposed).run(function, (self, *also), undo)
+        return await run(worker_of(self, persistent=not self._disposed), function, (self, *also), undo)
 
     async def init(self) -> bool:
         """Allocate the context; the model must be loaded. Raises `ModelLoadError` with the reason."""
-        await self._run(self._create)
+        await self._run(lambda: create(self))
         return True
 
     async def dispose(self) -> None:

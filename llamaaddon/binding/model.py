@@ -5,28 +5,29 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
-import warnings
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
-from llamaaddon._host.backends import why_no_gpu
+from llamaaddon._core.model import load_lora, read, warn_of_an_unused_gpu
+from llamaaddon._core.worker import worker_of
+from llamaaddon._host import rpc
 from llamaaddon.binding.lifetime import dispose_of
-from llamaaddon.binding.worker import worker_of
+from llamaaddon.binding.worker import run
 from llamaaddon.errors import ModelLoadError
+from llamaaddon.types import ModelOptions, StrPath
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
-
-def warn_of_an_unused_gpu(model: _addon.AddonModel) -> None:
-    """For a public function to call once it has loaded a model."""
-    if model._expects_gpu and not model.getOffloadedLayers():
-        reason = why_no_gpu(_addon._backends())
-        warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+    from typing_extensions import Self, Unpack
 
 
 class AddonModel(_addon.AddonModel):
     """A GGUF model. The constructor only records its arguments; `await init()` or `async with` loads it."""
+
+    def __init__(
+        self, modelPath: StrPath, params: ModelOptions | None = None, **options: Unpack[ModelOptions]
+    ) -> None:
+        super().__init__(modelPath, params, **options)
+        rpc.addresses(self._worker_addresses)
 
     async def init(self) -> bool:
         """Load the model. Returns False only after `abortActiveModelLoad()`.
@@ -50,12 +51,12 @@ class AddonModel(_addon.AddonModel):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deliver, fraction)
 
-        def load() -> object:
+        def load() -> _addon._Load | None:
             importlib.import_module("numpy")  # here, so that the first `tokenize` does not stall the loop
-            return self._load(None if self._on_progress is None else report)
+            return read(self, None if self._on_progress is None else report)
 
         try:
-            loaded = await worker_of(self).run(load, [self], undo=lambda _: self._adopt(None))
+            loaded = await run(worker_of(self), load, [self], undo=lambda _: self._adopt(None))
         finally:
             loading = False
             if failures:
@@ -72,7 +73,7 @@ class AddonModel(_addon.AddonModel):
         """Read an adapter that was created for this model. It applies to no context until `setLoras`."""
         if not isinstance(lora, _addon.AddonModelLora):
             raise TypeError(f"lora must be an AddonModelLora, not {type(lora).__name__}")
-        await worker_of(self).run(lambda: lora._load(self), [self])
+        await run(worker_of(self), lambda: load_lora(self, lora), [self])
 
     async def dispose(self) -> None:
         """Free the model, after its contexts, samplers, grammar states and adapters. Idempotent."""

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from llamaaddon._host import text_files
+import llamaaddon
 
 if TYPE_CHECKING:
-    from llamaaddon.engine import Engine
+    from llamaaddon.engine import SyncEngine
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> None:
@@ -28,13 +28,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> Non
     add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")
 
 
-def engine_from(args: argparse.Namespace, **more: Any) -> Engine:
-    from llamaaddon.engine import Engine
-    from llamaaddon.models import resolve_model
-
+def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:
     names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
-    # Resolved on this thread, so that Ctrl-C interrupts a download.
-    return Engine(resolve_model(args.model), **{name: getattr(args, name) for name in names}, **more)
+    return llamaaddon.SyncEngine(args.model, **{name: getattr(args, name) for name in names}, **more)
 
 
 def piped_input() -> str | None:
@@ -45,7 +41,7 @@ def piped_input() -> str | None:
         return None
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):  # Node's pipes are sockets
         return None
-    return text_files.decode(sys.stdin.buffer.read(), "standard input")
+    return llamaaddon.decode_text(sys.stdin.buffer.read(), "standard input")
 
 
 def _layers(text: str) -> int | str:

@@ -2,8 +2,7 @@
 
 import argparse
 
-from llamaaddon.models import convert_model
-from llamaaddon.models.file_types import NAMES
+from llamaaddon.models import FILE_TYPE_NAMES, convert_model
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -25,7 +24,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--type",
         default="q8_0",
         metavar="TYPE",
-        help=f"one of {', '.join(NAMES)} (default: %(default)s)",
+        help=f"one of {', '.join(FILE_TYPE_NAMES)} (default: %(default)s)",
     )
     parser.set_defaults(run=_run)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 
 from llamaaddon.cli import common
 from llamaaddon.errors import ContextFullError
@@ -17,18 +16,18 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="by default, each line of piped input")
     parser.add_argument("--truncate", action="store_true", help="cut a text that is too long")
     common.add_engine_flags(parser, _DEFAULT_MODEL)
-    parser.set_defaults(run=lambda args: asyncio.run(_embed(args)))
+    parser.set_defaults(run=_embed)
 
 
-async def _embed(args: argparse.Namespace) -> None:
+def _embed(args: argparse.Namespace) -> None:
     texts = args.texts
     if not texts:
         if not (piped := common.piped_input()):
             raise ValueError("there is no text: give some as arguments, or pipe in one on each line")
         texts = piped.removesuffix("\n").split("\n")  # blank ones too, so that the output lines up
-    async with common.engine_from(args) as engine:
+    with common.engine_from(args) as engine:
         try:
-            vectors = await engine.embed(texts, truncate=args.truncate)
+            vectors = engine.embed(texts, truncate=args.truncate)
         except ContextFullError as error:
             raise ContextFullError(str(error).replace("truncate=True", "--truncate")) from None
     for vector in vectors:

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import contextlib
 import json
-import signal
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamaaddon._host import text_files
+from llamaaddon import AddonGrammar, decode_text
 from llamaaddon.cli import common
 from llamaaddon.errors import ContextFullError, GrammarError
 from llamaaddon.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from llamaaddon.engine import Engine, Generation
+    from llamaaddon.engine import PromptProgress, Stream, SyncEngine
 
 _ROOM_FOR_AN_ANSWER = 512
+_LONG_PROMPT = 256  # tokens to read
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -51,25 +50,17 @@ def _chat(args: argparse.Namespace) -> None:
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
         return _converse(args, system, options)
     messages = [*system, {"role": "user", "content": _prompt(args, "\n\n").rstrip("\n")}]
-
-    async def answer() -> None:
-        async with _engine(args) as engine:
-            await _show(engine, engine.chat(messages, **options), args)
-
-    return asyncio.run(answer())
+    with _engine(args) as engine:
+        return _show(engine, engine.chat(messages, stream=True, **options), args, [])
 
 
 def _complete(args: argparse.Namespace) -> None:
     options, prompt = _options(args), _prompt(args, "")
-
-    async def answer() -> None:
-        async with _engine(args) as engine:
-            await _show(engine, engine.complete(prompt, **options), args)
-
-    asyncio.run(answer())
+    with _engine(args) as engine:
+        _show(engine, engine.complete(prompt, stream=True, **options), args, [])
 
 
-def _engine(args: argparse.Namespace) -> Engine:
+def _engine(args: argparse.Namespace) -> SyncEngine:
     return common.engine_from(args, sequences=1, speculate=args.speculate)
 
 
@@ -83,12 +74,10 @@ def _prompt(args: argparse.Namespace, separator: str) -> str:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "regex")}
     if args.grammar is not None:
-        from llamaaddon import AddonGrammar
-
         options["grammar"] = AddonGrammar(args.grammar)
     if args.schema is not None:
         try:
-            options["schema"] = json.loads(text_files.decode(args.schema.read_bytes(), str(args.schema)))
+            options["schema"] = json.loads(decode_text(args.schema.read_bytes(), str(args.schema)))
         except json.JSONDecodeError as error:
             raise ValueError(f"{args.schema} is not valid JSON: {error}") from None
         if not isinstance(options["schema"], (dict, bool)):
@@ -98,20 +87,24 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-async def _show(
-    engine: Engine, generation: Generation, args: argparse.Namespace, shown: list[str] | None = None
-) -> None:
-    shown = [] if shown is None else shown
+def _show(engine: SyncEngine, stream: Stream, args: argparse.Namespace, shown: list[str]) -> None:
+    from llamaaddon.engine import PromptProgress
+
     started = first = time.perf_counter()
+    status = ""
     try:
-        async for piece in generation:
-            first = first if shown else time.perf_counter()
-            shown.append(piece)
-            print(piece, end="", flush=True)
+        for event in stream.events():
+            status = _replace_status(status, _progress(event) if isinstance(event, PromptProgress) else "")
+            if not isinstance(event, PromptProgress) and event.text:
+                first = first if shown else time.perf_counter()
+                shown.append(event.text)
+                print(event.text, end="", flush=True)
     finally:
+        stream.close()
+        _replace_status(status, "")
         if shown and not shown[-1].endswith("\n"):
             print(flush=True)
-    result, usage = generation.result, generation.result.usage
+    result, usage = stream.result, stream.result.usage
     if args.stats:
         rate = max(usage.completion_tokens - 1, 0) / max(time.perf_counter() - first, 1e-9)
         _notice(
@@ -125,28 +118,39 @@ async def _show(
         _notice("the context is full, so the answer stops here; --context-size makes it larger")
 
 
+def _progress(read: PromptProgress) -> str:
+    is_worth_showing = read.done < read.total and read.total - read.cached >= _LONG_PROMPT
+    return f"[reading the prompt: {read.done} of {read.total} tokens]" * is_worth_showing
+
+
+def _replace_status(old: str, new: str) -> str:
+    """Keeps one line up to date, on a terminal only."""
+    if old != new and sys.stderr is not None and sys.stderr.isatty():
+        print(f"\r{' ' * len(old)}\r{new}", end="", file=sys.stderr, flush=True)
+    return new
+
+
 def _converse(args: argparse.Namespace, system: list[dict[str, str]], options: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
 
-    engine = asyncio.run(_engine(args).open())
     turns: list[dict[str, str]] = []
-    _notice("Ctrl-C stops an answer; Ctrl-D quits")
-    while True:
-        try:
-            if (line := input("> ")).strip():
-                asyncio.run(_take_turn(engine, system, turns, line, options, args))
-        except (KeyboardInterrupt, asyncio.CancelledError):
-            print()
-        except (ContextFullError, GrammarError) as error:
-            _notice(str(error))
-        except EOFError:
-            print()
-            return asyncio.run(engine.close())
+    with _engine(args) as engine:
+        _notice("Ctrl-C stops an answer; Ctrl-D quits")
+        while True:
+            try:
+                if (line := input("> ")).strip():
+                    _take_turn(engine, system, turns, line, options, args)
+            except KeyboardInterrupt:
+                print()
+            except (ContextFullError, GrammarError) as error:
+                _notice(str(error))
+            except EOFError:
+                return print()
 
 
-async def _take_turn(
-    engine: Engine,
+def _take_turn(
+    engine: SyncEngine,
     system: list[dict[str, str]],
     turns: list[dict[str, str]],
     line: str,
@@ -154,31 +158,26 @@ async def _take_turn(
     args: argparse.Namespace,
 ) -> None:
     question, shown = {"role": "user", "content": line}, list[str]()
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    room = min(args.max_tokens or _ROOM_FOR_AN_ANSWER, engine.context_size // 4)
+    engine.chat([*system, question], max_tokens=0)  # too long alone? Then the history stays
+    dropped = 0
+    while turns and not _fits(engine, [*system, *turns, question], room):
+        del turns[:2]
+        dropped += 1
+    if dropped:
+        _notice(f"the context is full: dropped the oldest {dropped} turn{'s' * (dropped > 1)}")
     try:
-        room = min(args.max_tokens or _ROOM_FOR_AN_ANSWER, engine.context_size // 4)
-        await engine.chat([*system, question], max_tokens=0)  # too long alone? Then the history stays
-        dropped = 0
-        while turns and not await _fits(engine, [*system, *turns, question], room):
-            del turns[:2]
-            dropped += 1
-        if dropped:
-            _notice(f"the context is full: dropped the oldest {dropped} turn{'s' * (dropped > 1)}")
-        await _show(engine, engine.chat([*system, *turns, question], **options), args, shown)
+        _show(engine, engine.chat([*system, *turns, question], stream=True, **options), args, shown)
     finally:
-        signal.signal(signal.SIGINT, previous)
         if shown:
             turns += [question, {"role": "assistant", "content": "".join(shown)}]
 
 
-async def _fits(engine: Engine, messages: list[dict[str, str]], room: int) -> bool:
+def _fits(engine: SyncEngine, messages: list[dict[str, str]], room: int) -> bool:
     try:
-        counted = await engine.chat(messages, max_tokens=0)
+        return engine.chat(messages, max_tokens=0).usage.prompt_tokens + room <= engine.context_size
     except ContextFullError:
         return False
-    return counted.usage.prompt_tokens + room <= engine.context_size
 
 
 def _notice(text: str) -> None:

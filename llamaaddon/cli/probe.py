@@ -7,10 +7,8 @@ import json
 from collections.abc import Iterator, Sequence
 
 import llamaaddon
-from llamaaddon.devices import probe
-from llamaaddon.devices.memory import estimate_among
-from llamaaddon.devices.offload import plan_offload
-from llamaaddon.types import ContextOptions, MemoryAmount, MemoryEstimate, ModelOptions, Probe
+from llamaaddon.devices import estimate_offloaded, probe
+from llamaaddon.types import MemoryAmount, MemoryEstimate, Probe
 
 _DEFAULT_CONTEXT = 4096
 
@@ -57,9 +55,7 @@ def _run(args: argparse.Namespace) -> None:
 def _estimate(args: argparse.Namespace) -> MemoryEstimate:
     path = llamaaddon.resolve_model(args.model)
     size = _DEFAULT_CONTEXT if args.context_size is None else args.context_size
-    context: ContextOptions = {"contextSize": size}
-    model: ModelOptions = {"rpc": args.rpc}
-    return estimate_among(path, model, plan_offload(path, model, context), context)
+    return estimate_offloaded(path, {"rpc": args.rpc}, {"contextSize": size})
 
 
 def _machine_lines(report: Probe) -> Iterator[str]:

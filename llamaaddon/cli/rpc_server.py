@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import ipaddress
 import signal
-import socket
 import sys
-import warnings
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Sequence
 
-from llamaaddon import _addon
-from llamaaddon._host import backends, system
-from llamaaddon.errors import BackendError
-
-_POLL_SECONDS = 0.5
+import llamaaddon
+from llamaaddon.devices import serve_rpc
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -41,54 +34,12 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _run(args: argparse.Namespace) -> None:
-    threads = system.math_cores() if args.threads is None else args.threads
-    names = args.device or _default_devices()
-    host, port = _free_address(args.host, args.port)
-    _warn_if_exposed(host)
-    _addon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
-    _addon.setLoggerLogLevel(2)
+    llamaaddon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
+    llamaaddon.setLoggerLogLevel(2)
     # llama.cpp's server cannot be asked to stop, and holds nothing that needs saving.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    server = ThreadPoolExecutor(1).submit(_addon._serve_rpc, f"{host}:{port}", names, threads)
-    if _comes_up(server, host, port):
-        print(f"Serving {', '.join(names)} on {host}:{port}", flush=True)
-    while not server.done():
-        wait([server], _POLL_SECONDS)
-        _addon._flush_log()
-    server.result()
+    serve_rpc(args.host, args.port, devices=args.device, threads=args.threads, on_ready=_announce)
 
 
-def _default_devices() -> list[str]:
-    gpus = backends.choose_devices(_addon._devices(), None)
-    if not gpus and backends.built_for_gpus(statuses := _addon._backends()):
-        warnings.warn(f"only the CPU is served: {backends.why_no_gpu(statuses)}", stacklevel=1)
-    return [gpu["name"] for gpu in gpus] or ["CPU"]
-
-
-def _free_address(host: str, port: int) -> tuple[str, int]:
-    """The address in numbers. Trying it here gives a reason for a failure, which llama.cpp would not."""
-    if not 0 <= port < 65536 or not host:
-        raise ValueError(f"give a host and a port between 0 and 65535, not {host}:{port}")
-    try:
-        with socket.create_server((host, port)) as trial:
-            return trial.getsockname()[0], trial.getsockname()[1]
-    except OSError as error:
-        raise BackendError(f"cannot listen on {host}:{port}: {error}") from None
-
-
-def _warn_if_exposed(host: str) -> None:
-    if not ipaddress.ip_address(host).is_loopback:
-        warnings.warn(
-            f"{host} is not a loopback address, and the protocol has no authentication: whoever reaches "
-            "the port can take over this process. Use a trusted network or an SSH tunnel.",
-            stacklevel=1,
-        )
-
-
-def _comes_up(server: Future[None], host: str, port: int) -> bool:
-    target = "127.0.0.1" if ipaddress.ip_address(host).is_unspecified else host
-    while not wait([server], 0.02).done:
-        with contextlib.suppress(OSError), socket.create_connection((target, port), _POLL_SECONDS):
-            return True
-    return False
+def _announce(address: str, devices: Sequence[str]) -> None:
+    print(f"Serving {', '.join(devices)} on {address}", flush=True)

@@ -7,7 +7,8 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from llamaaddon import _addon
+from llamaaddon._core import arguments, runtime
+from llamaaddon._core.model import Model, place, rehearse, tensor_sizes
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -70,17 +71,18 @@ class Planner:
     """Keeps the workers connected and the file's index at hand over several estimates."""
 
     def __init__(self, path: StrPath, model: ModelOptions | None, context: ContextOptions | None) -> None:
-        self._model = _addon.AddonModel(path, model)
+        self._model = Model(path, model)
+        self._path = arguments.path(path, "path")
         if (model or {}).get("vocabOnly"):
             raise ValueError("a model loaded with vocabOnly has no weights and no context to estimate")
         self._context = context or {}
-        self._placement = self._model._place()
+        self._placement = place(self._model)
         self._sizes: dict[str, int] = {}
         self.devices: list[_Device] = self._placement.chosen
 
     def close(self) -> None:
         self._placement.close()
-        _addon._flush_log()
+        runtime.flush_log()
 
     def most_layers(self) -> tuple[int, bool]:
         """How many layers fit the devices, and whether that is all of them."""
@@ -93,9 +95,9 @@ class Planner:
         return bisect.bisect_left(counts, True, key=lambda n: not _fits_devices(self.estimate(n))), False
 
     def estimate(self, layers: int, listed: Sequence[_Device] = ()) -> MemoryEstimate:
-        parts = model_file.check(self._model._file)
-        log = self._model._rehearse(self._placement, layers, self._context)
-        self._sizes = self._sizes or _addon._tensor_sizes(parts)
+        parts = model_file.check(self._path)
+        log = rehearse(self._model, self._placement, layers, self._context)
+        self._sizes = self._sizes or tensor_sizes(parts)
         names = self._placement.log_names()
 
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
@@ -115,7 +117,7 @@ class Planner:
                 "fits": total <= room,
             }
         return {
-            "layers": len(llama_log.layer_devices(log)),
+            "layers": len(llama_log.find("layer", log)),
             "offloaded_layers": llama_log.offloaded_layers(log),
             "total": sum(device["total"] for device in devices.values()),
             "fits": all(device["fits"] for device in devices.values()),
@@ -133,9 +135,9 @@ def _capacities(devices: Sequence[_Device]) -> Iterator[tuple[str, int, int]]:
 
 def _weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
-    layers = llama_log.layer_devices(log)
+    layers = llama_log.find("layer", log)
     placed: dict[str, set[str]] = {}
-    for name in filter(sizes.__contains__, llama_log.wanted_tensors(log)):
+    for name in filter(sizes.__contains__, llama_log.find("tensor", log)):
         if layer := _LAYER_TENSOR.match(name):
             device = layers[min(int(layer[1]), len(layers) - 1)]
         else:

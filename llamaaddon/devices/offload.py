@@ -7,18 +7,25 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 
-from llamaaddon import _addon
+from llamaaddon._core.devices import local, statuses
 from llamaaddon._host import backends
-from llamaaddon.devices.memory import Planner, room_on
-from llamaaddon.types import ContextOptions, ModelOptions, StrPath, _Device
+from llamaaddon.devices.memory import Planner, estimate_among, room_on
+from llamaaddon.types import ContextOptions, MemoryEstimate, ModelOptions, StrPath, _Device
 
 _NO_DEVICES: ModelOptions = {"gpuLayers": 0, "devices": [], "rpc": None, "tensorSplit": None}
 
 
 def expects_a_gpu() -> bool:
     """Whether this machine has a GPU, or this build a back end for one. It takes no memory there."""
-    local = [device for device in _addon._devices(measure=False) if device["backend"] != "rpc"]
-    return bool(backends.choose_devices(local, None) or backends.built_for_gpus(_addon._backends()))
+    return bool(backends.choose_devices(local(), None) or backends.built_for_gpus(statuses()))
+
+
+def estimate_offloaded(
+    path: StrPath, model_options: ModelOptions | None = None, context_options: ContextOptions | None = None
+) -> MemoryEstimate:
+    """Like `estimate_memory`, with the layers placed as an Engine would: as many as fit, where they fit."""
+    planned = plan_offload(path, model_options or {}, context_options or {})
+    return estimate_among(path, model_options, planned, context_options)
 
 
 def plan_offload(path: StrPath, model: ModelOptions, context: ContextOptions) -> ModelOptions:
@@ -37,7 +44,7 @@ def plan_offload(path: StrPath, model: ModelOptions, context: ContextOptions) ->
             if are_all:
                 break
     if most == 0 and (whole.devices or (model.get("devices") is None and expects_a_gpu())):
-        reason = _no_room(whole.devices) if whole.devices else backends.why_no_gpu(_addon._backends())
+        reason = _no_room(whole.devices) if whole.devices else backends.why_no_gpu(statuses())
         warnings.warn(f"the layers of {os.path.basename(path)} all run on the CPU: {reason}", stacklevel=1)
     return best
 

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import re
 from collections.abc import Sequence
 
-from llamaaddon import _addon
-from llamaaddon._host import rpc as workers
-from llamaaddon._host import system
+from llamaaddon._core import devices, runtime
+from llamaaddon._host import llama_log, system
 from llamaaddon.types import DeviceReport, KernelsReport, MemoryAmount, Probe, _Device
 
 __all__ = ["probe"]
@@ -21,30 +18,28 @@ def probe(rpc: Sequence[str] = ()) -> Probe:
 
     Raises `BackendError` if a worker in `rpc` cannot be reached.
     """
-    with contextlib.closing(_addon._Placement([], workers.addresses(rpc))):
-        devices = _addon._devices()
+    with contextlib.closing(devices.place([], rpc)):
+        found = devices.in_use()
     memory = system.memory()
-    features = re.search(r"CPU : (.*?)(?:\w+ : |$)", _addon.systemInfo())
-    variant = re.search(r"ggml-cpu-(.+)\.\w+$", os.path.basename(_addon._cpu_module_file()))
-    _addon._flush_log()
+    runtime.flush_log()
     return {
-        "llama_cpp": _addon._llama_version(),
+        "llama_cpp": runtime.llama_version(),
         "cpu": {
             "cores": system.math_cores(),
             "logical_cores": system.logical_cores(),
-            "variant": variant[1] if variant else None,
-            "features": re.findall(r"(\w+) = (?!0 )", features[1]) if features else [],
+            "variant": runtime.cpu_variant,
+            "features": llama_log.cpu_features(runtime.systemInfo()),
         },
         "kernels": _kernels(),
         "memory": memory,
         "swap": system.swap_space(),
-        "devices": [_report(device, memory) for device in devices],
-        "backends": _addon._backends(),
+        "devices": [_report(device, memory) for device in found],
+        "backends": devices.statuses(),
     }
 
 
 def _kernels() -> KernelsReport:
-    obstacles = {name: obstacle for name, (_, obstacle) in _addon._kernel_sets().items()}
+    obstacles = {name: obstacle for name, (_, obstacle) in devices.kernel_sets().items()}
     available = [*(name for name in obstacles if not obstacles[name]), "llama.cpp"]
     passed_over = list(dict.fromkeys(itertools.takewhile(bool, obstacles.values())))
     if len(available) == 1:

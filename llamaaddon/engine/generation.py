@@ -3,108 +3,106 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
-from functools import cached_property
+import contextlib
+import contextvars
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator
+from concurrent.futures import Executor
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from llamaaddon import _addon
-from llamaaddon.engine._loop.runner import Runner
-from llamaaddon.engine.requests import Request
-from llamaaddon.engine.results import Result
+from llamaaddon.binding.worker import resolve
+from llamaaddon.engine._ticket import Ticket
+from llamaaddon.engine.results import Event, Result, TextDelta
 
 R = TypeVar("R")
 
 
-class Ticket(Generic[R]):
-    """A request that is prepared and submitted when it is first waited for."""
+class _Wakeup:
+    """Futures that one trip to their loop resolves, so that a step of many streams costs one system call."""
 
-    def __init__(self, runner: Runner, prepare: Callable[[], Awaitable[Request[R]]]) -> None:
-        self.request: Request[R] | None = None
-        self._runner = runner
-        self._prepare = prepare
-        self._preparing = asyncio.Lock()
-        self._cancelled = False
+    latest: _Wakeup | None = None
 
-    def cancel(self) -> None:
-        if self.request is None or self.request.outcome is None:
-            self._cancelled = True
-        if self.request is not None:
-            self._runner.cancel(self.request)
+    def __init__(self, future: asyncio.Future[None]) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = future.get_loop()  # until it is too late to join
+        self.futures = deque([future])
+
+    def __call__(self) -> None:
+        self.loop = None
+        while self.futures:
+            resolve(self.futures.popleft())
+
+    @classmethod
+    def wake(cls, future: asyncio.Future[None]) -> None:
+        loop, latest = future.get_loop(), cls.latest
+        if latest is not None and latest.loop is loop:
+            latest.futures.append(future)
+            if latest.loop is loop:
+                return
+        latest = cls(future)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(latest)
+            cls.latest = latest
+
+
+class _Pending(Generic[R]):
+    """A ticket that is submitted when it is first waited for. `threads` prepare it, if that is slow."""
+
+    def __init__(self, ticket: Ticket[R], threads: Executor) -> None:
+        self.ticket, self._threads = ticket, threads
 
     async def result(self) -> R:
-        request = await self.wait(None)
-        if isinstance(request.outcome, BaseException):
-            raise request.outcome
-        assert request.outcome is not None
-        return request.outcome
+        await self.wait(None)
+        return self.ticket.result()
 
-    async def wait(self, piece: int | None) -> Request[R]:
-        """Until the request has ended, or has a piece with this index. Leaving early cancels it."""
+    async def wait(self, index: int | None) -> None:
+        """Until the request has ended, or has an event with this index. Leaving early cancels it."""
+        ticket = self.ticket
         try:
-            request = self.request or await self._submit()
-            request.streams |= piece is not None
-
-            def is_ready() -> bool:
-                has_piece = piece is not None and piece < len(request.pieces)
-                return has_piece or request.outcome is not None or self._cancelled
-
-            while not is_ready():
+            if ticket.arrival is None and ticket.arrive():
+                await self._submit()
+            while not ticket.has(index):
                 future = asyncio.get_running_loop().create_future()
-                request.waiters.append(future)
-                if not is_ready():  # the worker may have looked for waiters just before
+                if ticket.watch(index, partial(_Wakeup.wake, future)):
                     await future
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
-            self.cancel()
+            ticket.cancel()
             raise
-        _addon._flush_log()
-        self._refuse_if_cancelled()
-        return request
 
-    async def _submit(self) -> Request[R]:
-        async with self._preparing:
-            if self.request is None:
-                self._refuse_if_cancelled()
-                request = await self._prepare()
-                self._refuse_if_cancelled()
-                self.request = request
-                if request.outcome is not None:
-                    return request
-                self._runner.submit(request)
-                try:
-                    await asyncio.sleep(0)  # lets requests that start together share their first batch
-                finally:
-                    self._runner.start()
-            return self.request
-
-    def _refuse_if_cancelled(self) -> None:
-        if self._cancelled:
-            raise RuntimeError("this request was cancelled before it finished; make a new one")
+    async def _submit(self) -> None:
+        if self.ticket.is_slow:
+            self._threads.submit(contextvars.copy_context().run, self.ticket.run)
+            return
+        self.ticket.submit()
+        try:
+            await asyncio.sleep(0)  # lets requests that start together share their first batch
+        finally:
+            self.ticket.runner.start()
 
 
-class _Pieces:
+class _Reader(AsyncIterator[Any]):
     """The iterator of one `async for`. `break` drops it, which cancels the request there and then."""
 
-    def __init__(self, ticket: Ticket[Result]) -> None:
-        self._ticket = ticket
-        self._next = 0
+    def __init__(self, pending: _Pending[Result], only_text: bool) -> None:
+        self._pending, self._only_text, self._next = pending, only_text, 0
 
-    def __aiter__(self) -> _Pieces:
-        return self
-
-    async def __anext__(self) -> str:
-        request = await self._ticket.wait(self._next)
-        if self._next == len(request.pieces):
-            await self._ticket.result()
-            raise StopAsyncIteration
-        self._next += 1
-        return request.pieces[self._next - 1]
+    async def __anext__(self) -> Any:
+        while True:
+            await self._pending.wait(self._next)
+            if (event := self._pending.ticket.event(self._next)) is None:
+                raise StopAsyncIteration
+            self._next += 1
+            if not self._only_text:
+                return event
+            if isinstance(event, TextDelta) and event.text:
+                return event.text
 
     async def aclose(self) -> None:
-        self._ticket.cancel()
+        self._pending.ticket.cancel()
 
     def __del__(self) -> None:
-        if self._ticket.request is not None:
-            self._ticket.cancel()
+        if self._pending.ticket.arrival is not None:
+            self._pending.ticket.cancel()
 
 
 class Generation(Coroutine[Any, Any, Result]):
@@ -113,39 +111,40 @@ class Generation(Coroutine[Any, Any, Result]):
     Cancelling the task, a timeout, `break` and `aclose()` all stop the request and free its sequence.
     """
 
-    def __init__(self, ticket: Ticket[Result]) -> None:
-        self._ticket = ticket
+    def __init__(self, ticket: _Pending[Result]) -> None:
+        self._pending = ticket
 
     @property
     def result(self) -> Result:
         """The result, once the stream has ended."""
-        outcome = self._ticket.request and self._ticket.request.outcome
-        if not isinstance(outcome, Result):
-            raise RuntimeError("there is no result: the stream has not ended, or it failed or was cancelled")
-        return outcome
+        return self._pending.ticket.result_of_stream()
+
+    def events(self) -> AsyncIterator[Event]:
+        """Every event from the first on: `PromptProgress`, then `TextDelta`. More kinds may be added."""
+        return _Reader(self._pending, only_text=False)
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return vars(self).pop("_pieces", None) or _Pieces(self._ticket)
+        return vars(self).pop("_pieces", None) or _Reader(self._pending, only_text=True)
 
     def __anext__(self) -> Awaitable[str]:
         return self._pieces.__anext__()
 
     async def aclose(self) -> None:
         """Cancel the request, if it has not ended."""
-        self._ticket.cancel()
+        self._pending.ticket.cancel()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        return self._ticket.result().__await__()
+        return self._pending.result().__await__()
 
     @cached_property
-    def _pieces(self) -> _Pieces:
-        return _Pieces(self._ticket)
+    def _pieces(self) -> AsyncIterator[str]:
+        return _Reader(self._pending, only_text=True)
 
     # With the rest of the coroutine protocol, `asyncio.create_task` takes it too.
 
     @cached_property
     def _coroutine(self) -> Coroutine[Any, Any, Result]:
-        return self._ticket.result()
+        return self._pending.result()
 
     def send(self, value: Any, /) -> Any:
         return self._coroutine.send(value)

@@ -1,11 +1,34 @@
-"""What requests return."""
+"""What requests send while they run, and what they return."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """Sent when a request gets its turn, and after each batch that reads a part of its prompt."""
+
+    done: int
+    """The tokens that have been read, or came from the cache. It rises to `total`."""
+    total: int
+    cached: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """A piece of the output. The pieces join to `Result.text`, and their tokens to `Result.tokens`."""
+
+    text: str
+    """Whole characters. It is empty only in the last piece."""
+    tokens: list[int]
+    """Those generated since the last piece, with control tokens and others that show no text."""
+
+
+Event: TypeAlias = PromptProgress | TextDelta
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+from llamaaddon._host.files import replacing
 from llamaaddon.models.files import source_files
 
 # Raise this when a converter's output changes, so that users' cached files are made again.
@@ -30,18 +30,6 @@ def model_name(source: Path) -> str:
         return source.stem
     folder = source.resolve()
     return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
-
-
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path to write, in a scratch folder. On success it becomes `target` in one step."""
-    target = target.resolve()  # a link stays a link
-    with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:
-        partial = Path(scratch, target.name)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
 
 
 def converted(source: Path, file_type: str, convert: Callable[[Path], None]) -> Path:

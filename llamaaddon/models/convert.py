@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from llamaaddon._core.model import quantize
+from llamaaddon._host.files import replacing
 from llamaaddon.models import cache, hub
 from llamaaddon.models.file_types import FILE_TYPES, FLOAT_TYPES, MIXTURES, file_type_name
 from llamaaddon.models.files import is_gguf, locate, source_files
@@ -58,7 +60,7 @@ def _default_type(source: Path) -> str:
 
 
 def _convert(source: Path, target: Path, file_type: str) -> None:
-    with cache.replacing(target) as partial:
+    with replacing(target) as partial:
         if is_gguf(source):
             _quantize(source, partial, file_type)
             return
@@ -73,8 +75,6 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
 
 
 def _quantize(source: Path, target: Path, file_type: str) -> None:
-    from llamaaddon import _addon
-
     plain, kept = MIXTURES.get(file_type, (file_type, ""))
     with progress(f"Quantizing to {file_type.upper()}", total=None):
-        _addon._quantize(source, target, FILE_TYPES[plain], 0, kept)
+        quantize(source, target, FILE_TYPES[plain], kept)

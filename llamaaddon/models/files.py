@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llamaaddon._host import model_file
+from llamaaddon._host.model_file import parts, read_head
 
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
@@ -22,15 +21,6 @@ def is_gguf(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"
-
-
-def parts(name: str) -> list[str]:
-    """Every part of the split model that `name` belongs to, in order; just `name` if it is not split."""
-    match = _SPLIT.search(name)
-    if match is None or not 1 <= int(match[1]) <= int(match[2]):
-        return [name]
-    stem, count = name[: match.start()], int(match[2])
-    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
 def settings_files(names: Iterable[str]) -> list[str]:
@@ -107,5 +97,5 @@ def locate(name: str | os.PathLike[str]) -> Path:
     if missing := [file.name for file in files if not file.exists()]:
         raise FileNotFoundError(f"the split model {text} lacks {', '.join(missing)}")
     if path.suffix != ".pth":
-        model_file.read_head(str(files[0]))
+        read_head(str(files[0]))
     return files[0]

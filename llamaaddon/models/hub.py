@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from llamaaddon._host import model_file
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, files
 from llamaaddon.models.file_types import file_type_name
@@ -84,9 +85,9 @@ def _download_model(
             )
         name = files.choose_gguf(models, quantization, where)
 
-    if missing := [part for part in files.parts(name) if part not in revision.names]:
+    if missing := [part for part in model_file.parts(name) if part not in revision.names]:
         raise FileNotFoundError(f"{where} lacks {', '.join(missing)}{_offer(revision)}")
-    downloaded = [revision.download(part) for part in files.parts(name)]
+    downloaded = [revision.download(part) for part in model_file.parts(name)]
     return files.locate(downloaded[0]), downloaded
 
 

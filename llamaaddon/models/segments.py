@@ -62,16 +62,19 @@ class _TensorReader(gguf.GGUFReader):
         return end - orig_offs, [np.frombuffer(data[orig_offs:end], np.uint8)], [], [gguf.GGUFValueType.ARRAY]
 
 
+def _tensors(path: Path) -> list[gguf.ReaderTensor]:
+    return _TensorReader(path).tensors
+
+
 def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings | None:
     """Open the embeddings of a GGUF model, or return None if it has no second segment.
 
     The result keeps the file mapped. Raises `ModelLoadError` if the file is not valid GGUF.
     """
     try:
-        readers = [_TensorReader(part) for part in source_files(Path(path))]
+        tensors = {tensor.name: tensor for part in source_files(Path(path)) for tensor in _tensors(part)}
     except (ValueError, IndexError, KeyError, struct.error) as error:
         raise ModelLoadError(f"cannot read the embeddings of {os.fspath(path)}: {error}") from error
-    tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
     segments = tensors.get("token_types.weight")
     if segments is None or segments.data.ndim < 2 or len(segments.data) < 2:
         return None

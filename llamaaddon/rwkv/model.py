@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaaddon import _addon
-from llamaaddon.binding.model import warn_of_an_unused_gpu
+from llamaaddon._core import arguments
+from llamaaddon._core.context import Context, Part
+from llamaaddon._core.model import Model, load, warn_of_an_unused_gpu
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
 from llamaaddon.rwkv.state import CellFormat, State
@@ -68,7 +69,7 @@ class RWKV:
         kernels: Kernels = "auto",
     ) -> None:
         plan = Strategy(strategy)
-        _addon._choose_kernels(kernels)  # before a conversion that may take minutes
+        arguments.kernels(kernels)  # before a conversion that may take minutes
         source = _find(os.fspath(model))
         if convert_and_save_and_exit:
             saved = convert_model(source, f"{_stem(convert_and_save_and_exit)}.gguf", plan.file_type)
@@ -93,12 +94,10 @@ class RWKV:
             head_size=head_size,
             vocab_size=self._model.getVocabularySize(),
         )
-        self._context = _addon.AddonContext(
-            self._model, contextSize=_BATCH_SIZE, batchSize=_BATCH_SIZE, threads=threads
-        )
-        self._context._create()
+        self._context = Context(self._model, contextSize=_BATCH_SIZE, batchSize=_BATCH_SIZE, threads=threads)
+        self._context.create()
         self._evaluate([0], every_row=False)
-        self._format = CellFormat(self._context._get_state(0), layers, width, head_size)
+        self._format = CellFormat(self._context.get_state(0), layers, width, head_size)
         self._held: list[NDArray[np.float32]] = []  # read-only arrays that equal what the context holds
         self._lock = threading.Lock()
         if verbose:
@@ -116,15 +115,15 @@ class RWKV:
         ids = self._checked([tokens] if isinstance(tokens, (int, np.integer)) else tokens)
         if state is not None and not isinstance(state, list):
             raise TypeError(f"state must be None or what forward returned, not {type(state).__name__}")
-        self._context._check_process()  # before the lock, which a forked child may have inherited locked
+        self._context.check_process()  # before the lock, which a forked child may have inherited locked
         with self._lock:
             held, self._held = self._held, []
             if state is None:
                 self._context.disposeSequence(0)
             elif not _same_objects(state, held) or self._position() > _LAST_POSITION:
-                self._context._set_state(0, self._format.pack(state))
+                self._context.set_state(0, self._format.pack(state))
             logits = self._evaluate(ids, full_output and len(ids) > 1)
-            self._held = self._format.unpack(self._context._get_state(0))
+            self._held = self._format.unpack(self._context.get_state(0))
             if state is not None:
                 state[:] = self._held
             return logits.view(Logits), state if isinstance(state, State) else State(self._held)
@@ -149,11 +148,8 @@ class RWKV:
         rows = np.empty((len(tokens) if every_row else 0, self.args.vocab_size), np.float32)
         for start in range(0, len(tokens), _BATCH_SIZE):
             chunk = tokens[start : start + _BATCH_SIZE]
-            wanted = range(0 if every_row else len(chunk) - 1, len(chunk))
-            self._context.initBatch(len(chunk))
-            self._context.addToBatch(0, self._position(), chunk, wanted)
-            self._context._decode()
-            for index in wanted if every_row else ():
+            self._context.evaluate([Part(0, self._position(), chunk, len(chunk) if every_row else 1)])
+            for index in range(len(chunk)) if every_row else ():
                 rows[start + index] = self._context.getLogits(index)
         return rows if every_row else self._context.getLogits()
 
@@ -177,13 +173,13 @@ def _find(name: str) -> str:
     raise FileNotFoundError(f"there is no model at {candidates[1]} or {candidates[2]}")
 
 
-def _load(path: Path, **options: Any) -> _addon.AddonModel:
-    model = _addon.AddonModel(path, **options)
-    model._adopt(model._load())
+def _load(path: Path, **options: Any) -> Model:
+    model = Model(path, **options)
+    load(model)
     return model
 
 
-def _dimensions(model: _addon.AddonModel, path: Path) -> tuple[str, int, int]:
+def _dimensions(model: Model, path: Path) -> tuple[str, int, int]:
     """The architecture, the number of layers and the head size."""
     metadata = model.getMetadata()
     name = metadata["general.architecture"]

@@ -45,7 +45,7 @@ class State(list[NDArray[np.float32]]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_arrays()` as an `.npz` archive under exactly this name, atomically."""
         arrays: dict[str, Any] = self.to_arrays()
-        with replacing(os.fspath(path)) as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
 
     @classmethod

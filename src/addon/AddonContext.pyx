@@ -5,7 +5,6 @@ cdef class AddonContext(_Sequences):
     """Working memory for one or more sequences of a model. The constructor only records its arguments."""
 
     cdef native.Batch _batch
-    cdef size_t _batch_size  # 0 until initBatch
     cdef bint _has_logits
     cdef set _encoded  # the sequences that the encoder's one stored output covers
     cdef dict _encoder_inputs  # what each sequence was last given to encode
@@ -14,7 +13,7 @@ cdef class AddonContext(_Sequences):
         """Replace the batch with an empty one for up to `size` tokens. Decoding does not empty it."""
         with self._use():
             limit = llama.llama_n_batch(self._handle.get().context)
-            self._batch_size = _integer(size, "size (limited by batchSize and contextSize)", 1, limit)
+            self._batch.room = _integer(size, "size (limited by batchSize and contextSize)", 1, limit)
             self._batch.entries.clear()
             self._batch.embeddings.clear()
 
@@ -26,45 +25,41 @@ cdef class AddonContext(_Sequences):
         `logitIndexes` are ascending offsets into `tokens` whose logits are wanted. Returns the index of
         each in the whole batch, for `sampleToken` and `getLogits`. After an error the batch is unchanged.
         """
-        with self._use():
-            ids = _tokens(tokens, "tokens", self._vocabulary_size)
-            return self._append(sequenceId, firstTokenSequenceIndex, ids, logitIndexes, False)
+        return self._add(sequenceId, firstTokenSequenceIndex, tokens, False, logitIndexes)
 
     def addEmbeddingsToBatch(
         self, sequenceId: int, firstTokenSequenceIndex: int, rows: ArrayLike, logitIndexes: Integers
     ) -> NDArray[np.uint32]:
         """Like `addToBatch`, with one input embedding in place of each token. A batch holds only one kind."""
-        import numpy
+        return self._add(sequenceId, firstTokenSequenceIndex, rows, True, logitIndexes)
 
-        cdef const float[:, ::1] matrix
-        cdef vector[int32_t] unknown
+    cdef _add(self, sequence, position, inputs, bint embedded, outputs):
         with self._use():
-            width = llama.llama_model_n_embd_inp(self._handle.get().model.get().model)
-            array = numpy.array(rows, numpy.float32, order="C")
-            if array.ndim != 2 or array.shape[1] != width or not numpy.isfinite(array).all():
-                raise ValueError(f"rows must be finite, with shape (n, {width}); got shape {array.shape}")
-            matrix = array
-            unknown.assign(<size_t>matrix.shape[0], -1)
-            indexes = self._append(sequenceId, firstTokenSequenceIndex, unknown, logitIndexes, True)
-            if array.size:
-                self._batch.embeddings.insert(
-                    self._batch.embeddings.end(), &matrix[0, 0], &matrix[0, 0] + <size_t>array.size
-                )
-            return indexes
+            if self._batch.room == 0:
+                raise RuntimeError("there is no batch: call initBatch first")
+            indexes = self._append(self._batch, sequence, position, inputs, embedded, outputs)
+            return _array(indexes.data(), indexes.size(), "uint32")
 
-    cdef _append(self, sequence, position, vector[int32_t]& tokens, logitIndexes, bint embedded):
+    cdef vector[uint32_t] _append(
+        self, native.Batch& batch, sequence, position, inputs, bint embedded, outputs
+    ) except *:
+        """Returns the index in the batch of each output. After an error the batch is unchanged."""
         cdef native.Entry entry
         cdef vector[uint32_t] indexes
-        cdef int64_t offset = -1, count = tokens.size(), queued = self._batch.entries.size()
-        if self._batch_size == 0:
-            raise RuntimeError("there is no batch: call initBatch first")
-        entry.sequence = self._sequence(sequence)
-        if queued + count > <int64_t>self._batch_size:
+        cdef vector[int32_t] tokens
+        cdef const float[:, ::1] matrix
+        if embedded:
+            matrix = self._input_rows(inputs)
+            tokens.assign(<size_t>matrix.shape[0], -1)
+        else:
+            tokens = _tokens(inputs, "tokens", self._vocabulary_size)
+        cdef int64_t offset = -1, count = tokens.size(), queued = batch.entries.size()
+        entry.sequence, entry.output = self._sequence(sequence), False
+        if queued + count > <int64_t>batch.room:
             raise ValueError(
-                f"the batch holds {queued} tokens and has room for {self._batch_size}, "
-                f"so {count} more do not fit"
+                f"the batch holds {queued} tokens and has room for {batch.room}, so {count} more do not fit"
             )
-        if queued and embedded == self._batch.embeddings.empty():
+        if queued and embedded == batch.embeddings.empty():
             raise ValueError("a batch holds either tokens or embeddings, not both")
         entry.position = _integer(position, "firstTokenSequenceIndex", 0, self._position_limit)
         if entry.position + count > self._position_limit:
@@ -72,20 +67,31 @@ cdef class AddonContext(_Sequences):
                 f"{count} tokens from position {entry.position} pass the model's last position, "
                 f"{self._position_limit - 1}"
             )
-        for value in _items(logitIndexes, "logitIndexes"):
+        for value in _items(outputs, "logitIndexes"):
             previous, offset = offset, _integer(value, "each of logitIndexes", 0, count - 1, IndexError)
             if offset <= previous:
                 raise ValueError(f"logitIndexes must be strictly ascending, but {offset} follows {previous}")
             indexes.push_back(queued + offset)
 
-        entry.output = False
         for token in tokens:
             entry.token = token
-            self._batch.entries.push_back(entry)
+            batch.entries.push_back(entry)
             entry.position += 1
         for index in indexes:
-            self._batch.entries[index].output = True
-        return _array(indexes.data(), indexes.size(), "uint32")
+            batch.entries[index].output = True
+        if embedded and count:
+            first = &matrix[0, 0]
+            batch.embeddings.insert(batch.embeddings.end(), first, first + count * matrix.shape[1])
+        return indexes
+
+    cdef _input_rows(self, rows):
+        import numpy
+
+        width = llama.llama_model_n_embd_inp(self._handle.get().model.get().model)
+        array = numpy.array(rows, numpy.float32, order="C")
+        if array.ndim != 2 or array.shape[1] != width or not numpy.isfinite(array).all():
+            raise ValueError(f"rows must be finite, with shape (n, {width}); got shape {array.shape}")
+        return array
 
     cdef int _check_batch(self, native.Batch& batch, bint encode) except -1:
         """Refuse what llama.cpp would abort on, or would reject without saying why."""
@@ -154,14 +160,14 @@ cdef class AddonContext(_Sequences):
         }
         raise DecodeError(messages.get(code, "a device failed while evaluating the batch"), code)
 
-    cdef _evaluate(self, native.Batch& batch, bint encode):
+    cdef _evaluate(self, native.Batch& batch, bint encode, vector[native.Draw]& draws):
         cdef int code
         self._check_batch(batch, encode)
         if encode:
             self._encoded = None
         try:
             with nogil:
-                code = self._handle.get().process(batch, encode)
+                code = native.step(dereference(self._handle), batch, encode, draws)
         except BackendError:
             raise
         except RuntimeError as error:
@@ -181,98 +187,63 @@ cdef class AddonContext(_Sequences):
 
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
+        cdef vector[native.Draw] no_draws
         with self._use():
-            if self._batch_size == 0:
+            if self._batch.room == 0:
                 raise RuntimeError("there is no batch: call initBatch and addToBatch first")
-            self._evaluate(self._batch, encode)
+            self._evaluate(self._batch, encode, no_draws)
             return self._handle.get().version
 
     def _undo_decode(self, version: int) -> None:
         with self._use():
             self._handle.get().undo(version)
 
-    def _replay(self, sequenceId: int, tokens: Integers) -> None:
-        """Make the sequence hold exactly these tokens, leaving the caller's batch alone."""
-        cdef native.Batch batch
-        cdef native.Entry entry
-        with self._use():
-            entry.sequence, entry.position, entry.output = self._sequence(sequenceId), 0, False
-            ids = _tokens(tokens, "tokens", self._vocabulary_size)
-            _integer(ids.size(), "the number of tokens", 0, self._position_limit)
-            self._handle.get().remove(entry.sequence, 0, INT32_MAX)
-            size = llama.llama_n_ubatch(self._handle.get().context)
-            for token in ids:
-                entry.token = token
-                batch.entries.push_back(entry)
-                entry.position += 1
-                if batch.entries.size() == size or entry.position == <int>ids.size():
-                    self._evaluate(batch, False)
-                    batch.entries.clear()
-
-    def _step(self, parts: list[types._StepPart]) -> list[list[int] | Exception]:
+    def _step(self, parts: Sequence[types._Part], encode: bool = False) -> list[list[int] | Exception]:
         """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
         Each result is the tokens up to the first that differs from the draft, or that part's own error.
+        The batch of `addToBatch` is left alone.
         """
         cdef vector[native.Draw] draws
         cdef native.Batch batch
-        cdef AddonGrammarEvaluationState state
-        cdef _Lease lease
-        cdef list leases = [], states = [], results = []
-        cdef size_t index
-        cdef int code
-        with self._use():
-            try:
-                for part in parts:
-                    draws.resize(draws.size() + 1)
-                    states.append(self._add_part(batch, draws.back(), part, leases))
-                    results.append(None)
-                _integer(batch.entries.size(), "the batch's size", 1, llama.llama_n_batch(self._settings()))
-                self._check_batch(batch, False)
-                for index, state in enumerate(states):
-                    try:
-                        if state is not None:
-                            state._before_sampling()
-                    except GrammarError as error:
-                        results[index] = error
-                with nogil:
-                    code = native.step(dereference(self._handle), batch, draws)
-                self._check_code(code, batch.entries.size())
-                self._has_logits = True
-                for index, state in enumerate(states):
-                    if results[index] is None:
-                        results[index] = _drawn(draws[index], state)
-                return results
-            finally:
-                for lease in leases:
-                    lease.end()
-
-    cdef _add_part(self, native.Batch& batch, native.Draw& draw, tuple part, list leases):
-        """Returns the sampler's grammar state, if there is one. Both join `leases`."""
         cdef AddonSampler sampler
-        cdef native.Entry entry
-        cdef size_t index, first_output
-        sequence, position, tokens, rows, sampler = part
-        ids = _tokens(tokens, "tokens", self._vocabulary_size)
-        first_output = ids.size() - <size_t>_integer(rows, "rows", sampler is not None, ids.size())
-        entry.sequence = self._sequence(sequence)
-        entry.position = _integer(position, "position", 0, self._position_limit - <int64_t>ids.size())
-        draw.index = batch.entries.size() + first_output
-        for index in range(ids.size()):
-            entry.token, entry.output = ids[index], index >= first_output
-            batch.entries.push_back(entry)
-            entry.position += 1
-            if index > first_output:
-                draw.draft.push_back(entry.token)
-        if sampler is None:
-            return None
+        cdef _Lease lease
+        cdef list leases = [self._use().begin()], drawing = [], results = []
+        try:
+            batch.room = llama.llama_n_batch(self._handle.get().context)
+            for sequence, position, inputs, rows, sampler in parts:
+                outputs = list(range(len(inputs) - rows, len(inputs)))
+                indexes = self._append(batch, sequence, position, inputs, type(inputs) is not list, outputs)
+                results.append([])
+                if sampler is not None and rows:
+                    try:
+                        draws.push_back(self._prepare_draw(sampler, batch, indexes, leases))
+                        drawing.append((len(results) - 1, sampler._grammar_state))
+                    except GrammarError as error:
+                        results[-1] = error
+            self._evaluate(batch, encode, draws)
+            for draw, (part, state) in enumerate(drawing):
+                results[part] = _drawn(draws[draw], state)
+            return results
+        finally:
+            for lease in leases:
+                lease.end()
+
+    cdef native.Draw _prepare_draw(
+        self, AddonSampler sampler, native.Batch& batch, vector[uint32_t]& rows, list leases
+    ) except *:
+        """The sampler and its grammar state join `leases`."""
+        cdef native.Draw draw
         self._check_sampler(sampler)
         leases.append(sampler._use().begin())
-        draw.sampler = sampler._handle.get()
+        draw.sampler, draw.index = sampler._handle.get(), rows[0]
+        for row in range(1, rows.size()):
+            draw.draft.push_back(batch.entries[rows[row]].token)
         if sampler._grammar_state is not None:
             leases.append(sampler._grammar_state._use().begin())
+            sampler._grammar_state._before_sampling()
             draw.constraint = sampler._grammar_state._constraint
-        return sampler._grammar_state
+        return draw
 
     cdef _check_sampler(self, sampler):
         _check_instance(sampler, AddonSampler, "sampler")

@@ -9,8 +9,7 @@ cdef shared_ptr[native.Grammar] _start_grammar(
     shared_ptr[native.Model] model, native.GrammarSource& source
 ) except *:
     cdef shared_ptr[native.Grammar] grammar
-    cdef _Transcript transcript = _Transcript()
-    with transcript:
+    with _Transcript() as transcript:
         with nogil:
             grammar = native.Grammar.start(model, source)
     if not grammar:
@@ -19,42 +18,26 @@ cdef shared_ptr[native.Grammar] _start_grammar(
 
 
 cdef class AddonGrammar:
-    """A GBNF grammar, given as text or as an `os.PathLike` to read. It needs no model.
-
-    Raises `GrammarError` with the reason and the line or the rule.
-    """
+    """GBNF that has been checked, or else a `_language` with matchers of its own."""
 
     cdef native.GrammarSource _source
     cdef shared_ptr[native.Grammar] _over_bytes
     cdef list _token_names
     cdef public object _language
 
-    def __init__(
-        self,
-        grammarPath: StrPath,
-        params: types.GrammarOptions | None = None,
-        **options: Unpack[types.GrammarOptions],
+    def _compile(
+        self, text: str, root: str, names_tokens: bool, token_names: list[str], negates_non_ascii: bool
     ) -> None:
         global _byte_vocabulary
         if self._token_names is not None or self._language is not None:
             raise RuntimeError("this AddonGrammar has already been constructed")
-        root = merge_options(params, options, types.GrammarOptions).get("rootRuleName", "root")
-        if isinstance(grammarPath, os.PathLike):
-            text = gbnf.read(_path(grammarPath, "the grammar's path"))
-        elif isinstance(grammarPath, str):
-            text = grammarPath.removeprefix("\ufeff")
-        else:
-            raise _wrong_type("the grammar", "GBNF text or an os.PathLike", grammarPath)
-        self._source.root = _text(root, "rootRuleName")
-        summary = gbnf.check(text, root)
-        self._source.text = _text(summary.text, "the grammar")
-        self._source.names_tokens = summary.names_tokens
-        self._source.negates_non_ascii = summary.negates_non_ascii
-        if not summary.token_names:
+        self._source.text, self._source.root = _text(text, "the grammar"), _text(root, "rootRuleName")
+        self._source.names_tokens, self._source.negates_non_ascii = names_tokens, negates_non_ascii
+        if not token_names:
             if not _byte_vocabulary:
                 _byte_vocabulary = native.Model.of_bytes()
             self._over_bytes = _start_grammar(_byte_vocabulary, self._source)
-        self._token_names = summary.token_names
+        self._token_names = token_names
 
     def _gbnf(self) -> tuple[str, str]:
         """The text, and the name of its start rule."""
@@ -106,7 +89,7 @@ cdef class AddonGrammarEvaluationState(_Resource):
         self._construct(model)
         self._model = model
         if grammar._language is not None:
-            self._matcher = grammar._language.start(model)
+            self._matcher = grammar._new_matcher(model)
             return
         for name in grammar._token_names:
             if _tokenize(held.get().vocab, name.encode(), True).size() != 1:

@@ -15,10 +15,15 @@ cdef class _Load:
     cdef bint reports
     cdef float reported
     cdef object report
-    cdef dict metadata
-    cdef str fingerprint
-    cdef bint classifies
-    cdef int offloaded
+    cdef readonly str log, refusal
+    cdef readonly dict metadata
+    cdef readonly bint has_labels
+    cdef public str fingerprint
+    cdef public bint classifies
+    cdef public int offloaded
+
+    def drop(self) -> None:
+        self.handle.reset()
 
 
 cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
@@ -38,14 +43,15 @@ cdef class AddonModel(_Resource):
     cdef llama.llama_model_params _params
     cdef vector[llama.llama_model_kv_override] _overrides
     cdef atomic[cbool] _load_aborted
-    cdef _Load _staged
-    cdef dict _overridden, _metadata
+    cdef public _Load _staged
+    cdef readonly dict _overridden
+    cdef dict _metadata
     cdef bint _classifies, _asked_to_map
     cdef str _kernels
     cdef uintptr_t _kernels_handle
     cdef int _offloaded
-    cdef list _device_names, _worker_addresses, _shares
-    cdef readonly bint _expects_gpu
+    cdef readonly list _device_names, _worker_addresses, _shares
+    cdef readonly bint _expects_gpu, _has_weights, _offloads
     cdef readonly str _file, _fingerprint
     cdef readonly object _on_progress
 
@@ -57,14 +63,15 @@ cdef class AddonModel(_Resource):
     ) -> None:
         self._construct(_root)
         self._file = _path(modelPath, "modelPath")
-        given = merge_options(params, options, types.ModelOptions)
+        given = _merge_options(params, options, types.ModelOptions)
         self._params = llama.llama_model_default_params()
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
-        self._expects_gpu = given.get("gpuLayers", 0) != 0 and not self._params.vocab_only
+        self._has_weights, self._offloads = not self._params.vocab_only, self._params.n_gpu_layers != 0
+        self._expects_gpu = "gpuLayers" in given and self._offloads and self._has_weights
         self._device_names = _names(given["devices"], "devices") if "devices" in given else None
-        self._worker_addresses = rpc.addresses(_names(given.get("rpc", ()), "rpc"))
+        self._worker_addresses = _names(given.get("rpc", ()), "rpc")
         self._shares = _shares(given["tensorSplit"]) if "tensorSplit" in given else None
         self._params.load_mode = _load_mode(given)
         self._asked_to_map = "useMmap" in given and given["useMmap"]
@@ -82,94 +89,73 @@ cdef class AddonModel(_Resource):
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
         self._load_aborted.store(True)
 
-    def _load(self, report: Callable[[float], object] | None = None) -> object:
-        """Read the file; `_adopt` then puts the result to use. Returns None if there is nothing to adopt."""
+    def _needs_reading(self) -> bool:
+        with self._lease():
+            return not (self._ready or self._staged is not None or self._load_aborted.load())
+
+    def _read(
+        self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+    ) -> _Load | None:
+        """Read the file, and pack its weights if there is room. None if that was aborted."""
         cdef _Load load = _Load()
-        cdef _Transcript transcript = _Transcript()
         cdef llama.llama_model_params params = self._params
         with self._lease():
-            if self._ready or self._staged is not None or self._load_aborted.load():
-                return self._staged
-            parts = model_file.check(self._file)
             load.cancelled, load.aborted = &self._abort_flag, &self._load_aborted
             load.report, load.reports, load.reported = report, report is not None, -1
-            params.progress_callback = _on_load_progress
-            params.progress_callback_user_data = <void*>load
-            load.placement = self._place()
-            load.handle = self._read(params, parts, load.placement, transcript)
-            load.placement = None
+            params.progress_callback, params.progress_callback_user_data = _on_load_progress, <void*>load
+            self._fill(load, params, placement, has_room)
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
-            if not load.handle:
-                raise _load_error(self._file, transcript.reason())
-            if ignored := llama_log.ignored_override(_logged(transcript)):
-                raise model_file.load_error(self._file, ignored)
-            if load.reports and load.reported < 1:
-                report(1.0)
-            load.report = None
-            load.metadata = _read_metadata(load.handle.get().model) | self._overridden
-            if not params.vocab_only:
-                load.fingerprint = model_file.fingerprint(parts, self._overridden)
-                _check_tensor_types(parts)
-                load.classifies = _is_classifier(load, parts)
-                load.offloaded = llama_log.offloaded_layers(_logged(transcript))
-            self._staged = load
+            if load.handle:
+                if load.reports and load.reported < 1:
+                    report(1.0)
+                load.metadata = _read_metadata(load.handle.get().model) | self._overridden
+                load.has_labels = llama.llama_model_cls_label(load.handle.get().model, 0) != NULL
+            load.report = load.placement = None
             return load
 
-    def _place(self) -> _Placement:
-        """Choose the devices, and connect to the workers."""
-        if self._params.vocab_only:
-            return _Placement([])
-        # llama.cpp takes memory on a GPU that has no layers, to evaluate prompts there.
-        wants_no_gpu = self._params.n_gpu_layers == 0 and self._device_names is None and self._shares is None
-        return _Placement([] if wants_no_gpu else self._device_names, self._worker_addresses, self._shares)
-
-    cdef shared_ptr[native.Model] _read(
-        self, llama.llama_model_params params, list parts, _Placement placement, _Transcript transcript
-    ) except *:
-        """Null if llama.cpp refuses the file, or the progress callback stops it."""
-        cdef shared_ptr[native.Model] model
+    cdef _fill(self, _Load load, llama.llama_model_params params, _Placement placement, bint has_room):
         cdef string path = os.fsencode(self._file)
         cdef kernels.Choice choice
         choice.set = <const kernels.InstructionSet*>self._kernels_handle
-        choice.weights = _packing(params.load_mode, self._asked_to_map, [] if params.vocab_only else parts)
-        params.kv_overrides = self._overrides.data()
+        choice.weights = _packing(params.load_mode, self._asked_to_map, has_room)
+        params.kv_overrides, load.placement = self._overrides.data(), placement
         placement.apply(&params)
         try:
-            with transcript:
+            with _Transcript() as transcript:
                 with nogil:
-                    model = native.Model.load(path, params, choice)
+                    load.handle = native.Model.load(path, params, choice)
+            load.log, load.refusal = transcript.text(), "" if load.handle else transcript.reason()
         except RuntimeError as error:
-            placement.check()
-            raise _load_error(self._file, str(error)) from None
-        if model:
-            devices.keep_workers(dereference(model), placement.workers)
+            load.refusal = str(error)
+        if load.handle:
+            devices.keep_workers(dereference(load.handle), placement.workers)
         placement.check()
-        return model
 
-    def _rehearse(self, where: _Placement, layers: int, context: types.ContextOptions) -> str:
-        """llama.cpp's log of planning this model and a context with `layers` offloaded. Reads no weights."""
-        cdef _Placement placement = where
-        cdef _Transcript loading = _Transcript(), planning = _Transcript()
+    def _rehearse(self, placement: _Placement, layers: int, context: types.ContextOptions) -> _Load:
+        """Plan this model and a context with `layers` offloaded, for the log of that. Reads no weights."""
+        cdef _Load load = _Load()
         cdef llama.llama_model_params params = self._params
-        given = merge_options(context, {}, types.ContextOptions)
+        given = _merge_options(context, {}, types.ContextOptions)
         cdef llama.llama_context_params settings = _context_params(given)
         cdef cbool planned
         params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
-        cdef shared_ptr[native.Model] model = self._read(params, [], placement, loading)
-        if not model:
-            raise _load_error(self._file, loading.reason())
-        _suit_model(&settings, model.get().model)
-        with planning:
-            with nogil:
-                planned = devices.rehearse_context(dereference(model), settings)
-        placement.check()
-        if not planned:
-            raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
-        return _logged(loading) + _logged(planning)
+        settings.n_threads = settings.n_threads_batch = 1
+        self._fill(load, params, placement, True)
+        if load.handle:
+            _suit_model(&settings, load.handle.get().model)
+            with _Transcript() as planning:
+                with nogil:
+                    planned = devices.rehearse_context(dereference(load.handle), settings)
+                    load.handle.reset()
+            load.placement.check()
+            if not planned:
+                raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
+            load.log += planning.text()
+        return load
 
-    def _adopt(self, loaded: object) -> bool:
-        """Finish loading with what `_load` returned, or drop it if given None. True if the model is ready."""
+    def _adopt(self, loaded: _Load | None) -> bool:
+        """Finish loading with what `_read` returned, or drop it if given None. True if the model is ready."""
         cdef _Load load = loaded
         self._staged = None
         self._check_alive()
@@ -408,9 +394,7 @@ cdef class AddonModel(_Resource):
         cdef llama.llama_model* model = held.get().model
         return {
             "has_encoder": llama.llama_model_has_encoder(model),
-            "has_decoder": llama.llama_model_has_decoder(model),
             "recurrent": llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
-            "window": llama.llama_model_n_swa(model),
         }
 
 

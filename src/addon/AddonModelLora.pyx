@@ -6,7 +6,8 @@ cdef class AddonModelLora(_Resource):
 
     cdef shared_ptr[native.Adapter] _handle
     cdef readonly AddonModel _model
-    cdef str _file, _given_path
+    cdef readonly str _file
+    cdef str _given_path
     cdef uint32_t _usages
 
     def __init__(self, model: AddonModel, filePath: StrPath) -> None:
@@ -35,31 +36,30 @@ cdef class AddonModelLora(_Resource):
         """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
         return self._disposed or not self._ready
 
-    def _load(self, model: AddonModel) -> None:
-        cdef _Transcript transcript = _Transcript()
-        cdef shared_ptr[native.Model] held = self._model._hold()
-        cdef string path = os.fsencode(self._file)
+    def _needs_reading(self, model: AddonModel) -> bool:
+        self._model._check_ready()
         if model is not self._model:
             raise ValueError(f"the adapter {self._given_path} was created for another model")
-        if self._model._params.vocab_only:
+        if not self._model._has_weights:
             raise ValueError("a model loaded with vocabOnly has no weights to adapt")
         with self._lease():
-            if self._ready:
-                return
-            model_file.check(self._file, adapter=True)
-            with transcript:
-                with nogil:
-                    self._handle = native.Adapter.load(held, path)
+            return not self._ready
+
+    def _read(self) -> bool:
+        """False if llama.cpp refuses the file. Otherwise `_adopt` must follow."""
+        cdef shared_ptr[native.Model] held = self._model._hold()
+        cdef string path = os.fsencode(self._file)
+        with self._lease():
+            with nogil:
+                self._handle = native.Adapter.load(held, path)
             self._check_alive()
-            if not self._handle:
-                raise model_file.load_error(self._file, transcript.reason())
-            try:
-                _check_tensor_types([self._file])
-            except BaseException:
+            return self._handle.get() != NULL
+
+    def _adopt(self, keep: bool) -> None:
+        with self._lease():
+            self._ready = keep and self._handle.get() != NULL
+            if not keep:
                 self._free()
-                raise
-            self._check_alive()
-            self._ready = True
 
     def _dispose(self) -> None:
         if self._ready and self._handle:

@@ -42,7 +42,7 @@ cdef class AddonSampler(_Resource):
         """
         cdef native.SamplerConfig parsed, nothing
         with self._use():
-            given = merge_options(config, options, types.SamplerConfig)
+            given = _merge_options(config, options, types.SamplerConfig)
             size = self._model.getVocabularySize()
             _parse_selection(given, parsed)
             _parse_biases(given, parsed, size)

@@ -9,7 +9,7 @@ from cython.operator cimport dereference
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY, NAN
 from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, UINT32_MAX
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset, strcpy
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
@@ -28,15 +28,11 @@ cimport native
 import contextlib
 import operator
 import os
-import platform
 import threading
 import weakref
+from collections.abc import Mapping
 
 from llamaaddon import types
-from llamaaddon._host import backends, libraries, llama_log, model_file, rpc, system
-from llamaaddon._grammars import gbnf
-from llamaaddon._host.logger import forward_to_logging
-from llamaaddon._host.options import merge_options
 from llamaaddon.errors import (
     BackendError,
     ContextBusyError,
@@ -45,14 +41,10 @@ from llamaaddon.errors import (
     DisposedError,
     GrammarError,
     ModelLoadError,
-    StateFileError,
 )
 
-# Before any call into llama.cpp: it must be our copy.
-cdef str _library_folder = libraries.claim([os.fsdecode(file) for file in native.linked_libraries()])
 native.grammar_error = <PyObject*>GrammarError
 native.backend_error = <PyObject*>BackendError
-native.install_log_hooks()
 
 include "runtime/arguments.pyx"
 include "runtime/log.pyx"
@@ -62,7 +54,6 @@ include "devices/devices.pyx"
 include "model/kernels.pyx"
 include "AddonModel.pyx"
 include "model/model_loading.pyx"
-include "model/tensor_types.pyx"
 include "AddonModelLora.pyx"
 include "AddonGrammar.pyx"
 include "AddonSampler.pyx"

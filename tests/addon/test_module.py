@@ -125,9 +125,9 @@ def test_a_module_is_loaded_from_another_folder(tmp_path):
         shutil.copytree(grafted, tmp_path / grafted.name)
     code = """
         import sys, llamaaddon
-        print(llamaaddon._addon._backends()["rpc"]["status"])
+        print(llamaaddon._core.devices.statuses()["rpc"]["status"])
         llamaaddon.loadBackends(sys.argv[1])
-        print(llamaaddon._addon._backends()["rpc"]["status"])
+        print(llamaaddon._core.devices.statuses()["rpc"]["status"])
     """
     command = [sys.executable, "-S", "-c", textwrap.dedent(code), LIBRARIES]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)

@@ -146,3 +146,19 @@ def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):
             chat.kill()
             os.close(terminal)
             os.close(child_end)
+
+
+def test_a_long_prompt_shows_progress_on_a_terminal_and_erases_it(q8_path):
+    arguments = ["complete", "word " * 700, "--max-tokens", "1"]
+    assert run(*arguments)[::2] == (0, "")
+    terminal, child_end = os.openpty()
+    try:
+        subprocess.run(
+            [*COMMAND, *arguments], stdin=child_end, stdout=subprocess.PIPE, stderr=child_end, check=True
+        )
+        shown = os.read(terminal, 4096).decode()
+    finally:
+        os.close(terminal)
+        os.close(child_end)
+    assert re.findall(r"reading the prompt: (\d+) of 701 tokens", shown) == ["0", "512"]
+    assert re.search(r"\]\r +\r$", shown)

@@ -102,7 +102,7 @@ def test_a_split_or_a_worker_that_needs_a_busy_card_names_it(on_cards):
 
 
 def test_a_worker_says_why_it_serves_the_cpu(on_cards):
-    body = "from llamaaddon.cli import rpc_server\nreturn rpc_server._default_devices()"
+    body = "from llamaaddon.devices import serving\nreturn serving._default_devices()"
     served, warning = on_cards("busy", body)
     assert served == ["CPU"]
     assert re.search(f"only the CPU is served: .*{re.escape(BUSY)}", warning)

@@ -17,7 +17,8 @@ from support import run_python
 import llamaaddon
 from llamaaddon import AddonModel, BackendError
 from llamaaddon._host import backends, system
-from llamaaddon.cli import main, rpc_server
+from llamaaddon.cli import main
+from llamaaddon.devices import serving
 
 GIB = 2**30
 
@@ -192,4 +193,4 @@ def test_the_server_listens_on_loopback_and_stops_on_an_interrupt():
 
 def test_any_other_address_warns():
     with pytest.warns(UserWarning, match="no authentication"):
-        rpc_server._warn_if_exposed("0.0.0.0")
+        serving._warn_if_exposed("0.0.0.0")

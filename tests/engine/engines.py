@@ -19,7 +19,7 @@ def opened(model, **options):
 
 def spy_on_steps(engine, monkeypatch):
     """Record each batch as {request: number of tokens}. The real step still runs."""
-    runner, steps = engine._loaded.service._runner, []
+    runner, steps = engine._loaded.runner, []
     step = runner._step
 
     def recording(chunks):
@@ -28,3 +28,11 @@ def spy_on_steps(engine, monkeypatch):
 
     monkeypatch.setattr(runner, "_step", recording)
     return steps
+
+
+def spy_on_pooling(engine, monkeypatch):
+    """Record each batch as the sizes of its texts."""
+    context, batches = engine._loaded.runner._context, []
+    pool = context.pool
+    monkeypatch.setattr(context, "pool", lambda texts: batches.append([*map(len, texts)]) or pool(texts))
+    return batches

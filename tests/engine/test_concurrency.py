@@ -90,18 +90,26 @@ async def by_error_in_the_body(stream):
             raise ZeroDivisionError
 
 
-@pytest.mark.parametrize("leave", [by_break, by_aclose, by_task_cancel, by_timeout, by_error_in_the_body])
-async def test_leaving_frees_the_sequence_by_the_next_step_and_spares_the_others(smol, leave):
+async def by_leaving_its_events(stream):
+    async for _ in stream.events():
+        await asyncio.sleep(0.05)
+        break
+
+
+@pytest.mark.parametrize(
+    "leave", [by_break, by_leaving_its_events, by_aclose, by_task_cancel, by_timeout, by_error_in_the_body]
+)
+async def test_leaving_frees_the_sequence_by_the_next_step_and_spares_the_others(smol, leave, monkeypatch):
     expected = await tokens_of(smol, "1, 2, 3, 4,", 6)
     other = asyncio.create_task(tokens_of(smol, "1, 2, 3, 4,", 6))
-    stream = smol.complete("Once upon", **ENDLESS)
+    stream, steps = smol.complete("Once upon", **ENDLESS), spy_on_steps(smol, monkeypatch)
     await leave(stream)
-    request = stream._ticket.request
+    [request] = {call for step in steps for call in step if call.arrival == stream._pending.ticket.arrival}
     generated = len(request.tokens)
     assert await other == expected
     await tokens_of(smol, "x", 1)
     assert len(request.tokens) <= generated + 1
-    assert not any(slot.busy for slot in smol._loaded.service._runner._cache.slots)
+    assert not any(slot.busy for slot in smol._loaded.runner._cache.slots)
     with pytest.raises(RuntimeError, match="cancelled"):
         await stream
 
@@ -129,7 +137,7 @@ async def test_a_reader_that_pauses_stalls_nobody_and_loses_nothing(tiny_path):
 async def test_an_abandoned_stream_is_cancelled_and_freed(tiny):
     stream = tiny.complete("a", logit_bias={65: 100})
     await anext(stream)
-    request = weakref.ref(stream._ticket.request)
+    request = weakref.ref(stream._pending.ticket._call)
     del stream
     await tokens_of(tiny, "b", 2)
     await tokens_of(tiny, "c", 2)

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import gguf
 import numpy as np
 import pytest
-from engines import GREEDY, opened
+from engines import GREEDY, opened, spy_on_pooling
 
 from llamaaddon import ContextFullError, Engine, resolve_model
 from llamaaddon._host import system
@@ -58,12 +58,43 @@ async def test_the_default_type_stays_close_to_f16_on_words_and_passages(embedde
 
 
 async def test_a_late_refusal_does_not_wait_for_the_texts_before_it(embedder, monkeypatch):
-    encoder, batches = embedder._loaded.service, []
-    evaluate = encoder._evaluate
-    monkeypatch.setattr(encoder, "_evaluate", lambda batch: batches.append(batch) or evaluate(batch))
+    batches = spy_on_pooling(embedder, monkeypatch)
     with pytest.raises(ContextFullError, match="text 1000 has"):
         await embedder.embed(["word " * 400] * 1000 + ["word " * 600])
     assert 0 < len(batches) < 500
+
+
+async def test_calls_of_one_text_share_batches_and_fail_alone(embedder, monkeypatch):
+    texts = [f"item {number} " + "word " * (number % 9) for number in range(200)]
+    expected, batches = await embedder.embed(texts), spy_on_pooling(embedder, monkeypatch)
+    calls = [asyncio.ensure_future(embedder.embed(text)) for text in [*texts, "word " * 600, "cancelled"]]
+    await asyncio.sleep(0)
+    calls[-1].cancel()
+    *vectors, too_long, cancelled = await asyncio.gather(*calls, return_exceptions=True)
+    assert (expected * vectors).sum(axis=1).min() > 0.9999
+    assert (type(too_long), type(cancelled)) == (ContextFullError, asyncio.CancelledError)
+    assert len(batches) < 100
+
+
+async def test_a_short_call_overtakes_a_long_one_whose_cancel_stops_its_work(embedder, monkeypatch):
+    batches = spy_on_pooling(embedder, monkeypatch)
+    long = asyncio.ensure_future(embedder.embed(["word " * 400] * 2000))
+    while not batches:
+        await asyncio.sleep(0.001)
+    await embedder.embed("short")
+    assert long.cancel()
+    await asyncio.wait([long])
+    seen = len(batches)
+    for _ in range(5):
+        await embedder.embed("short")
+    assert sum(size > 100 for batch in batches[seen:] for size in batch) <= 1
+
+
+async def test_concurrent_queries_are_ranked_apart(reranker):
+    queries, documents = ["How big is Berlin?", "What is yellow?"], ["Berlin is large.", "Bananas are."]
+    alone = [await reranker.rank(query, documents) for query in queries]
+    together = await asyncio.gather(*(reranker.rank(query, documents) for query in queries * 8))
+    assert np.array(together) == pytest.approx(np.array(alone * 8), abs=0.05)
 
 
 async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):

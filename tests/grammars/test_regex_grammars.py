@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamaaddon import AddonGrammar, GrammarError
+from llamaaddon._grammars.patterns import parse
 
 
 @pytest.mark.parametrize(
@@ -92,3 +93,9 @@ def test_what_cannot_be_enforced_is_refused_by_name(pattern, message, capfd):
     with pytest.raises(GrammarError, match=message):
         AddonGrammar.fromRegex(pattern)
     assert capfd.readouterr() == ("", "")
+
+
+def test_pythons_private_parser_gives_the_nodes_that_are_read():
+    [(kind, (least, most, [(inner, code)]))], flags = parse("(?i)a{2,}")
+    assert (kind.name, least, repr(most), inner.name, code) == ("MAX_REPEAT", 2, "MAXREPEAT", "LITERAL", 97)
+    assert flags == re.IGNORECASE | re.UNICODE

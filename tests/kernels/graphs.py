@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from llamaaddon import _addon
+from llamaaddon import _addon, loadBackends
 
 _PLAIN = {
     np.dtype(numpy): Type[name]
@@ -24,7 +24,7 @@ class _InitParams(ctypes.Structure):
 
 @functools.cache
 def _library():
-    _addon._start()
+    loadBackends()
     [file] = Path(_addon.__file__).with_name("lib").glob("libggml.*")
     return ctypes.CDLL(str(file))
 

@@ -29,8 +29,8 @@ from llamaaddon import (
     ContextBusyError,
     DecodeError,
     DisposedError,
-    _addon,
 )
+from llamaaddon._core.context import Context
 
 
 @isolated
@@ -237,8 +237,8 @@ def in_threads(work, count=4):
 @isolated
 async def test_threads_with_a_native_context_each_share_a_model(kit):
     def work(seed):
-        context = _addon.AddonContext(kit.model, contextSize=256, threads=1)
-        context._create()
+        context = Context(kit.model, contextSize=256, threads=1)
+        context.create()
         for position, token in enumerate(text(40, seed)):
             context.initBatch(1)
             context.addToBatch(0, position, [token], [0])
@@ -280,7 +280,7 @@ def meddling(model, context, sampler, lora, grammar, victim):
         context.getLogits,
         context.getContextSize,
         lambda: context._sample(-1, sampler, True, True),
-        lambda: context._set_state(1, context._get_state(0)),
+        lambda: context._set_state(1, context._get_state(0), None, False),
         lambda: context.shiftSequenceTokenCells(0, 0, -1, -3),
         lambda: context.disposeSequence(0),
         lambda: context.setLoras([lora], [1]),

@@ -16,7 +16,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from llamaaddon import _addon
+from llamaaddon._core.model import Model, tokens_with
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -26,7 +26,7 @@ _UNKNOWN, _CONTROL, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 128, 256  # token attrib
 class ChatTemplate:
     """Raises `ValueError` if `source` is not a template."""
 
-    def __init__(self, model: _addon.AddonModel, source: str) -> None:
+    def __init__(self, model: Model, source: str) -> None:
         self._model = model
         self._template = _compile(source)
         self._names = {
@@ -34,7 +34,7 @@ class ChatTemplate:
             for name, token in (("bos_token", model.tokenBos()), ("eos_token", model.tokenEos()))
         }
         self._controls = {
-            model.getTokenString(token): token for token in model._tokens_with(_CONTROL | _UNKNOWN)
+            model.getTokenString(token): token for token in tokens_with(model, _CONTROL | _UNKNOWN)
         }
         spellings = sorted(filter(None, self._controls), key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from llamaaddon import _addon
+from llamaaddon._core.arguments import integer
+from llamaaddon._core.model import Model, end_tokens, traits
+from llamaaddon.engine._input.requests import Prompt, Span
 from llamaaddon.types import Integers
 
 
-class Prompt(NamedTuple):
-    tokens: list[int]
-    source: list[int]  # an encoder-decoder's input; `tokens` is then only the decoder's start
-    is_answered: bool  # the output is a text of its own, not the rest of this one
-
-
 class Vocabulary:
-    def __init__(self, model: _addon.AddonModel) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
-        self.end_tokens = frozenset(model._end_tokens())
-        self.has_encoder = model._traits()["has_encoder"]
+        self.end_tokens = frozenset(end_tokens(model))
+        self.has_encoder = traits(model)["has_encoder"]
 
     def tokens(self, value: str | Integers, name: str) -> list[int]:
         """Text, in which control tokens may be spelled out, or checked ids."""
@@ -29,7 +24,7 @@ class Vocabulary:
         if isinstance(value, (bytes, Mapping)) or not hasattr(value, "__getitem__"):
             raise TypeError(f"{name} must be text or a sequence of token ids, not {type(value).__name__}")
         label, highest = f"each token id in {name}", self.model.getVocabularySize() - 1
-        return [_addon._checked_integer(token, label, 0, highest) for token in value]
+        return [integer(token, label, 0, highest) for token in value]
 
     def framed(self, tokens: list[int]) -> list[int]:
         """With exactly one BOS if the model wants one, and for an encoder one EOS likewise."""
@@ -58,7 +53,8 @@ class Vocabulary:
         """Whether the answer's tokens begin with a space that is not part of it, as SentencePiece's do."""
         if not prompt.is_answered or self.model.getTokenBytes(self.tokens("a", "a")[0])[:1] != b" ":
             return False
-        return self.has_encoder or not self.model.getTokenBytes(prompt.tokens[-1])[-1:].isspace()
+        last = prompt.tokens[-1]
+        return self.has_encoder or isinstance(last, Span) or not self.model.getTokenBytes(last)[-1:].isspace()
 
     def continuation(self, context: str | Integers, value: str | Integers) -> list[int]:
         """The tokens of `value` as they are after `context`, where the two do not merge into one."""

@@ -6,7 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# Copying a sequence costs about this fraction of evaluating it, so a tiny match is not worth a copy.
+from llamaaddon.engine._input.requests import Item
+
+# Copying a sequence costs up to this fraction of evaluating it, so a tiny match is not worth a copy.
 _COPY_COST = 1 / 100
 _CHECKPOINTS_PER_SEQUENCE = 4
 _CHECKPOINT_BYTES = 1 << 30
@@ -17,7 +19,7 @@ class Slot:
     """One sequence of the context."""
 
     id: int
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Item] = field(default_factory=list)
     adapter: Hashable = None
     prompt_length: int = 0  # of the request that filled it
     last_used: int = 0
@@ -28,7 +30,7 @@ class Slot:
 class Checkpoint:
     """A recurrent model's saved state, since its sequences cannot be rewound."""
 
-    tokens: list[int]
+    tokens: list[Item]
     adapter: Hashable
     state: bytes
 
@@ -38,7 +40,7 @@ class Match(NamedTuple):
     length: int
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[Item], b: Sequence[Item]) -> int:
     """How many tokens the two begin with. Compares by halves, since slices compare at the speed of C."""
     low, high = 0, min(len(a), len(b))
     while low < high:
@@ -54,7 +56,7 @@ class PrefixCache:
         self.rewinds = rewinds
         self._clock = 0
 
-    def match(self, prefix: list[int], adapter: Hashable) -> Match:
+    def match(self, prefix: list[Item], adapter: Hashable) -> Match:
         """The longest usable start of `prefix`; on a tie, from an idle slot."""
         best = Match(None, 0)
         for source in self._sources(adapter):
@@ -63,7 +65,7 @@ class PrefixCache:
                 best = Match(source, length)
         return best
 
-    def seen_length(self, prefix: list[int], adapter: Hashable) -> int:
+    def seen_length(self, prefix: list[Item], adapter: Hashable) -> int:
         """The longest start of `prefix` that has been evaluated before, usable or not."""
         return max((common_length(source.tokens, prefix) for source in self._sources(adapter)), default=0)
 

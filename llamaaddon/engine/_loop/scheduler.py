@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
+from llamaaddon.engine._input.requests import Item, Span, cells_of
 from llamaaddon.engine._loop.prefix_cache import Match, PrefixCache, Slot, common_length
 
 _STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
@@ -21,22 +22,34 @@ class Task:
 
     slot: Slot  # once admitted
 
-    def __init__(self, prompt: list[int], adapter: Hashable = None, source: list[int] | None = None) -> None:
+    def __init__(
+        self, prompt: Sequence[Item], adapter: Hashable = None, source: list[int] | None = None
+    ) -> None:
         self.tokens = list(prompt)  # grows as the request goes on; its slot holds a beginning of it
         self.prompt_length = len(prompt)
+        self.spans = {index: item for index, item in enumerate(prompt) if isinstance(item, Span)}
         self.arrival = 0  # its place in the queue, however long it then took to prepare
         self.adapter = adapter
         self.source = source or []  # an encoder-decoder's input
         self.scores = False  # wants the logits of every token from the prompt's last, not only of the last
         self.pauses: list[int] = []  # lengths at which to take a checkpoint
 
+    def cells(self, count: int) -> int:
+        """What the first `count` items take."""
+        return count + sum(span.cells - 1 for at, span in self.spans.items() if at < count)
+
+    def position(self, index: int) -> int:
+        """Where the item at this index begins."""
+        return index + sum(span.positions - 1 for at, span in self.spans.items() if at < index)
+
     @property
-    def reusable(self) -> list[int]:
+    def reusable(self) -> list[Item]:
         """What may come from the cache. The prompt's last token has to be evaluated, for its logits."""
         return [] if self.source else self.tokens[: self.prompt_length - 1]
 
 
 T = TypeVar("T", bound=Task)
+K = TypeVar("K", bound=Hashable)
 
 
 class Limits(NamedTuple):
@@ -62,6 +75,7 @@ class Scheduler(Generic[T]):
         self.running: list[T] = []  # in order of admission
         self._turn: Hashable = None
         self._steps_left = 0
+        self._at_span = False
         self._ordinary_step = 0.0  # seconds
         self._chunk = 2 * _SMALLEST_CHUNK
 
@@ -104,13 +118,19 @@ class Scheduler(Generic[T]):
 
     def plan(self) -> list[Chunk[T]]:
         """The next batch, all with one adapter. Streams come first, and prompts share what is left."""
-        chunks, readers = [], []
+        chunks, readers, spans = [], [], []
         for task in self._take_turn():
             start = len(task.slot.tokens)
-            if start + 1 == len(task.tokens):
+            if start in task.spans:
+                spans.append(Chunk(task, start, start + 1, int(start + 1 >= task.prompt_length)))
+            elif start + 1 == len(task.tokens):
                 chunks.append(Chunk(task, start, start + 1, 1))
             else:
                 readers.append(task)
+        # A batch holds tokens or embeddings, so a span has one to itself, and every other goes to the rest.
+        self._at_span = bool(spans) and not (self._at_span and (chunks or readers))
+        if self._at_span:
+            return spans[:1]
         if not readers:
             return chunks
 
@@ -122,7 +142,9 @@ class Scheduler(Generic[T]):
         for number, task in enumerate(readers):
             start = len(task.slot.tokens)
             share = max(room // (len(readers) - number), 1)
-            end = min([len(task.tokens), start + share, *(pause for pause in task.pauses if pause > start)])
+            end = min(
+                [len(task.tokens), start + share, *(at for at in (*task.pauses, *task.spans) if at > start)]
+            )
             if task.scores:
                 first_row = max(start, task.prompt_length - 1)
                 end = min(end, first_row + 1 + spare_rows)
@@ -150,11 +172,33 @@ class Scheduler(Generic[T]):
         read = 0
         for chunk in chunks:
             read += chunk.end - chunk.start if chunk.end - chunk.start > 1 else 0
-        if read == 0:
+        if read == 0 and not self._at_span:
             self._ordinary_step = min(seconds, 1.1 * self._ordinary_step or seconds)  # ignores stalls
         elif read >= self._chunk // 2 and self._ordinary_step:
             fits = int(read * _SLOWDOWN * self._ordinary_step / max(seconds, 1e-9))
             self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, _SMALLEST_CHUNK)
+
+
+class Packer(Generic[K]):
+    """Schedules texts that are read in one pass. Tasks take turns, one text each, until a batch is full."""
+
+    def __init__(self, cells: int, sequences: int) -> None:
+        self.waiting: OrderedDict[K, deque[list[int] | list[Span]]] = OrderedDict()
+        self._cells, self._sequences = cells, sequences
+
+    def plan(self) -> list[tuple[K, list[int] | list[Span]]]:
+        batch: list[tuple[K, list[int] | list[Span]]] = []
+        room = self._cells
+        while self.waiting and len(batch) < self._sequences:
+            task, texts = next(iter(self.waiting.items()))
+            if not texts:
+                del self.waiting[task]
+            elif (room := room - cells_of(texts[0])) < 0:
+                break
+            else:
+                batch.append((task, texts.popleft()))
+                self.waiting.move_to_end(task)
+        return batch
 
 
 def _is_ahead(other: Task, task: Task, cached: int) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Protocol
 
-from llamaaddon import _addon
+from llamaaddon._core.context import Context, Part
+from llamaaddon._core.grammar import Sampler
+from llamaaddon._core.model import Model
 from llamaaddon.engine._loop.prefix_cache import common_length
 
 LONGEST_DRAFT = 15
@@ -47,11 +49,11 @@ class ModelDrafter:
 
     _CATCH_UP = 64  # tokens of a prompt in one step, so that the stream does not stall
 
-    def __init__(self, context: _addon.AddonContext, target: _addon.AddonModel) -> None:
-        model = context._model
+    def __init__(self, context: Context, target: Model) -> None:
+        model = context.model
         self.cost = NgramDrafter.cost + min(model.getTotalSize() / target.getTotalSize(), 0.4)
         self._context = context
-        self._sampler = _addon.AddonSampler(model)
+        self._sampler = Sampler(model)
         self._shared_size = min(model.getVocabularySize(), target.getVocabularySize())
         self._held: list[int] = []
 
@@ -62,7 +64,7 @@ class ModelDrafter:
         unread = tokens[kept : kept + self._CATCH_UP]
         guesses: list[int] = []
         while len(guesses) < count and max(unread) < self._shared_size:
-            [sampled] = self._context._step([(0, len(self._held), unread, 1, self._sampler)])
+            [sampled] = self._context.evaluate([Part(0, len(self._held), unread, 1, self._sampler)])
             self._held += unread
             if len(self._held) < len(tokens) or isinstance(sampled, Exception) or sampled[0] < 0:
                 break

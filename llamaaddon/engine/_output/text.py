@@ -10,8 +10,6 @@ class TextStream:
     """What `add` and `finish` return joins to the whole text, up to its first stop string."""
 
     def __init__(self, stops: Sequence[str] = ()) -> None:
-        if "" in stops:
-            raise ValueError("a stop string must not be empty")
         self.stopped = False
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

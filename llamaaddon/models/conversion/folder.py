@@ -30,7 +30,7 @@ class Folder:
     def text(self, name: str) -> str | None:
         """A file's text without a byte-order mark or carriage returns, or None if it is absent."""
         path = self.path / name
-        return text_files.decode(path.read_bytes(), name) if path.is_file() else None
+        return text_files.decode_text(path.read_bytes(), name) if path.is_file() else None
 
     def json(self, name: str, default: Any = None) -> Any:
         """A JSON file's content. An absent file gives `default`, and is an error if that is None."""

@@ -34,6 +34,8 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     self->threads = params.n_threads;
     self->batch_threads = params.n_threads_batch;
     self->recurrent_ = llama_model_is_recurrent(model->model) || llama_model_is_hybrid(model->model);
+    // llama.cpp copies a split cache whole, and only at the next batch. A window never reuses a shared cell.
+    self->shares_cells_ = params.kv_unified && !self->recurrent_ && llama_model_n_swa(model->model) == 0;
     return self;
 }
 
@@ -311,12 +313,14 @@ void Context::rebuild_without(llama_seq_id damaged) {
     }
 }
 
-// Not llama_memory_seq_cp: that copies a whole split cache, and only at the next batch.
 void Context::copy(llama_seq_id source, llama_seq_id target) {
     if (source == target) return;
-    const std::string state = save(source);
     erase(target, 0, kEnd);
-    if (!load(target, state)) throw std::runtime_error("the context has no room for a copy of the sequence");
+    if (shares_cells_) {
+        llama_memory_seq_cp(memory_, source, target, -1, -1);
+    } else if (!load(target, save(source))) {
+        throw std::runtime_error("the context has no room for a copy of the sequence");
+    }
     ledgers[target] = ledgers[source];
 }
 

@@ -25,6 +25,7 @@ struct Batch {
     };
     std::vector<Entry> entries;
     std::vector<float> embeddings;
+    size_t room = 0;  // the most entries that it may have
 };
 
 class Context {
@@ -51,6 +52,7 @@ public:
     // Returns why the state was refused, in which case the sequence is as it was; else "".
     // A state that no checksum vouches for is `suspect`: it is tried out, which discards the last batch's results.
     std::string restore(llama_seq_id sequence, std::string_view state, bool suspect);
+    // The two may then share cells, which a shift would move for both.
     void copy(llama_seq_id source, llama_seq_id target);
 
     void set_embeddings(bool enabled);
@@ -103,7 +105,7 @@ private:
     std::optional<AssertionsThrow> planning_;  // from the start of a batch until its graph computes
     std::vector<std::shared_ptr<Adapter>> adapters_;
     std::vector<float> scales_;
-    bool recurrent_ = false;
+    bool recurrent_ = false, shares_cells_ = false;
     bool replans_ = false;        // the next batch plans its graph anew
     bool shift_pending_ = false;  // llama.cpp rotates shifted keys only at the start of the next batch
     bool trying_ = false;         // the batch is our own, and is neither aborted nor kept

@@ -8,8 +8,7 @@ cdef int _LARGEST_CONTEXT = 1 << 24
 
 
 cdef int _thread_count(value, str name) except -1:
-    count = _integer(value, name, 0, ggml.GGML_MAX_N_THREADS)
-    return count or min(system.logical_cores(), ggml.GGML_MAX_N_THREADS)
+    return _integer(value, name, 0, ggml.GGML_MAX_N_THREADS)
 
 
 cdef ggml.ggml_type _cache_type(name) except *:
@@ -37,9 +36,11 @@ cdef llama.llama_context_params _context_params(dict given) except *:
             f"batchSize ({params.n_batch}) and contextSize ({params.n_ctx}) must each be at least "
             f"the number of sequences ({params.n_seq_max})"
         )
-    threads = given["threads"] if "threads" in given else min(system.math_cores(), ggml.GGML_MAX_N_THREADS)
-    params.n_threads = _thread_count(threads, "threads")
-    params.n_threads_batch = _thread_count(given.get("batchThreads", threads), "batchThreads")
+    params.n_threads = params.n_threads_batch = -1  # until the context is created
+    if "threads" in given:
+        params.n_threads = params.n_threads_batch = _thread_count(given["threads"], "threads")
+    if "batchThreads" in given:
+        params.n_threads_batch = _thread_count(given["batchThreads"], "batchThreads")
     if "flashAttention" in given:
         if _flag(given["flashAttention"], "flashAttention"):
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
@@ -82,8 +83,7 @@ cdef class _ContextBase(_Resource):
     cdef unique_ptr[native.Context] _handle
     cdef llama.llama_context_params _params
     cdef readonly AddonModel _model
-    cdef int _vocabulary_size, _position_limit
-    cdef bint _threads_are_fixed
+    cdef int _vocabulary_size, _position_limit, _physical_cores, _logical_cores
 
     def __init__(
         self,
@@ -93,15 +93,17 @@ cdef class _ContextBase(_Resource):
     ) -> None:
         _check_instance(model, AddonModel, "model")
         self._construct(model)
-        given = merge_options(params, options, types.ContextOptions)
-        self._params = _context_params(given)
-        self._threads_are_fixed = "threads" in given or "batchThreads" in given
+        self._params = _context_params(_merge_options(params, options, types.ContextOptions))
         if (<AddonModel>model)._params.vocab_only:
             raise ValueError("a model loaded with vocabOnly has no weights, so it cannot have a context")
         self._model = model
 
-    def _create(self) -> None:
-        cdef _Transcript transcript = _Transcript()
+    cdef int _threads(self, int count) noexcept:
+        """-1 is the default, and 0 is every CPU."""
+        count = self._physical_cores if count < 0 else count or self._logical_cores
+        return min(count, ggml.GGML_MAX_N_THREADS)
+
+    def _create(self, physical_cores: int, logical_cores: int) -> None:
         cdef llama.llama_context_params params = self._params
         cdef shared_ptr[native.Model] model
         with self._lease():
@@ -111,18 +113,20 @@ cdef class _ContextBase(_Resource):
             model = self._model._hold()
             if model.get().is_on_stuck_device():
                 raise ModelLoadError(f"cannot create a context: {_decoded(devices.kStuck)}")
-            model_file.check_constants(self._model._metadata)
+            self._physical_cores, self._logical_cores = physical_cores, logical_cores
+            params.n_threads = self._threads(params.n_threads)
+            params.n_threads_batch = self._threads(params.n_threads_batch)
             if params.n_ctx == 0:
                 trained = llama.llama_model_n_ctx_train(model.get().model)
                 _integer(trained, "the training size, which contextSize 0 asks for,", 1, _LARGEST_CONTEXT)
             _suit_model(&params, model.get().model)
-            with transcript:
+            with _Transcript() as transcript:
                 with nogil:
                     self._handle = move(native.Context.create(model, params, &self._abort_flag))
             self._check_alive()
             if not self._handle:
                 raise ModelLoadError(f"cannot create a context of size {params.n_ctx}: {transcript.reason()}")
-            self._handle.get().threads_are_fixed = self._threads_are_fixed
+            self._handle.get().threads_are_fixed = self._params.n_threads_batch >= 0
             self._vocabulary_size = model.get().vocabulary_size
             self._position_limit = native.kPositionLimit
             if self._model._metadata.get("general.architecture") in _LEARNED_POSITIONS:
@@ -171,7 +175,8 @@ cdef class _ContextBase(_Resource):
         with self._use():
             count = _thread_count(threads, "threads")
             batch_count = count if batchThreads is None else _thread_count(batchThreads, "batchThreads")
-            self._handle.get().threads, self._handle.get().batch_threads = count, batch_count
+            self._handle.get().threads = self._threads(count)
+            self._handle.get().batch_threads = self._threads(batch_count)
             self._handle.get().threads_are_fixed = True
 
     def setEmbeddings(self, embeddings: bool) -> None:
@@ -235,8 +240,8 @@ cdef class _ContextBase(_Resource):
     def _traits(self) -> types._ContextTraits:
         cdef llama.llama_context* context = self._settings()
         return {
-            "has_memory": llama.llama_get_memory(context) != NULL,
-            "pooling": llama.llama_pooling_type(context),
+            "pass_size": llama.llama_n_ubatch(context),
+            "pools": llama.llama_pooling_type(context) != llama.LLAMA_POOLING_TYPE_NONE,
             "position_limit": self._position_limit,
         }
 

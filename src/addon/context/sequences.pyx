@@ -91,38 +91,26 @@ cdef class _Sequences(_ContextBase):
                 tokens.push_back(cell.token)
             return <list>tokens if ledger.is_reproduced_by(tokens) else None
 
-    def _set_state(
-        self, sequenceId: int, state: bytes, source: Integers | None = None, suspect: bool = False
-    ) -> None:
-        """Replace the sequence. `source` is the tokens that alone produced the state, if they are known.
-
-        A state that may be damaged is `suspect`. Trying it out discards the last batch's results.
-        """
+    def _set_state(self, sequenceId: int, state: bytes, source: Integers | None, suspect: bool) -> str:
+        """Replace the sequence. Returns why the state was refused, or else an empty text."""
         cdef bint tried = suspect
-        cdef _Transcript transcript = _Transcript()
-        cdef const uint8_t[::1] data
+        cdef bytes held = state
+        cdef string_view data = string_view(<const char*>held, len(held))
         cdef vector[int32_t] tokens
         cdef string refusal
         cdef int32_t sequence
-        if not isinstance(state, (bytes, bytearray, memoryview)):
-            raise _wrong_type("state", "the bytes that getSequenceState returned", state)
-        data = state
         with self._use():
             sequence = self._sequence(sequenceId)
             if source is not None:
                 tokens = _tokens(source, "tokens", self._vocabulary_size)
-            if data.shape[0] == 0:
-                raise StateFileError("the state is empty")
-            with transcript:
+            with _Transcript() as transcript:
                 with nogil:
-                    refusal = self._handle.get().restore(
-                        sequence, string_view(<const char*>&data[0], data.shape[0]), tried
-                    )
+                    refusal = self._handle.get().restore(sequence, data, tried)
             if not refusal.empty():
-                logged = any([level <= 2 for level, _ in transcript.entries])
-                raise StateFileError(_explain_refusal(transcript.reason() if logged else refusal.decode()))
+                return transcript.problems() or refusal.decode()
             if source is not None and self._handle.get().last_position(sequence) + 1 == <int>tokens.size():
                 self._handle.get().ledgers[sequence].assume(tokens)
+            return ""
 
     def _copy_sequence(self, sourceId: int, targetId: int) -> None:
         cdef int32_t source, target
@@ -151,18 +139,3 @@ cdef class _Sequences(_ContextBase):
         with self._use():
             self._handle.get().drop_disposed_adapters()
             return self._handle.get().has_adapters()
-
-
-cdef str _explain_refusal(str reason):
-    for logged, meaning in (
-        ("n_stream", "it comes from a context with another number of sequences"),
-        ("V transposition", "it comes from a context with another flashAttention setting"),
-        ("key type", "it comes from a context with another kvCacheType"),
-        ("rotation", "it comes from a context with another kvCacheType"),
-        ("cells in kv cache", "it is longer than a sequence of this context"),
-        ("mismatched", "it comes from another model"),
-        ("end of buffer", "it is truncated"),
-    ):
-        if logged in reason:
-            return f"{meaning} ({reason})"
-    return f"it is damaged or truncated ({reason})"

@@ -7,7 +7,7 @@
 namespace addon {
 
 struct Draw {
-    Sampler* sampler;  // null when nothing is to be sampled
+    Sampler* sampler;
     Constraint constraint;
     int index;                       // of the first row of logits in the batch
     std::vector<llama_token> draft;  // the guesses that were evaluated after that row
@@ -17,11 +17,10 @@ struct Draw {
 
 // Each token is sampled as if there were no draft; a guess only decides whether the next row is valid.
 // So a draft changes neither the distribution nor the random stream.
-inline int step(Context& context, const Batch& batch, std::vector<Draw>& draws) {
-    const int code = context.process(batch, false);
+inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {
+    const int code = context.process(batch, encode);
     if (code != 0) return code;
     for (Draw& draw : draws) {
-        if (!draw.sampler) continue;
         try {
             for (size_t row = 0; row <= draw.draft.size(); ++row) {
                 const float* logits = llama_get_logits_ith(context.context, draw.index + int(row));

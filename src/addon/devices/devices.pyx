@@ -1,11 +1,19 @@
-# Devices, local and on RPC workers: describing them, connecting to them, and choosing a model's.
+# Devices, local and on RPC workers. Python knows each by a handle, which is its address.
 
 cdef vector[weak_ptr[devices.Remote]] _remotes  # guarded by the GIL
-cdef dict _device_problems = {}  # by name: what the driver said when the device was last measured
 
 
-cdef dict _describe(ggml.ggml_backend_dev_t device, bint measure=True):
+cdef ggml.ggml_backend_dev_t _device(uintptr_t handle) noexcept:
+    return <ggml.ggml_backend_dev_t>handle
+
+
+def _device_handles() -> list[int]:
+    return [<uintptr_t>ggml.ggml_backend_dev_get(index) for index in range(ggml.ggml_backend_dev_count())]
+
+
+def _describe_device(handle: int, measure: bool) -> types._Device:
     """Measuring starts the driver on a CUDA device, which then takes memory there."""
+    cdef ggml.ggml_backend_dev_t device = _device(handle)
     cdef ggml.ggml_backend_dev_props props
     cdef string problem
     kinds = {
@@ -13,105 +21,67 @@ cdef dict _describe(ggml.ggml_backend_dev_t device, bint measure=True):
         ggml.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
         ggml.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
     }
-    backend = _decoded(ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device)))
-    name = _decoded(ggml.ggml_backend_dev_name(device))
     memset(&props, 0, sizeof(props))
     if measure:
         with nogil:
             problem = devices.measure(device, props)
-        _device_problems.pop(name, None)
-        if not problem.empty():
-            _device_problems[name] = _without_origin(_decoded(problem.c_str()))
     return {
-        "name": name,
+        "name": _decoded(ggml.ggml_backend_dev_name(device)),
         "description": _decoded(ggml.ggml_backend_dev_description(device)).strip(),
         "kind": kinds.get(ggml.ggml_backend_dev_type(device), "accelerator"),
-        "backend": backends.family(backend),
+        "backend": _decoded(ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device))),
         "free": props.memory_free,
         "total": props.memory_total,
-        "problem": _device_problems.get(name, ""),
+        "problem": _without_origin(_decoded(problem.c_str())),
         "id": _decoded(props.device_id),
         "maps_host_memory": bool(props.caps.buffer_from_host_ptr),
-        "handle": <uintptr_t>device,
+        "handle": handle,
     }
 
 
-cdef ggml.ggml_backend_dev_t _handle(dict device) except NULL:
-    return <ggml.ggml_backend_dev_t><uintptr_t>device["handle"]
+cdef class _Remote:
+    """The connection to a worker. It stays open while this object, a placement or a model holds it."""
+
+    cdef shared_ptr[devices.Remote] handle
+    cdef readonly str address
+
+    def __init__(self, address: str, endpoint: str, relayed: tuple[int, int, int] | None) -> None:
+        """`relayed` is a listening socket, one that reaches the worker, and the seconds for its greeting."""
+        cdef unique_ptr[devices.Relay] relay
+        cdef string name = address.encode(), target = endpoint.encode()
+        if relayed is not None:
+            relay.reset(new devices.Relay(relayed[0], relayed[1], relayed[2]))
+        with nogil:
+            self.handle.reset(new devices.Remote(name, target, move(relay)))
+        self.address = address
+        _remotes.push_back(weak_ptr[devices.Remote](self.handle))
+
+    def device_handles(self) -> list[int]:
+        """Empty once the worker is known to be gone."""
+        cdef devices.Remote* remote = self.handle.get()
+        return [<uintptr_t>device for device in remote.devices] if remote.usable() else []
+
+    def check(self) -> None:
+        self.handle.get().check()
 
 
-cdef bint _can_pin_memory(dict device) except -1:
-    """Weights in pinned RAM belong to the back end's first device, so a load with them fails if that does."""
-    cdef ggml.ggml_backend_reg_t backend = ggml.ggml_backend_dev_backend_reg(_handle(device))
-    return not _describe(ggml.ggml_backend_reg_dev_get(backend, 0))["problem"]
+def _can_relay() -> bool:
+    return devices.Relay.available()
 
 
-cdef list _local_devices(bint measure=False):
-    _start()
-    with _starting:
-        count = ggml.ggml_backend_dev_count()
-        return [_describe(ggml.ggml_backend_dev_get(index), measure) for index in range(count)]
-
-
-cdef list _remote_devices(shared_ptr[devices.Remote] remote):
-    """Empty if the worker is gone, which asking it for its memory reveals."""
-    if not remote or not remote.get().usable():
-        return []
-    address, count = remote.get().address.decode(), remote.get().devices.size()
-    found = [
-        _describe(remote.get().devices[index])
-        | {"name": address if count == 1 else f"{address}/{index}", "description": f"RPC worker {address}"}
-        for index in range(count)
-    ]
-    return found if remote.get().usable() else []
-
-
-def _devices(measure: bool = True) -> list[types._Device]:
-    """This machine's devices, then those of the workers that are in use."""
-    cdef vector[weak_ptr[devices.Remote]] remotes = _remotes
-    found = _local_devices(measure)
-    for index in range(remotes.size()):
-        found += _remote_devices(remotes[index].lock())
+def _live_remotes() -> list[_Remote]:
+    cdef vector[shared_ptr[devices.Remote]] live
+    cdef _Remote remote
+    cdef Py_ssize_t index
+    for index in range(<Py_ssize_t>_remotes.size() - 1, -1, -1):  # no other thread runs meanwhile
+        live.push_back(_remotes[index].lock())
+        if not live.back():
+            live.pop_back()
+            _remotes.erase(_remotes.begin() + index)
+    found = [_Remote.__new__(_Remote) for _ in range(live.size())]
+    for index, remote in enumerate(reversed(found)):
+        remote.handle, remote.address = live[index], live[index].get().address.decode()
     return found
-
-
-cdef shared_ptr[devices.Remote] _connect(str address) except *:
-    """A worker serves one connection at a time, so all models share it."""
-    global _remotes
-    cdef shared_ptr[devices.Remote] remote
-    cdef vector[weak_ptr[devices.Remote]] others
-    with rpc.connecting:
-        for index in range(_remotes.size()):
-            remote = _remotes[index].lock()
-            if not remote:
-                continue
-            if remote.get().address.decode() == address and _remote_devices(remote):
-                return remote
-            others.push_back(_remotes[index])
-        remote = _open_connection(address)
-        others.push_back(weak_ptr[devices.Remote](remote))
-        _remotes = others
-    return remote
-
-
-cdef shared_ptr[devices.Remote] _open_connection(str address) except *:
-    cdef shared_ptr[devices.Remote] remote
-    cdef unique_ptr[devices.Relay] relay
-    cdef _Transcript transcript = _Transcript()
-    cdef string name = address.encode(), endpoint = name
-    with rpc.connect(address) as worker:
-        if devices.Relay.available() and rpc.wants_relay():
-            with rpc.listen() as listener:
-                endpoint = "{}:{}".format(*listener.getsockname()).encode()
-                relay.reset(new devices.Relay(listener.detach(), worker.detach(), rpc.TIMEOUT))
-    try:
-        with transcript:
-            with nogil:
-                remote.reset(new devices.Remote(name, endpoint, move(relay)))
-    except RuntimeError as error:
-        logged = [text.strip() for level, text in transcript.entries if level <= 2]
-        raise rpc.unreachable(address, str(error) or (logged + ["it offers no device"])[0]) from None
-    return remote
 
 
 cdef class _Placement:
@@ -120,34 +90,24 @@ cdef class _Placement:
     cdef vector[shared_ptr[devices.Remote]] workers
     cdef vector[ggml.ggml_backend_dev_t] handles
     cdef vector[float] shares
-    cdef bint avoids_pinning
+    cdef bint pins
     cdef readonly list chosen
 
     def __init__(
-        self, names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
+        self, chosen: list[types._Device], workers: list[_Remote], shares: Sequence[float] | None, pins: bool
     ) -> None:
-        present = _local_devices(measure=names is None)
-        local = backends.choose_devices(present, names)
-        self.chosen = []
-        for address in workers:
-            self.workers.push_back(_connect(address))
-            self.chosen += _remote_devices(self.workers.back())
-        self.check()
-        self.chosen += local if names is None else [_describe(_handle(device)) for device in local]
-        backends.check_usable(self.chosen)
-        if names is None and shares is not None and len(shares) > len(self.chosen):
-            backends.check_usable(present)  # the split counts a card that was passed over
-        backends.check_split(self.chosen, shares, llama.llama_max_devices())
-        for device in self.chosen:
-            self.handles.push_back(_handle(device))
+        self.chosen, self.pins = chosen, pins
+        for worker in workers:
+            self.workers.push_back((<_Remote?>worker).handle)
+        for device in chosen:
+            self.handles.push_back(_device(device["handle"]))
+        self.handles.push_back(NULL)
         if shares is not None:
             self.shares = [share / max(shares) for share in shares]  # so that their sum is finite
             self.shares.resize(llama.llama_max_devices())
-        self.handles.push_back(NULL)
-        self.avoids_pinning = local and not _can_pin_memory(local[0])
 
     cdef void apply(self, llama.llama_model_params* params) noexcept:
-        params.devices, params.no_host = self.handles.data(), self.avoids_pinning
+        params.devices, params.no_host = self.handles.data(), not self.pins
         if not self.shares.empty():
             params.tensor_split = self.shares.data()
 
@@ -167,8 +127,8 @@ cdef class _Placement:
         """For each name by which llama.cpp's log calls a chosen device or its memory, that device's name."""
         cdef ggml.ggml_backend_dev_t handle
         names = {}
-        for index, device in enumerate(self.chosen):
-            handle = self.handles[index]
+        for device in self.chosen:
+            handle = _device(device["handle"])
             memory = _decoded(ggml.ggml_backend_buft_name(ggml.ggml_backend_dev_buffer_type(handle)))
             names[memory] = names[_decoded(ggml.ggml_backend_dev_name(handle))] = device["name"]
         return names
@@ -179,15 +139,17 @@ cdef class _Placement:
         self.workers.clear()
 
 
-def _serve_rpc(endpoint: str, names: Sequence[str], threads: int) -> None:
-    """Offer the named devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
-    cdef vector[ggml.ggml_backend_dev_t] handles
+def _most_devices() -> int:
+    return llama.llama_max_devices()
+
+
+def _serve_rpc(endpoint: str, handles: Sequence[int], threads: int) -> None:
+    """Offer the devices at an IPv4 "address:port". Blocks for good, or raises `BackendError`."""
+    cdef vector[ggml.ggml_backend_dev_t] served
     cdef string where = _c_text(endpoint, "endpoint", 255)
     cdef int count = _integer(threads, "threads", 1, ggml.GGML_MAX_N_THREADS)
-    served = [_describe(_handle(device)) for device in backends.find_devices(_local_devices(), names)]
-    backends.check_usable(served)
-    for device in served:
-        handles.push_back(_handle(device))
+    for handle in handles:
+        served.push_back(_device(handle))
     with nogil:
-        devices.serve(where, handles, count)
+        devices.serve(where, served, count)
     raise BackendError(f"llama.cpp cannot serve on {endpoint}")

@@ -24,6 +24,7 @@ cdef extern from "ggml.h" nogil:
 
     int64_t ggml_blck_size(ggml_type type)
     size_t ggml_type_size(ggml_type type)
+    const char* ggml_type_name(ggml_type type)
     size_t ggml_tensor_overhead()
     size_t ggml_graph_overhead_custom(size_t size, bint grads)
 
@@ -39,6 +40,7 @@ cdef extern from "gguf.h" nogil:
     int64_t gguf_get_n_tensors(const gguf_context* file)
     const char* gguf_get_tensor_name(const gguf_context* file, int64_t index)
     size_t gguf_get_tensor_size(const gguf_context* file, int64_t index)
+    ggml_type gguf_get_tensor_type(const gguf_context* file, int64_t index)
     void gguf_free(gguf_context* file)
 
 
@@ -84,6 +86,5 @@ cdef extern from "ggml-backend.h" nogil:
     ggml_backend_reg_t ggml_backend_reg_get(size_t index)
     const char* ggml_backend_reg_name(ggml_backend_reg_t backend)
     size_t ggml_backend_reg_dev_count(ggml_backend_reg_t backend)
-    ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t backend, size_t index)
     ggml_backend_reg_t ggml_backend_load(const char* path) except +raise_in_python
     void ggml_backend_load_all_from_path(const char* folder) except +raise_in_python

@@ -127,6 +127,7 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
     cppclass Batch:
         vector[Entry] entries
         vector[float] embeddings
+        size_t room
 
     cppclass Cell "addon::Ledger::Cell":
         int32_t position
@@ -143,7 +144,6 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         @staticmethod
         unique_ptr[Context] create(
             shared_ptr[Model] model, llama.llama_context_params, atomic[cbool]* abort) except +raise_in_python
-        int process(Batch& batch, cbool encode) except +raise_in_python
         void undo(uint64_t version) except +raise_in_python
         cbool has_output(size_t index)
         int32_t first_position(int32_t sequence)
@@ -181,4 +181,4 @@ cdef extern from "context/step.hpp" namespace "addon" nogil:
         vector[int32_t] tokens
         string failure
 
-    int step(Context& context, Batch& batch, vector[Draw]& draws) except +raise_in_python
+    int step(Context& context, Batch& batch, cbool encode, vector[Draw]& draws) except +raise_in_python

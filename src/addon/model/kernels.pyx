@@ -1,7 +1,6 @@
 # Choosing the CPU kernels for a model.
 
 cdef str _THEIRS = "llama.cpp"
-cdef double _MOST_TO_PACK = 0.8  # of the free memory; a mapped file that is larger can still be paged
 
 
 def _kernel_sets() -> dict[str, tuple[int, str]]:
@@ -21,16 +20,13 @@ def _choose_kernels(asked: object) -> tuple[str, int]:
     return name, handle
 
 
-cdef kernels.Weights _packing(llama.llama_load_mode mode, bint asked_to_map, list parts) except *:
+cdef kernels.Weights _packing(llama.llama_load_mode mode, bint asked_to_map, bint has_room) noexcept:
     """Packed weights are a private copy, which llama.cpp neither shares nor locks."""
     if mode in (llama.LLAMA_LOAD_MODE_MLOCK, llama.LLAMA_LOAD_MODE_MMAP_MLOCK):
         return kernels.kLeave if asked_to_map else kernels.kLeaveToGgml
     if mode != llama.LLAMA_LOAD_MODE_MMAP:
         return kernels.kPackRead
-    size = sum(map(os.path.getsize, parts))
-    if asked_to_map or (size and size > _MOST_TO_PACK * system.memory()["free"]):
-        return kernels.kLeave
-    return kernels.kPackMapped
+    return kernels.kPackMapped if has_room and not asked_to_map else kernels.kLeave
 
 
 def _with_kernels(handle: int, call: Callable[[], Any], loading: bool = False) -> Any:
@@ -40,6 +36,5 @@ def _with_kernels(handle: int, call: Callable[[], Any], loading: bool = False) -
     choice.set = <const kernels.InstructionSet*><uintptr_t>handle
     if loading:
         choice.weights = kernels.kPackRead
-    _start()
     scope.reset(new kernels.Scope(choice))
     return call()

@@ -1,4 +1,4 @@
-# What goes into a model's load (mode, devices, overrides) and what is read after it (metadata, kind).
+# What goes into a model's load (mode, devices, overrides) and what is read after it (metadata, tensors).
 
 ctypedef int32_t (*_MetadataGetter)(const llama.llama_model*, int32_t, char*, size_t) noexcept nogil
 
@@ -22,12 +22,6 @@ cdef list _shares(values):
     if not any(shares):
         raise ValueError(f"tensorSplit must give some device a share above 0, not {_shown(shares)}")
     return shares
-
-
-cdef _load_error(str file, str reason):
-    if "unable to allocate" in reason:
-        reason = f"out of memory ({reason}). Offload fewer layers; `llamaaddon probe -m MODEL` says what fits"
-    return model_file.load_error(file, reason)
 
 
 cdef llama.llama_model_kv_override _override(list entry, dict as_text) except *:
@@ -78,30 +72,35 @@ cdef dict _read_metadata(const llama.llama_model* model):
     return metadata
 
 
-cdef bint _is_classifier(_Load load, list parts) except -1:
-    """llama.cpp counts one classifier output on every model, so the file has to tell."""
-    architecture = load.metadata.get("general.architecture")
-    if load.metadata.get(f"{architecture}.pooling_type") == str(<int>llama.LLAMA_POOLING_TYPE_RANK):
-        return True
-    if llama.llama_model_cls_label(load.handle.get().model, 0) != NULL:
-        return True
-    if load.metadata.get(f"{architecture}.attention.causal") != "false":
-        return False
-    return not _tensor_sizes(parts).keys().isdisjoint(["cls.weight", "cls.output.weight"])
-
-
-def _tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
-    """The bytes of each tensor in files that llama.cpp has accepted."""
+def _tensors(path: str) -> list[tuple[str, str, int]]:
+    """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
     cdef ggml.gguf_context* file
-    cdef string path
-    sizes = {}
-    for part in parts:
-        path = os.fsencode(part)
-        with nogil:
-            file = ggml.gguf_init_from_file(path.c_str(), ggml.gguf_init_params(no_alloc=True, ctx=NULL))
-        if file == NULL:
-            raise ModelLoadError(f"{part} has changed while it was being read")
-        for index in range(ggml.gguf_get_n_tensors(file)):
-            sizes[_decoded(ggml.gguf_get_tensor_name(file, index))] = ggml.gguf_get_tensor_size(file, index)
-        ggml.gguf_free(file)
-    return sizes
+    cdef string encoded = os.fsencode(path)
+    with nogil:
+        file = ggml.gguf_init_from_file(encoded.c_str(), ggml.gguf_init_params(no_alloc=True, ctx=NULL))
+    if file == NULL:
+        raise ModelLoadError(f"{path} has changed while it was being read")
+    found = []
+    for index in range(ggml.gguf_get_n_tensors(file)):
+        name = _decoded(ggml.gguf_get_tensor_name(file, index))
+        kind = _decoded(ggml.ggml_type_name(ggml.gguf_get_tensor_type(file, index)))
+        found.append((name, kind, ggml.gguf_get_tensor_size(file, index)))
+    ggml.gguf_free(file)
+    return found
+
+
+def _quantize(source: str, target: str, ftype: int, threads: int, kept: str) -> bool:
+    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+    cdef bytes pattern = kept.encode()
+    cdef llama.llama_model_tensor_override[2] overrides
+    cdef llama.llama_model_quantize_params params = llama.llama_model_quantize_default_params()
+    cdef string source_path = os.fsencode(source), target_path = os.fsencode(target)
+    cdef cbool done
+    params.ftype, params.nthread = ftype, threads
+    if pattern:
+        overrides[0].pattern, overrides[0].type = pattern, ggml.GGML_TYPE_F16
+        overrides[1].pattern = NULL
+        params.tt_overrides = overrides
+    with nogil:
+        done = native.quantize(source_path, target_path, params)
+    return done

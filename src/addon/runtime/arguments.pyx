@@ -22,6 +22,10 @@ cdef bint _flag(value, str name) except -1:
     return value
 
 
+def _checked_flag(value: object, name: str) -> bool:
+    return _flag(value, name)
+
+
 cdef _whole(value, str name):
     if type(value) is int:
         return value
@@ -60,6 +64,8 @@ cdef double _real(value, str name, double low=-FLT_MAX, double high=FLT_MAX) exc
 
 cdef list _items(values, str name):
     """Any sequence or one-dimensional array, as a list of our own that no other thread can change."""
+    if type(values) is list:
+        return list(values)
     items = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(items, (str, bytes, bytearray, dict)) or not hasattr(items, "__getitem__"):
         raise _wrong_type(name, "a sequence or an array", values)
@@ -96,6 +102,29 @@ def _path(value: object, name: str) -> str:
     if not path or b"\0" in os.fsencode(path):
         raise ValueError(f"{name} must not be empty or contain NUL: {path!r}")
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _merge_options(mapping: object, keywords: Mapping[str, Any], schema: type) -> dict[str, Any]:
+    """The options that are not None. A key that the TypedDict `schema` lacks raises `TypeError`."""
+    if mapping is None:
+        mapping = {}
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"options must be a mapping or keywords, not {type(mapping).__name__}")
+    known = schema.__annotations__
+    for key in (*mapping, *keywords):
+        if key not in known:
+            raise TypeError(f"unknown option {key!r}; {_suggest(str(key), list(known))}")
+        if key in mapping and key in keywords:
+            raise TypeError(f"the option {key!r} is given twice")
+    return {key: value for key, value in {**mapping, **keywords}.items() if value is not None}
+
+
+cdef str _suggest(str key, list known):
+    import difflib
+
+    plain = {name.lower().replace("_", ""): name for name in known}
+    nearest = difflib.get_close_matches(key.lower().replace("_", ""), plain, n=1, cutoff=0.5)
+    return f"did you mean {plain[nearest[0]]!r}?" if nearest else f"the options are {', '.join(known)}"
 
 
 cdef _check_instance(value, type kind, str name):

@@ -1,6 +1,12 @@
 # Delivers llama.cpp's queued log to Python, and finds the reason for a failure in it.
 
-cdef object _logger = None
+cdef object _logger = None, _default_logger = None
+
+
+def _capture_log(default: Callable[[int, str], object]) -> None:
+    global _default_logger
+    _default_logger = default
+    native.install_log_hooks()
 
 
 def setLogger(logger: Callable[[int, str], object] | None) -> None:
@@ -44,7 +50,7 @@ def _flush_log() -> None:
     try:
         for level, text in list(native.take_log()):
             try:
-                (_logger or forward_to_logging)(level, text.decode("utf-8", "replace"))
+                (_logger or _default_logger)(level, text.decode("utf-8", "replace"))
             except Exception as error:
                 _report_logger_failure(error)
     finally:
@@ -61,18 +67,24 @@ cdef str _without_origin(str text):
 
 
 cdef class _Transcript:
-    """Collects what llama.cpp logs on this thread inside a `with` block."""
+    """Collects what llama.cpp logs on this thread inside a `with` block. Blocks cannot be nested."""
 
     cdef list entries
 
-    def __enter__(self):
+    def __enter__(self) -> _Transcript:
         native.start_transcript()
         return self
 
-    def __exit__(self, kind, error, traceback):
+    def __exit__(self, *exception: object) -> None:
         self.entries = [(level, text.decode("utf-8", "replace")) for level, text in native.take_transcript()]
 
-    cdef str reason(self):
-        """The logged errors, as one text."""
-        errors = [_without_origin(text) for level, text in self.entries if level <= 2]
-        return "; ".join(dict.fromkeys(filter(None, errors))) or "llama.cpp gave no reason"
+    def text(self, level: int = 6) -> str:
+        return "".join([text for logged, text in self.entries if logged <= level])
+
+    def problems(self, level: int = 2) -> str:
+        """The logged errors as one text; with level 3, the warnings too."""
+        found = [_without_origin(text) for logged, text in self.entries if logged <= level]
+        return "; ".join(dict.fromkeys(filter(None, found)))
+
+    def reason(self) -> str:
+        return self.problems() or "llama.cpp gave no reason"

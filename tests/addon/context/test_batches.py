@@ -31,7 +31,6 @@ from support import feed
 
 import llamaaddon
 from llamaaddon import ContextFullError, DecodeError, ModelLoadError
-from llamaaddon.binding.worker import worker_of
 
 
 @pytest.mark.parametrize(
@@ -310,7 +309,7 @@ async def test_a_batch_that_overfills_one_sequence_changes_none(kit):
 async def test_an_aborted_batch_has_code_2(files):
     context = await open_context(files.deep["attention"], contextSize=4096)
     queue(context, text(2048))
-    decoding = await started(worker_of(context).run(context._decode, [context]), 0.005)
+    decoding = await started(context._run(context._decode), 0.005)
     context._set_abort(True)
     with raises(DecodeError, match="aborted") as caught:
         await decoding

@@ -13,17 +13,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sets the affini
 # Confining every thread to one core is contention that begins and ends at will.
 PROGRAM = """
     import json, os, sys, time
-    from llamaaddon import _addon
+    from llamaaddon._core.context import Context, Part
+    from llamaaddon._core.model import Model, load
     from llamaaddon._host import system
 
     system.math_cores = lambda: 2
-    model = _addon.AddonModel(sys.argv[1], gpuLayers=0, kernels=sys.argv[2])
-    model._adopt(model._load())
-    context = _addon.AddonContext(model, json.loads(sys.argv[3]), contextSize=256)
-    context._create()
+    model = Model(sys.argv[1], gpuLayers=0, kernels=sys.argv[2])
+    load(model)
+    context = Context(model, json.loads(sys.argv[3]), contextSize=256)
+    context.create()
 
     def step():
-        context._replay(0, [100])
+        context.disposeSequence(0)
+        context.evaluate([Part(0, 0, [100])])
         return context._last_threads()
 
     def reaches(threads, cores, steps):

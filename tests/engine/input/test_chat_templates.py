@@ -14,7 +14,7 @@ HI = [{"role": "user", "content": "Hi"}]
 async def prompt_of(engine, messages, **options):
     stream = engine.chat(messages, max_tokens=0, **options)
     await stream
-    return stream._ticket.request.tokens
+    return stream._pending.ticket._build().prompt.tokens
 
 
 async def test_the_models_own_template_is_used(smol):

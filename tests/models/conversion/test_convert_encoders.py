@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -12,7 +13,7 @@ from models.evaluation import log_softmax
 import llamaaddon
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
-from llamaaddon.models.segments import load_segment_embeddings
+from llamaaddon.models.segments import _tensors, load_segment_embeddings
 
 REFERENCE = json.loads((Path(__file__).parents[2] / "data/transformers-results.json").read_bytes())
 EMBED, RANK, TRANSLATE = REFERENCE["embed"], REFERENCE["rank"], REFERENCE["encoder_decoder"]
@@ -157,3 +158,8 @@ async def test_the_folder_chooses_the_pooling(convert_embedder):
 def test_other_sentence_transformers_modules_are_refused_by_name(convert_embedder, arguments, name):
     with pytest.raises(ModelLoadError, match=name):
         convert_embedder(*arguments)
+
+
+def test_the_reader_that_skips_arrays_finds_the_tensors_that_the_public_one_does(tiny_path):
+    for ours, theirs in zip(_tensors(tiny_path), gguf.GGUFReader(tiny_path).tensors, strict=True):
+        assert (ours.name, ours.data.tobytes()) == (theirs.name, theirs.data.tobytes())

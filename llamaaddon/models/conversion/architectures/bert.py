@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gguf import GGUFWriter, PoolingType
 
-from llamaaddon import _addon
+from llamaaddon._core import arguments, devices
 from llamaaddon._host.backends import built_for_gpus
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.refusal import Unsupported, require
@@ -23,9 +23,9 @@ _POOLING = {
 
 def default_type(folder: Folder) -> str:
     """Eight bits are twice as fast, but close enough only for a trained embedder, and only on our kernels."""
-    has_kernels = _addon._choose_kernels(None)[0] != "llama.cpp"
+    has_kernels = arguments.kernels(None) != "llama.cpp"
     is_embedder = bool(folder.json("modules.json", [])) and not _labels(folder.config)
-    return "q8_0_l" if is_embedder and has_kernels and not built_for_gpus(_addon._backends()) else "f16"
+    return "q8_0_l" if is_embedder and has_kernels and not built_for_gpus(devices.statuses()) else "f16"
 
 
 def metadata(folder: Folder) -> GGUFWriter:

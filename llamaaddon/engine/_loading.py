@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from llamaaddon import _addon
+from llamaaddon._core import lifetime
+from llamaaddon._core import model as models
+from llamaaddon._core.context import Context
+from llamaaddon._core.lifetime import Owner
+from llamaaddon._core.worker import worker_of
 from llamaaddon._host import model_file, system, text_files
-from llamaaddon.binding.context import AddonContext
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
 from llamaaddon.engine._input.chat import ChatTemplate
-from llamaaddon.engine._loop.runner import SCORED_ROWS, Runner
+from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.pooled import Pooled
+from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
+from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
+from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Speculator
-from llamaaddon.engine.encoders import TEXTS_PER_BATCH, Encoder
-from llamaaddon.engine.generator import Generator
 from llamaaddon.models import resolve_model
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 
@@ -47,32 +50,43 @@ class Loaded:
     model: AddonModel
     kind: Kind
     context_size: int
-    service: Generator | Encoder
+    inputs: Generative | Pooled
+    runner: Runner[Any]
 
 
-async def load(settings: Settings, cleanup: contextlib.AsyncExitStack) -> Loaded:
-    """`cleanup` receives what has to be disposed of, also when this fails half way."""
-    path = await asyncio.to_thread(resolve_model, settings.model)
-    model = await cleanup.enter_async_context(await _place(path, settings))
-    metadata = model.getMetadata()
+def load(settings: Settings, owner: Owner) -> Loaded:
+    """Blocks. `owner` receives what has to be disposed of, also when this fails half way."""
+    path = resolve_model(settings.model)
+    model = _model(path, _place(path, settings, owner), owner)
     ranks = model.getClassifierOutputCount() > 0
-    size, options = plan_context(metadata, settings)
-    context = AddonContext(model, options, ranking=ranks)
-    await context.init()
-    size = min(size, context._traits()["position_limit"])
+    size, options = plan_context(model.getMetadata(), settings)
+    context = _context(model, options | {"ranking": ranks})
+    size = min(size, context.traits()["position_limit"])
 
     if options.get("embeddings"):
-        if context._traits()["pooling"] == 0:
+        if not context.traits()["pools"]:
             raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
         from llamaaddon.models.segments import load_segment_embeddings
 
-        segments = await asyncio.to_thread(load_segment_embeddings, path) if ranks else None
-        kind: Kind = "a reranker" if ranks else "an embedding model"
-        return Loaded(model, kind, size, Encoder(context, size, segments))
+        inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None)
+        return Loaded(model, "a reranker" if ranks else "an embedding model", size, inputs, Pooling(context))
 
-    runner = Runner(context, settings.sequences, await _speculator(context, size, settings, cleanup))
-    template = await asyncio.to_thread(_chat_template, model, settings.chat_template)
-    return Loaded(model, "a generative model", size, Generator(model, runner, size, template))
+    runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner))
+    generative = Generative(model, size, _chat_template(model, settings.chat_template))
+    return Loaded(model, "a generative model", size, generative, runner)
+
+
+def _model(path: Path, options: ModelOptions, owner: Owner) -> AddonModel:
+    model = owner.keep(AddonModel(path, options))
+    worker_of(model).call(lambda: models.load(model), [model])
+    models.warn_of_an_unused_gpu(model)
+    return model
+
+
+def _context(model: AddonModel, options: ContextOptions) -> Context:
+    context = Context(model, options)
+    worker_of(context, persistent=True).call(context.create, [context])
+    return context
 
 
 def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, ContextOptions]:
@@ -95,18 +109,19 @@ def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, 
     return size, options
 
 
-async def _place(path: Path, settings: Settings) -> AddonModel:
-    """The model, not yet loaded, with its layers assigned to devices."""
+def _place(path: Path, settings: Settings, owner: Owner) -> ModelOptions:
+    """The model's options, with its layers assigned to devices."""
     options, layers = settings.model_options, settings.gpu_layers
-    if layers == "auto" and (options.get("rpc") or await asyncio.to_thread(expects_a_gpu)):
-        async with AddonModel(path, vocabOnly=True) as header:
-            _, context_options = plan_context(header.getMetadata(), settings)
-        options = await asyncio.to_thread(plan_offload, path, options, context_options)
+    if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
+        header = _model(path, {"vocabOnly": True}, owner)
+        _, context_options = plan_context(header.getMetadata(), settings)
+        lifetime.dispose([header])
+        options = plan_offload(path, options, context_options)
     else:
         options = options | {"gpuLayers": 0 if layers == "auto" else layers}
-    if options["gpuLayers"] == 0 and options.get("useMmap") is None:
-        options = options | {"useMmap": False if await asyncio.to_thread(_is_worth_copying, path) else None}
-    return AddonModel(path, options)
+    if options["gpuLayers"] == 0 and options.get("useMmap") is None and _is_worth_copying(path):
+        return options | {"useMmap": False}
+    return options
 
 
 def _is_worth_copying(path: Path) -> bool:
@@ -115,15 +130,13 @@ def _is_worth_copying(path: Path) -> bool:
     return system.has_huge_pages() and size <= system.memory()["free"] // 4
 
 
-async def _speculator(
-    context: AddonContext, size: int, settings: Settings, cleanup: contextlib.AsyncExitStack
-) -> Speculator | None:
+def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:
     if settings.draft is None and not settings.speculate:
         return None
-    _require_rewinding(context._model, "model")
+    _require_rewinding(context.model, "model")
     if settings.draft is None:
         return Speculator(NgramDrafter())
-    path = await asyncio.to_thread(resolve_model, settings.draft)
+    path = resolve_model(settings.draft)
     context_options = settings.context_options | {
         "contextSize": max(size, 128),
         "batchSize": 128,
@@ -131,21 +144,18 @@ async def _speculator(
         "swaFullCache": True,
     }
     options: ModelOptions = {"gpuLayers": 0}
-    if context._model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
+    if context.model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
         options = {"devices": settings.model_options.get("devices")}
-        options = await asyncio.to_thread(plan_offload, path, options, context_options)
-    options |= {"kernels": settings.model_options.get("kernels")}
-    draft = await cleanup.enter_async_context(AddonModel(path, options))
+        options = plan_offload(path, options, context_options)
+    draft = _model(path, options | {"kernels": settings.model_options.get("kernels")}, owner)
     _require_rewinding(draft, "draft model")
-    draft_context = AddonContext(draft, context_options)
-    await draft_context.init()
-    await asyncio.to_thread(context.ensureDraftContextIsCompatibleForSpeculative, draft_context)
-    cleanup.push_async_callback(context.dispose)  # first, since its worker is what uses the draft
-    return Speculator(ModelDrafter(draft_context, context._model))
+    draft_context = _context(draft, context_options)
+    context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
+    return Speculator(ModelDrafter(draft_context, context.model))
 
 
-def _require_rewinding(model: _addon.AddonModel, role: str) -> None:
-    traits = model._traits()
+def _require_rewinding(model: models.Model, role: str) -> None:
+    traits = models.traits(model)
     if traits["recurrent"] or traits["has_encoder"]:
         raise ValueError(
             f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
@@ -156,7 +166,9 @@ def _chat_template(model: AddonModel, override: StrPath | None) -> ChatTemplate 
     """The template, or why `chat` cannot be used. A bad override raises; a bad model still completes."""
     if override is not None:
         is_text = isinstance(override, str)
-        source = str(override) if is_text else text_files.decode(Path(override).read_bytes(), str(override))
+        source = (
+            str(override) if is_text else text_files.decode_text(Path(override).read_bytes(), str(override))
+        )
         if "messages" not in source:
             raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
         return ChatTemplate(model, source)

@@ -1,0 +1,17 @@
+"""The extension's checks of arguments. Each error names the argument, its value and what is allowed."""
+
+from llamaaddon import _addon
+
+integer = _addon._checked_integer
+path = _addon._path
+merge_options = _addon._merge_options
+
+
+def flag(value: object, name: str) -> bool:
+    """Above the Addon classes, 0 and 1 are flags too."""
+    return _addon._checked_flag(bool(value) if value in (0, 1) else value, name)
+
+
+def kernels(asked: object) -> str:
+    """The name that the `kernels` option comes to."""
+    return _addon._choose_kernels(asked)[0]

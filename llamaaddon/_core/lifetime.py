@@ -1,0 +1,63 @@
+"""Disposing of objects, in two steps: `abort` is quick, and `free` waits for work to stop."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Sequence
+from typing import TypeVar
+
+from llamaaddon import _addon
+from llamaaddon._addon import _Resource as Resource
+from llamaaddon._core.worker import Worker
+from llamaaddon.errors import DisposedError
+
+R = TypeVar("R", bound=Resource)
+
+live_models = _addon._live_models
+
+
+def abort(resources: Sequence[Resource]) -> None:
+    """Refuse new work, fail queued work and abort running work, also in what depends on them."""
+    for resource in resources:
+        resource._dispose()
+
+
+def free(resources: Sequence[Resource]) -> None:
+    for resource in resources:
+        free(resource._live_dependants())
+        if not resource._is_inherited():  # a forked child has none of its parent's threads
+            if worker := getattr(resource, "_worker", None):
+                worker.join()
+            resource._collect()
+
+
+def dispose(resources: Sequence[Resource]) -> None:
+    abort(resources)
+    free(resources)
+
+
+class Owner:
+    """Objects that one thread creates, and that another may give up at any moment."""
+
+    def __init__(self) -> None:
+        self._resources: list[Resource] = []
+        self._given_up = False
+
+    def keep(self, resource: R) -> R:
+        """Call it before the object takes any memory."""
+        self._resources.append(resource)
+        if self._given_up:
+            raise DisposedError("the Engine has been closed")
+        return resource
+
+    def give_up(self) -> list[Resource]:
+        """Returns what is to be disposed of."""
+        self._given_up = True
+        return list(self._resources)
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """A daemon thread that is still computing when the libraries unload would crash the process."""
+    Worker.exiting = True
+    dispose(live_models())

@@ -1,0 +1,126 @@
+"""Loading, planning and quantizing models, and loading their adapters."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Sequence
+
+from llamaaddon import _addon
+from llamaaddon._addon import AddonModel as Model
+from llamaaddon._addon import AddonModelLora as Lora
+from llamaaddon._core import devices, runtime
+from llamaaddon._host import backends, llama_log, model_file, system
+from llamaaddon.errors import ModelLoadError
+from llamaaddon.types import ContextOptions, StrPath
+
+__all__ = ["Lora", "Model"]
+
+_MOST_TO_PACK = 0.8  # of the free memory; a mapped file that is larger can still be paged
+_POOLS_TO_RANK = "4"
+
+traits = Model._traits
+end_tokens = Model._end_tokens
+tokens_with = Model._tokens_with
+
+
+def load(model: Model) -> None:
+    model._adopt(read(model))
+
+
+def read(model: Model, report: Callable[[float], object] | None = None) -> _addon._Load | None:
+    """The first half of `load`, for a caller that may yet drop the result. None if there is none."""
+    if not model._needs_reading():
+        return model._staged
+    parts = model_file.check(model._file)
+    size = sum(map(os.path.getsize, parts))
+    has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
+    with contextlib.closing(place(model)) as placement:
+        loaded = model._read(placement, has_room, report)
+    if loaded is None:
+        return None
+    try:
+        if reason := loaded.refusal or llama_log.ignored_override(loaded.log):
+            raise ModelLoadError(llama_log.explain_file(model._file, reason))
+        if model._has_weights:
+            loaded.fingerprint = model_file.fingerprint(parts, model._overridden)
+            loaded.classifies = _classifies(loaded, tensor_sizes(parts))
+            loaded.offloaded = llama_log.offloaded_layers(loaded.log)
+    except BaseException:
+        loaded.drop()  # or the traceback would keep its memory
+        raise
+    model._staged = loaded
+    return loaded
+
+
+def _classifies(loaded: _addon._Load, tensors: dict[str, int]) -> bool:
+    """llama.cpp counts one classifier output on every model, so the file has to tell."""
+    architecture = loaded.metadata.get("general.architecture")
+    if loaded.has_labels or loaded.metadata.get(f"{architecture}.pooling_type") == _POOLS_TO_RANK:
+        return True
+    is_encoder: bool = loaded.metadata.get(f"{architecture}.attention.causal") == "false"
+    return is_encoder and ("cls.weight" in tensors or "cls.output.weight" in tensors)
+
+
+def tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
+    """The bytes of each tensor in files that llama.cpp has accepted. It would crash on a damaged type."""
+    sizes = {}
+    for part in parts:
+        for name, kind, size in _addon._tensors(part):
+            model_file.check_tensor(part, name, kind)
+            sizes[name] = size
+    return sizes
+
+
+def place(model: Model) -> _addon._Placement:
+    """Choose the model's devices, and connect to its workers."""
+    if not model._has_weights:
+        return devices.place([])
+    # llama.cpp takes memory on a GPU that has no layers, to evaluate prompts there.
+    wants_no_gpu = not model._offloads and model._device_names is None and model._shares is None
+    return devices.place([] if wants_no_gpu else model._device_names, model._worker_addresses, model._shares)
+
+
+def rehearse(model: Model, placement: _addon._Placement, layers: int, context: ContextOptions) -> str:
+    """llama.cpp's log of planning the model and a context with `layers` offloaded. Reads no weights."""
+    planned = model._rehearse(placement, layers, context)
+    if planned.refusal:
+        raise ModelLoadError(llama_log.explain_file(model._file, planned.refusal))
+    return planned.log
+
+
+def warn_of_an_unused_gpu(model: Model) -> None:
+    """For a public function to call once it has loaded a model."""
+    if model._expects_gpu and not model.getOffloadedLayers():
+        reason = backends.why_no_gpu(devices.statuses())
+        warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+
+
+def load_lora(model: Model, lora: Lora) -> None:
+    """Does nothing if it is loaded. Raises if it was created for another model."""
+    if not lora._needs_reading(model):
+        return
+    model_file.check(lora._file, adapter=True)
+    with _addon._Transcript() as transcript:
+        is_read = lora._read()
+    if not is_read:
+        raise ModelLoadError(llama_log.explain_file(lora._file, transcript.reason()))
+    try:
+        tensor_sizes([lora._file])
+    except BaseException:
+        lora._adopt(False)
+        raise
+    lora._adopt(True)
+
+
+def quantize(source: StrPath, target: StrPath, file_type: int, kept: str) -> None:
+    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+    paths = _addon._path(source, "source"), _addon._path(target, "target")
+    model_file.check(paths[0])
+    runtime.start()
+    with _addon._Transcript() as transcript:
+        done = _addon._quantize(*paths, file_type, system.math_cores(), kept)
+    runtime.flush_log()
+    if not done:
+        raise ModelLoadError(f"cannot quantize {os.fspath(source)}: {transcript.reason()}")

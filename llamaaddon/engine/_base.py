@@ -1,0 +1,116 @@
+"""What the two Engines share: their options, their state, and the way into the loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+from llamaaddon._core import arguments
+from llamaaddon._core.lifetime import Owner
+from llamaaddon.binding.model import AddonModel
+from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.pooled import Pooled
+from llamaaddon.engine._input.requests import Preparation
+from llamaaddon.engine._loading import Kind, Loaded, Settings
+from llamaaddon.engine._ticket import Ticket
+from llamaaddon.errors import DisposedError
+from llamaaddon.models import DEFAULT_MODEL
+from llamaaddon.types import Kernels, StrPath
+
+R = TypeVar("R")
+S = TypeVar("S", Generative, Pooled)
+
+
+class _Base:
+    def __init__(
+        self,
+        model: StrPath = DEFAULT_MODEL,
+        *,
+        sequences: int = 4,
+        context_size: int | None = None,
+        threads: int | None = None,
+        gpu_layers: int | Literal["auto"] = "auto",
+        devices: Sequence[str] | None = None,
+        tensor_split: Sequence[float] | None = None,
+        rpc: Sequence[str] | None = None,
+        speculate: bool = False,
+        draft: StrPath | None = None,
+        kv_type: str | None = None,
+        flash_attention: bool | None = None,
+        mmap: bool | None = None,
+        chat_template: StrPath | None = None,
+        kernels: Kernels = "auto",
+    ) -> None:
+        for name, value in (("model", model), ("draft", draft or ""), ("chat_template", chat_template or "")):
+            if not isinstance(value, (str, os.PathLike)):
+                raise TypeError(f"{name} must be a str or an os.PathLike, not {type(value).__name__}")
+        if context_size is not None:
+            context_size = arguments.integer(context_size, "context_size", 2, 1 << 24)
+        if gpu_layers != "auto":
+            gpu_layers = arguments.integer(gpu_layers, 'gpu_layers, unless "auto",', -1, 2**31 - 1)
+        mmap = None if mmap is None else arguments.flag(mmap, "mmap")
+        arguments.kernels(kernels)
+        self._settings = Settings(
+            model,
+            arguments.integer(sequences, "sequences", 1, 256),
+            context_size,
+            gpu_layers,
+            draft,
+            arguments.flag(speculate, "speculate"),
+            chat_template,
+            {
+                "devices": devices,
+                "tensorSplit": tensor_split,
+                "rpc": rpc,
+                "useMmap": mmap,
+                "kernels": kernels,
+            },
+            {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
+        )
+        self._owner = Owner()  # of the latest attempt to open
+        self._loaded: Loaded | None = None
+        self._closed = False
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Where a face adds its own state."""
+
+    @property
+    def model(self) -> AddonModel:
+        """The loaded model, for tokenizing, metadata and adapters."""
+        return self._open().model
+
+    @property
+    def context_size(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._open().context_size
+
+    def _begin_opening(self) -> bool:
+        """False if it is open already."""
+        if self._loaded is None and not self._closed:
+            self._owner = Owner()
+        self._refuse_if_closed()
+        return self._loaded is None
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise DisposedError(f"the {type(self).__name__} has been closed")
+
+    def _open(self) -> Loaded:
+        loaded = self._loaded
+        self._refuse_if_closed()
+        if loaded is None:
+            raise RuntimeError(
+                f"the {type(self).__name__} is not open: enter it as a context manager, or call open()"
+            )
+        return loaded
+
+    def _inputs(self, inputs: type[S], action: str, needed: Kind = "a generative model") -> S:
+        loaded = self._open()
+        if loaded.kind != needed or not isinstance(loaded.inputs, inputs):
+            raise ValueError(f"{action} needs {needed}, but {self._settings.model} is {loaded.kind}")
+        return loaded.inputs
+
+    def _ticket(self, preparation: Preparation[R]) -> Ticket[R]:
+        return Ticket(self._open().runner, preparation)

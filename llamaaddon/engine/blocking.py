@@ -1,0 +1,204 @@
+"""The Engine for code that may block: scripts, notebooks and threads."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from llamaaddon._core import arguments, lifetime
+from llamaaddon._core.runtime import flush_log
+from llamaaddon.engine._base import _Base
+from llamaaddon.engine._input.chat import Messages
+from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.pooled import Pooled
+from llamaaddon.engine._input.requests import Preparation
+from llamaaddon.engine._loading import load
+from llamaaddon.engine._ticket import Ticket
+from llamaaddon.engine.options import Lora, RequestOptions
+from llamaaddon.engine.results import Event, Result, Score, TextDelta
+from llamaaddon.types import Integers
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Self, Unpack
+
+R = TypeVar("R")
+
+
+def _wait(ticket: Ticket[R], index: int | None) -> Ticket[R]:
+    """Until the request has ended, or has an event with this index. Ctrl-C cancels it."""
+    try:
+        if ticket.arrive():
+            ticket.run()
+        while not ticket.has(index):
+            (woken := threading.Lock()).acquire()
+            if ticket.watch(index, woken.release):
+                woken.acquire()
+    except BaseException:
+        ticket.cancel()
+        raise
+    return ticket
+
+
+class Stream:
+    """The text of a running request, as it comes. Leaving a loop over it, or dropping it, cancels that."""
+
+    def __init__(self, ticket: Ticket[Result]) -> None:
+        self._ticket, self._next = ticket, 0
+        if _wait(ticket, -1).has(0):  # only submits it
+            ticket.event(0)  # raises what was wrong with the request
+
+    @property
+    def result(self) -> Result:
+        """The result, once the stream has ended."""
+        return self._ticket.result_of_stream()
+
+    def events(self) -> Iterator[Event]:
+        """Every event from the first on, as `Generation.events` gives them."""
+        try:
+            for index in itertools.count():
+                if (event := _wait(self._ticket, index).event(index)) is None:
+                    return
+                yield event
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Cancel the request, if it has not ended. Any thread may call it, and a `with` block does."""
+        self._ticket.cancel()
+
+    def __next__(self) -> str:
+        while event := _wait(self._ticket, self._next).event(self._next):
+            self._next += 1
+            if isinstance(event, TextDelta) and event.text:
+                return event.text
+        raise StopIteration
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            while text := next(self, ""):
+                yield text
+        finally:
+            self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    __del__ = close
+
+
+class SyncEngine(_Base):
+    """`Engine`, with the same options and methods, blocking. `with` loads the model and frees it.
+
+    Any number of threads may call it at once, and their requests share batches. Ctrl-C cancels the request.
+    """
+
+    def _set_up(self) -> None:
+        self._opening = threading.Lock()
+
+    def open(self) -> Self:
+        """Find, download or convert the model, and load it. Does nothing if it is open already."""
+        with self._opening:
+            if self._begin_opening():
+                try:
+                    self._loaded = load(self._settings, self._owner)
+                    self._refuse_if_closed()
+                except BaseException:
+                    self._loaded = None
+                    lifetime.dispose(self._owner.give_up())
+                    raise
+                finally:
+                    flush_log()
+        return self
+
+    def close(self) -> None:
+        """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
+        self._closed, self._loaded = True, None
+        lifetime.dispose(self._owner.give_up())
+        flush_log()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[False] = False,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[True],
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Stream: ...
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result | Stream:
+        """As `Engine.chat`. With `stream=True` it returns as soon as the request has been submitted."""
+        return self._generate(
+            self._inputs(Generative, "chat").chat(messages, template_variables, options), stream
+        )
+
+    @overload
+    def complete(
+        self, prompt: str | Integers, *, stream: Literal[False] = False, **options: Unpack[RequestOptions]
+    ) -> Result: ...
+
+    @overload
+    def complete(
+        self, prompt: str | Integers, *, stream: Literal[True], **options: Unpack[RequestOptions]
+    ) -> Stream: ...
+
+    def complete(
+        self, prompt: str | Integers, *, stream: bool = False, **options: Unpack[RequestOptions]
+    ) -> Result | Stream:
+        """As `Engine.complete`, and `stream` as for `chat`."""
+        return self._generate(self._inputs(Generative, "complete").complete(prompt, options), stream)
+
+    def score(
+        self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
+    ) -> Score:
+        """As `Engine.score`."""
+        return self._result(self._inputs(Generative, "score").score(context, continuation, lora))
+
+    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """As `Engine.embed`."""
+        vectors = self._result(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
+        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+
+    def rank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """As `Engine.rank`."""
+        return self._result(self._inputs(Pooled, "rank", "a reranker").rank(query, documents, truncate))
+
+    def _generate(self, preparation: Preparation[Result], stream: bool) -> Result | Stream:
+        return (
+            Stream(self._ticket(preparation))
+            if arguments.flag(stream, "stream")
+            else self._result(preparation)
+        )
+
+    def _result(self, preparation: Preparation[R]) -> R:
+        return _wait(self._ticket(preparation), None).result()

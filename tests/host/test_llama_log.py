@@ -1,0 +1,49 @@
+"""Every pattern and phrase in the table is one that the pinned llama.cpp really writes."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+import llamaaddon
+from llamaaddon._core import model as models
+from llamaaddon._host import llama_log
+
+LIBRARIES = Path(llamaaddon._addon.__file__).with_name("lib")
+
+
+@pytest.fixture(scope="module")
+def log(tiny_path):
+    model = models.Model(tiny_path, gpuLayers=0, overridesList=[("llama.rope.freq_base", "text")])
+    with contextlib.closing(models.place(model)) as placement:
+        return models.rehearse(model, placement, 0, {"contextSize": 256}) + llamaaddon.systemInfo()
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return b"".join(
+        file.read_bytes() for file in LIBRARIES.iterdir() if re.match(r"lib(llama|ggml(-base)?)\.", file.name)
+    )
+
+
+@pytest.mark.parametrize("name", sorted(llama_log.PATTERNS.keys() - {"cpu variant"}))
+def test_a_pattern_matches_a_real_log(log, name):
+    assert llama_log.find(name, log)
+
+
+def test_the_log_says_what_the_model_has(log):
+    assert llama_log.find("layer", log) == ["CPU"] * 3
+    assert "blk.1.ffn_up.weight" in llama_log.find("tensor", log)
+    assert list(llama_log.caches(log)) == [("CPU", pytest.approx(256 * 2 * 64 * 2, rel=0.05))] * 2
+    assert llama_log.ignored_override(log).endswith("must be of type float, not str")
+
+
+def test_a_variant_is_found_in_a_build_that_has_them():
+    variants = {file.stem.removeprefix("libggml-cpu-") for file in LIBRARIES.glob("libggml-cpu-*")}
+    assert llamaaddon.probe()["cpu"]["variant"] in (variants or {None})
+
+
+@pytest.mark.parametrize("phrase", [one for one in llama_log.FILE_REFUSALS | llama_log.STATE_REFUSALS if one])
+def test_a_phrase_is_in_the_library(compiled, phrase):
+    assert compiled.find(phrase.encode()) >= 0
