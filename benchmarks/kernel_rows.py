@@ -91,6 +91,18 @@ def embedding(w: Workload) -> Row:
     return Row(title, "texts/s", rate("texts"), contenders, targets)
 
 
+def embedding_calls(w: Workload) -> Row:
+    job = {"do": "embed", "texts": texts.sentences(w.count(256), 20, 80)}
+    setup = Setup(OURS, llamaaddon.resolve_model(_EMBEDDER), w.threads, context_size=None, embeds=True)
+    contenders = {
+        "a call each": Contender(setup, job | {"one_by_one": True}),
+        "one call": Contender(setup, job),
+    }
+    return Row(
+        "The same texts in concurrent calls", "texts/s", rate("texts"), contenders, [Target(0.8, "one call")]
+    )
+
+
 def ranking(w: Workload) -> Row:
     job = {
         "do": "rank",

@@ -126,7 +126,7 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
 
 def _warm_up(job: Message) -> Message:
     """The same kind of work but less of it, which pages the weights in and compiles any grammar."""
-    if job["do"] not in ("generate", "addon_loop") or job.get("cached"):
+    if job["do"] not in ("generate", "addon_loop", "between") or job.get("cached"):
         return job
     if "depth" in job:
         return job | {"prompts": [job["prompts"][0][: job["depth"] + 1]], "tokens": 2}

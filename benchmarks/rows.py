@@ -112,6 +112,12 @@ def addon_loop(w: Workload) -> Row:
     return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.97, BARE)])
 
 
+def between(w: Workload) -> Row:
+    job = generate([w.short()], w.length(128), TOP_K, do="between")
+    title = "Our own time for each streamed token, with sampling"
+    return Row(title, "ms", field("ms"), w.each([OURS], job), [Target(0.2, at_most=True)])
+
+
 def cancel(w: Workload) -> Row:
     job = {"do": "cancel", "prompts": [w.prompt(texts.PASSAGE, 512)], "delays": [0, 0.02, 0.07, 0.15, 0.3]}
     title = "Cancelling a 512-token decode, worst of 5"
@@ -254,6 +260,7 @@ ROWS = {
     "memory": _entry("peers", memory),
     "prose": _entry("engine", speculation, "Free prose", texts.PROSE, 64, [Target(0.95, BARE)], chats=True),
     "addon": _entry("engine", addon_loop),
+    "between": _entry("engine", between),
     "cancel": _entry("engine", cancel),
     "cached": _entry("engine", cached_prompt),
     "gap": _entry("engine", gap),
@@ -285,6 +292,7 @@ ROWS = {
         )
     },
     "embed": _other(kernel_rows.embedding),
+    "embed-calls": _other(kernel_rows.embedding_calls),
     "rank": _other(kernel_rows.ranking),
     "rwkv": _other(rwkv, needs=RWKV),
 }

@@ -368,6 +368,7 @@ class _ContextBase(_Resource):
     def getBatchThreads(self) -> int:
         """The number of threads that evaluate a batch of several tokens."""
     def _last_threads(self) -> int: ...
+    def _seconds_evaluating(self) -> float: ...
     def setThreads(self, threads: Integer, batchThreads: Integer | None = None) -> None:
         """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
     def setEmbeddings(self, embeddings: bool) -> None:

@@ -139,8 +139,19 @@ class Jobs:
 
     async def embed(self, job: Message) -> Message:
         start = perf_counter()
-        vectors = await self._llm.embed(job["texts"])
+        if job.get("one_by_one"):
+            vectors: Any = await asyncio.gather(*map(self._llm.embed, job["texts"]))
+        else:
+            vectors = await self._llm.embed(job["texts"])
         return {"seconds": perf_counter() - start, "texts": len(vectors)}
+
+    async def between(self, job: Message) -> Message:
+        """The time for each token of a stream that passes outside llama.cpp's evaluation."""
+        evaluating = self._llm._loaded.runner._context._seconds_evaluating
+        before = evaluating()
+        start = perf_counter()
+        await self._stream(job["prompts"][0], max_tokens=job["tokens"], ignore_eos=True, **job["sampling"])
+        return {"ms": 1000 * (perf_counter() - start - evaluating() + before) / job["tokens"]}
 
     async def gap(self, job: Message) -> Message:
         """The longest pause in a stream while a long prompt is read, in usual pauses."""

@@ -34,12 +34,12 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _run(args: argparse.Namespace) -> None:
-    llamaaddon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
-    llamaaddon.setLoggerLogLevel(2)
-    # llama.cpp's server cannot be asked to stop, and holds nothing that needs saving.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     serve_rpc(args.host, args.port, devices=args.device, threads=args.threads, on_ready=_announce)
 
 
 def _announce(address: str, devices: Sequence[str]) -> None:
+    llamaaddon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
+    llamaaddon.setLoggerLogLevel(2)
+    # llama.cpp's server cannot be asked to stop, and holds nothing that needs saving.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     print(f"Serving {', '.join(devices)} on {address}", flush=True)

@@ -130,7 +130,9 @@ int Context::evaluate(llama_process_type type, size_t tokens) {
     last_threads = allowed;
     const int code = llama_process(context, type, batch_);
     llama_synchronize(context);
-    if (yields) governor_.observe(allowed, start, Governor::Clocks::now());
+    const auto end = Governor::Clocks::now();
+    seconds_evaluating += end.wall - start.wall;
+    if (yields) governor_.observe(allowed, start, end);
     return code;
 }
 

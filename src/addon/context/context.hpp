@@ -69,6 +69,7 @@ public:
     int threads = 1, batch_threads = 1;  // for one token, and for several
     bool threads_are_fixed = false;      // or else fewer are used while the machine is busy
     int last_threads = 0;                // what the last batch had
+    double seconds_evaluating = 0;       // inside llama.cpp, over all batches
     uint64_t version = 0;  // counts the batches
     // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
     // and a failure while it records leaves every card stuck.

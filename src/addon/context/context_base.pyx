@@ -170,6 +170,10 @@ cdef class _ContextBase(_Resource):
         self._check_ready()
         return self._handle.get().last_threads
 
+    def _seconds_evaluating(self) -> float:
+        self._check_ready()
+        return self._handle.get().seconds_evaluating
+
     def setThreads(self, threads: int, batchThreads: int | None = None) -> None:
         """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
         with self._use():

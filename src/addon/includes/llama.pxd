@@ -124,7 +124,6 @@ cdef extern from "llama.h" nogil:
     int32_t llama_model_n_ctx_train(const llama_model* model)
     int32_t llama_model_n_embd_inp(const llama_model* model)
     int32_t llama_model_n_embd_out(const llama_model* model)
-    int32_t llama_model_n_swa(const llama_model* model)
     uint32_t llama_model_n_cls_out(const llama_model* model)
     const char* llama_model_cls_label(const llama_model* model, uint32_t index)
     uint64_t llama_model_size(const llama_model* model)

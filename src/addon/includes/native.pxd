@@ -168,6 +168,7 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int batch_threads
         cbool threads_are_fixed
         int last_threads
+        double seconds_evaluating
         uint64_t version
         cbool exhausted
 
