@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import weakref
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -37,23 +38,26 @@ def dispose(resources: Sequence[Resource]) -> None:
 
 
 class Owner:
-    """Objects that one thread creates, and that another may give up at any moment."""
+    """Objects that one thread creates, and that another may give up at any moment. It keeps none alive."""
 
     def __init__(self) -> None:
-        self._resources: list[Resource] = []
+        self._resources: list[weakref.ref[Resource]] = []
         self._given_up = False
 
     def keep(self, resource: R) -> R:
         """Call it before the object takes any memory."""
-        self._resources.append(resource)
+        self._resources.append(weakref.ref(resource))
+        self.refuse_if_given_up()
+        return resource
+
+    def refuse_if_given_up(self) -> None:
         if self._given_up:
             raise DisposedError("the Engine has been closed")
-        return resource
 
     def give_up(self) -> list[Resource]:
         """Returns what is to be disposed of."""
         self._given_up = True
-        return list(self._resources)
+        return [resource for reference in self._resources if (resource := reference()) is not None]
 
 
 @atexit.register

@@ -17,7 +17,7 @@ from llamaaddon.types import ContextOptions, StrPath
 
 __all__ = ["Lora", "Model"]
 
-_MOST_TO_PACK = 0.8  # of the free memory; a mapped file that is larger can still be paged
+_MOST_TO_PACK = 2 / 3  # of the free memory, which leaves room for a cache; a mapped file can be paged
 _POOLS_TO_RANK = "4"
 
 traits = Model._traits
@@ -95,6 +95,10 @@ def warn_of_an_unused_gpu(model: Model) -> None:
     if model._expects_gpu and not model.getOffloadedLayers():
         reason = backends.why_no_gpu(devices.statuses())
         warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+
+
+def belongs_to(lora: Lora, model: Model) -> bool:
+    return lora._model is model
 
 
 def load_lora(model: Model, lora: Lora) -> None:

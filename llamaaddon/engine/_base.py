@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from llamaaddon._core import arguments
 from llamaaddon._core.lifetime import Owner
@@ -92,6 +92,12 @@ class _Base:
             self._owner = Owner()
         self._refuse_if_closed()
         return self._loaded is None
+
+    def _begin_closing(self) -> list[Any]:
+        """Returns what is to be disposed of."""
+        self._closed = True
+        resources, self._loaded = self._owner.give_up(), None
+        return resources
 
     def _refuse_if_closed(self) -> None:
         if self._closed:

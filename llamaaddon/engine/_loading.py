@@ -23,6 +23,7 @@ from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
 from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Speculator
+from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 
@@ -56,6 +57,14 @@ class Loaded:
 
 def load(settings: Settings, owner: Owner) -> Loaded:
     """Blocks. `owner` receives what has to be disposed of, also when this fails half way."""
+    try:
+        return _load(settings, owner)
+    except DisposedError:
+        owner.refuse_if_given_up()
+        raise
+
+
+def _load(settings: Settings, owner: Owner) -> Loaded:
     path = resolve_model(settings.model)
     model = _model(path, _place(path, settings, owner), owner)
     ranks = model.getClassifierOutputCount() > 0
@@ -147,7 +156,8 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
     if context.model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
         options = {"devices": settings.model_options.get("devices")}
         options = plan_offload(path, options, context_options)
-    draft = _model(path, options | {"kernels": settings.model_options.get("kernels")}, owner)
+    given = settings.model_options
+    draft = _model(path, options | {"kernels": given.get("kernels"), "useMmap": given.get("useMmap")}, owner)
     _require_rewinding(draft, "draft model")
     draft_context = _context(draft, context_options)
     context.ensureDraftContextIsCompatibleForSpeculative(draft_context)

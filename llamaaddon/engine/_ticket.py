@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from llamaaddon._core.runtime import flush_log
 from llamaaddon.engine._input.requests import Preparation
-from llamaaddon.engine._loop.runner import Call, Runner
+from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
 from llamaaddon.engine.results import Event, Result
 
 R = TypeVar("R")
+
+
+def _take(waiters: list[Waiter]) -> list[Waiter]:
+    """Another thread may be adding to them, or taking them too."""
+    taken = []
+    try:
+        while waiters:
+            taken.append(waiters.pop(0))
+    except IndexError:
+        pass
+    return taken
 
 
 class Ticket(Generic[R]):
@@ -25,71 +34,65 @@ class Ticket(Generic[R]):
         self._call: Call | None = None
         self._events: list[Event] = []
         self._outcome: R | BaseException | None = None
-        self._waiters: deque[Callable[[], object]] = deque()
-        self._streams = self._cancelled = False
+        self._readers: list[Waiter] = []  # of the next event
+        self._waiters: list[Waiter] = []  # for the end
+        self._cancelled = False
 
     def arrive(self) -> bool:
-        """True for the first caller, who must then `run` it, or `submit` it and start the runner."""
+        """True for the first caller, who must then `submit` it."""
         if self.arrival is not None or self._cancelled:
             return False
         self.arrival = self.runner.arrive()
         return True
 
-    def submit(self) -> None:
-        """Blocks while the request is prepared. A failure becomes the outcome."""
+    def submit(self, start: bool = True) -> bool:
+        """Blocks while the request is prepared. A failure becomes the outcome. True asks for another call."""
         try:
-            if not self._cancelled:
-                call = self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
-            if not self._cancelled:
-                self.runner.submit(call)
+            if self._call is None and self._outcome is None:
+                self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
+            call = self._call
+            has_more = not self._cancelled and self._outcome is None and self.runner.submit(call)
+            if start:
+                self.runner.start()
+            return has_more
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self._end(error)
-
-    def run(self) -> None:
-        self.submit()
-        try:
-            self.runner.start()
-        except RuntimeError as error:  # no thread could be started
-            self._end(error)
+            self.fail(error)
+            return False
 
     def cancel(self) -> None:
         if self._outcome is None:
             self._cancelled = True
-            self._end(RuntimeError())
+            self.fail(RuntimeError())
 
-    def _end(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         call = self._call
-        self._receive([], error)
+        wake(self._receive([], error))
         if call is not None:
             self.runner.cancel(call)
 
-    def _receive(self, events: list[Event], outcome: R | BaseException | None) -> None:
+    def _receive(self, events: list[Event], outcome: R | BaseException | None) -> list[Waiter]:
         if self._outcome is None:
             self._events += events
             if outcome is not None:
                 self._outcome, self._call = outcome, None
-        # A woken waiter may come back at once, so only those that are here now are taken.
-        for _ in range(len(self._waiters) if self._streams or outcome is not None else 0):
-            try:
-                self._waiters.popleft()()
-            except IndexError:  # another thread took the last one
-                return
+        if outcome is None:
+            return _take(self._readers)
+        return _take(self._readers) + _take(self._waiters)
 
     def has(self, index: int | None) -> bool:
         """Whether it has ended, or has an event with this index."""
         return self._outcome is not None or (index is not None and index < len(self._events))
 
-    def watch(self, index: int | None, wake: Callable[[], object]) -> bool:
-        """Have `wake` called once, from any thread, when `has` may have changed. False if it has already."""
-        if index is not None:
-            self._streams = True
-        self._waiters.append(wake)
+    def watch(self, index: int | None, waiter: Waiter) -> bool:
+        """Have it woken once, from any thread, when `has` may have changed. False if it has already."""
+        (self._waiters if index is None else self._readers).append(waiter)
         return not self.has(index)
 
     def event(self, index: int) -> Event | None:
         """Once `has` says so. Past the last event it raises the failure, or returns None."""
+        flush_log()
         if index < len(self._events) and not self._cancelled:
             return self._events[index]
         self.result()

@@ -28,14 +28,20 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
+def _release(locks: list[threading.Lock]) -> None:
+    for lock in locks:
+        lock.release()
+
+
 def _wait(ticket: Ticket[R], index: int | None) -> Ticket[R]:
     """Until the request has ended, or has an event with this index. Ctrl-C cancels it."""
     try:
         if ticket.arrive():
-            ticket.run()
+            while ticket.submit():
+                pass
         while not ticket.has(index):
             (woken := threading.Lock()).acquire()
-            if ticket.watch(index, woken.release):
+            if ticket.watch(index, (_release, woken)):
                 woken.acquire()
     except BaseException:
         ticket.cancel()
@@ -48,8 +54,12 @@ class Stream:
 
     def __init__(self, ticket: Ticket[Result]) -> None:
         self._ticket, self._next = ticket, 0
-        if _wait(ticket, -1).has(0):  # only submits it
-            ticket.event(0)  # raises what was wrong with the request
+        try:
+            if _wait(ticket, -1).has(0):  # only submits it
+                ticket.event(0)  # raises what was wrong with the request
+        except BaseException:
+            ticket.cancel()
+            raise
 
     @property
     def result(self) -> Result:
@@ -90,7 +100,9 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if vars(self):  # Ctrl-C may come before `__init__`
+            self.close()
 
 
 class SyncEngine(_Base):
@@ -119,8 +131,8 @@ class SyncEngine(_Base):
 
     def close(self) -> None:
         """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
-        self._closed, self._loaded = True, None
-        lifetime.dispose(self._owner.give_up())
+        resources = self._begin_closing()
+        lifetime.dispose(resources)
         flush_log()
 
     def __enter__(self) -> Self:

@@ -61,10 +61,10 @@ class Engine(_Base):
 
     async def close(self) -> None:
         """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
-        self._closed, self._loaded = True, None
+        resources = self._begin_closing()
         async with self._closing:
             try:
-                await dispose_of(self._owner.give_up())
+                await dispose_of(resources)
             finally:
                 self._threads.shutdown(wait=False)
 

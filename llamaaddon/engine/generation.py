@@ -3,46 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator
 from concurrent.futures import Executor
-from functools import cached_property, partial
+from functools import cached_property
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from llamaaddon.binding.worker import resolve
 from llamaaddon.engine._ticket import Ticket
 from llamaaddon.engine.results import Event, Result, TextDelta
+from llamaaddon.errors import DisposedError
 
 R = TypeVar("R")
 
 
-class _Wakeup:
-    """Futures that one trip to their loop resolves, so that a step of many streams costs one system call."""
-
-    latest: _Wakeup | None = None
-
-    def __init__(self, future: asyncio.Future[None]) -> None:
-        self.loop: asyncio.AbstractEventLoop | None = future.get_loop()  # until it is too late to join
-        self.futures = deque([future])
-
-    def __call__(self) -> None:
-        self.loop = None
-        while self.futures:
-            resolve(self.futures.popleft())
-
-    @classmethod
-    def wake(cls, future: asyncio.Future[None]) -> None:
-        loop, latest = future.get_loop(), cls.latest
-        if latest is not None and latest.loop is loop:
-            latest.futures.append(future)
-            if latest.loop is loop:
-                return
-        latest = cls(future)
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(latest)
-            cls.latest = latest
+def _wake(loop: asyncio.AbstractEventLoop, futures: list[asyncio.Future[None]]) -> None:
+    try:  # noqa: SIM105 (this runs for each token)
+        loop.call_soon_threadsafe(resolve, *futures)
+    except RuntimeError:  # the loop has closed
+        pass
 
 
 class _Pending(Generic[R]):
@@ -62,8 +42,8 @@ class _Pending(Generic[R]):
             if ticket.arrival is None and ticket.arrive():
                 await self._submit()
             while not ticket.has(index):
-                future = asyncio.get_running_loop().create_future()
-                if ticket.watch(index, partial(_Wakeup.wake, future)):
+                future = (loop := asyncio.get_running_loop()).create_future()
+                if ticket.watch(index, (MethodType(_wake, loop), future)):
                     await future
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
             ticket.cancel()
@@ -71,13 +51,24 @@ class _Pending(Generic[R]):
 
     async def _submit(self) -> None:
         if self.ticket.is_slow:
-            self._threads.submit(contextvars.copy_context().run, self.ticket.run)
-            return
-        self.ticket.submit()
+            return self._prepare_on_a_thread()
+        self.ticket.submit(start=False)
         try:
             await asyncio.sleep(0)  # lets requests that start together share their first batch
         finally:
             self.ticket.runner.start()
+
+    def _prepare_on_a_thread(self) -> None:
+        """A part at a time, so that other requests get their turn."""
+
+        def prepare() -> None:
+            if self.ticket.submit():
+                self._prepare_on_a_thread()
+
+        try:
+            self._threads.submit(contextvars.copy_context().run, prepare)
+        except RuntimeError:  # the threads have been shut down
+            self.ticket.fail(DisposedError("the Engine has been closed, or the interpreter is ending"))
 
 
 class _Reader(AsyncIterator[Any]):

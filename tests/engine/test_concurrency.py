@@ -198,3 +198,24 @@ async def test_each_of_two_closers_waits_until_the_model_is_freed(tiny):
     await asyncio.sleep(0)
     await tiny.close()
     assert first.done() and model._disposed
+
+
+async def test_a_closed_engine_keeps_nothing_alive(tiny):
+    await tiny.complete("a", regex="b")
+    model = weakref.ref(tiny.model)
+    await tiny.close()
+    gc.collect()
+    assert model() is None
+
+
+def test_a_wake_up_that_ctrl_c_swallows_stalls_no_later_request(tiny):
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.call_soon_threadsafe = lambda *_: vars(loop).pop("call_soon_threadsafe")
+        interrupted = asyncio.ensure_future(tokens_of(tiny, "a", 500))
+        while "call_soon_threadsafe" in vars(loop):
+            await asyncio.sleep(0.01)
+        interrupted.cancel()
+        return await asyncio.wait_for(tokens_of(tiny, "b"), 60)
+
+    assert len(asyncio.run(main())) == 12

@@ -181,3 +181,12 @@ async def test_weights_are_copied_only_where_that_pays_or_is_asked_for(tiny_path
 
     assert not await is_mapped(4) and not await is_mapped(1, mmap=False)
     assert await is_mapped(3.9) and await is_mapped(4, huge_pages=False) and await is_mapped(4, mmap=True)
+
+
+async def test_long_calls_take_turns_on_the_threads_that_tokenize(embedder):
+    long = [
+        asyncio.ensure_future(embedder.embed(["word " * 400] * 5000 + ["word " * 600])) for _ in range(40)
+    ]
+    await embedder.embed("short")
+    assert all(call.cancel() for call in long)  # none has reached the text that it refuses
+    await asyncio.wait(long)

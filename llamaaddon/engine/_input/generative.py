@@ -9,7 +9,7 @@ from typing import Any
 
 from llamaaddon._core import arguments
 from llamaaddon._core.grammar import Sampler
-from llamaaddon._core.model import Lora, Model, load_lora
+from llamaaddon._core.model import Lora, Model, belongs_to, load_lora
 from llamaaddon._core.worker import worker_of
 from llamaaddon.engine._input import chat, constraints
 from llamaaddon.engine._input.options import DEFAULTS, configure, strings
@@ -86,10 +86,8 @@ class Generative:
             limit = min(most, self._limit - (1 if prompt.source else prompt.size))
             return Generate(prompt, adapter, vocabulary, sampler, constraint, banned, stops, limit, logprobs)
 
-        is_slow = (
-            size > _QUICK_TO_TOKENIZE or kind is not None or "dry_strength" in options or "lora" in options
-        )
-        return Preparation(build, is_slow)
+        is_slow = size > _QUICK_TO_TOKENIZE or kind is not None or "dry_strength" in options
+        return Preparation(build, is_slow or ("lora" in options and not self._known(options["lora"])))
 
     def _check_fit(self, what: str, size: int, spare: int) -> None:
         if size + spare > self._limit:
@@ -104,13 +102,22 @@ class Generative:
         source, scale = lora if isinstance(lora, tuple) else (lora, 1.0)
         if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
             raise ValueError(f"an adapter's scale must be a finite number, not {scale!r}")
-        return Adapter(worker_of(self._model).call(lambda: self._loaded(source), [self._model]), scale)
+        if (loaded := self._known(source)) is None:
+            loaded = worker_of(self._model).call(
+                lambda: self._known(source) or self._load(source), [self._model]
+            )
+        return Adapter(loaded, scale)
 
-    def _loaded(self, source: object) -> Lora:
+    def _known(self, lora: object) -> Lora | None:
+        source = lora[0] if isinstance(lora, tuple) and lora else lora
         if isinstance(source, Lora):
-            load_lora(self._model, source)
+            return source if belongs_to(source, self._model) and not source.disposed else None
+        return self._loras.get(os.path.realpath(source)) if isinstance(source, (str, os.PathLike)) else None
+
+    def _load(self, source: object) -> Lora:
+        if isinstance(source, Lora):
+            load_lora(self._model, source)  # or raises why it cannot be used
             return source
         path = os.path.realpath(arguments.path(source, "lora"))
-        if path not in self._loras:
-            self._loras[path] = self._loaded(Lora(self._model, path))
+        self._loras[path] = self._load(Lora(self._model, path))
         return self._loras[path]

@@ -31,18 +31,14 @@ class Pooling(Runner[_Call]):
     def call_for(self, request: Pool, arrival: int, listener: Listener) -> _Call:
         return _Call(request, listener)
 
-    def submit(self, call: _Call) -> None:
-        """Tokenizes on the caller's thread, while the first batches are computed."""
+    def submit(self, call: _Call) -> bool:
+        """Tokenizes about a batch's worth on the caller's thread, while earlier ones are computed."""
         cells = 0
-        for text in call.unread:
-            if call.cancelled or call.output.outcome is not None:
-                return
+        while cells <= self._batch_size and (text := next(call.unread, None)):
             call.ready.append(text)
-            if (cells := cells + cells_of(text)) > self._batch_size:
-                cells = 0
-                super().submit(call)
-                self.start()
+            cells += cells_of(text)
         super().submit(call)
+        return cells > self._batch_size
 
     def _add(self, call: _Call) -> None:
         self._packer.waiting[call] = call.ready

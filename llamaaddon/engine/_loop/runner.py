@@ -16,10 +16,21 @@ from llamaaddon.engine._output.outputs import Output
 from llamaaddon.engine.results import Event
 from llamaaddon.errors import DisposedError
 
-# Takes a call's new events, and its result or exception if it has ended. It must be quick, and not raise.
-Listener: TypeAlias = Callable[[list[Event], Any], None]
+# A function that wakes several waiters at once, and what it needs for this one. It must not raise.
+Waiter: TypeAlias = tuple[Callable[[list[Any]], None], Any]
+# Takes a call's new events, and its result or exception if it has ended. Returns who is to be woken.
+Listener: TypeAlias = Callable[[list[Event], Any], list[Waiter]]
 
 _CANCELLED = attrgetter("cancelled")
+
+
+def wake(waiters: list[Waiter]) -> None:
+    """Calls each function once, so that a step of many streams costs an event loop one system call."""
+    groups: dict[Callable[[list[Any]], None], list[Any]] = {}
+    for function, waiter in waiters:
+        groups.setdefault(function, []).append(waiter)
+    for function, group in groups.items():
+        function(group)
 
 
 class Call:
@@ -55,11 +66,13 @@ class Runner(ABC, Generic[C]):
     @abstractmethod
     def call_for(self, request: Any, arrival: int, listener: Listener) -> C: ...
 
-    def submit(self, call: C) -> None:
+    def submit(self, call: C) -> bool:
+        """True if only a part has been submitted, so that this must be called again."""
         if call.output.outcome is None:
             self._inbox.append(call)
         else:
-            call.listener([], call.output.outcome)
+            wake(call.listener([], call.output.outcome))
+        return False
 
     def start(self) -> None:
         """Make sure that the worker will see what has been submitted."""
@@ -116,11 +129,14 @@ class Runner(ABC, Generic[C]):
         self._changed.append(call)
 
     def _deliver(self) -> None:
+        waiters: list[Waiter] = []
         while self._changed:
             output = (call := self._changed.popleft()).output
             if output.events or output.outcome is not None:
                 events, output.events = output.events, []
-                call.listener(events, output.outcome)
+                waiters += call.listener(events, output.outcome)
+        if waiters:
+            wake(waiters)
 
     @abstractmethod
     def _add(self, call: C) -> None: ...

@@ -34,7 +34,7 @@ Governor::Clocks Governor::Clocks::now() {
 }
 
 int Governor::allow(int wanted, double wall) {
-    if (wall > retry_at_ + kMostPatience && !on_trial_) limit_ = kUnlimited;  // nothing recent speaks against it
+    if (wall > last_end_ + kMostPatience && !on_trial_) limit_ = kUnlimited;  // nothing recent speaks against it
     if (limit_ < wanted && wall >= retry_at_ && !on_trial_) {
         limit_ *= 2;
         on_trial_ = true;
@@ -44,6 +44,7 @@ int Governor::allow(int wanted, double wall) {
 }
 
 void Governor::observe(int threads, const Clocks& start, const Clocks& end) {
+    last_end_ = end.wall;
     if (end.pages_read != start.pages_read) return;  // waiting for a disk looks the same, and fewer threads are no cure
     window_.wall += end.wall - start.wall;
     window_.thread += end.thread - start.thread;

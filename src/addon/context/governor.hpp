@@ -25,7 +25,7 @@ private:
     struct Window {
         double wall, thread, process, asked;
     } window_{};
-    double last_share_ = 1;
+    double last_share_ = 1, last_end_ = 0;
     int limit_ = kUnlimited;
     double patience_ = 0, retry_at_ = 0;  // how long a lower limit is kept, and until when
     bool on_trial_ = false;               // the limit has just been raised

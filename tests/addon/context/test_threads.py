@@ -85,3 +85,7 @@ def test_a_pause_or_paging_takes_no_threads_away(allowed):
 
 def test_an_old_limit_is_forgotten(allowed):
     assert allowed([(0.05, 1, 0, 0)] * 4 + [(5, 16, 0, 3600)])[-2:] == [1, 16]
+
+
+def test_a_long_step_does_not_make_a_limit_old(allowed):
+    assert 16 not in allowed([(6, 2, 0, 0)] * 10)[2:]

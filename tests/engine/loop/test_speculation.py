@@ -1,11 +1,12 @@
 """Drafts save steps, never change the output, and back off when they miss."""
 
 import asyncio
+import re
 
 import pytest
 from engines import GREEDY, spy_on_steps
 
-from llamaaddon import Engine
+from llamaaddon import Engine, setLogger
 from llamaaddon.engine._loop.speculation import NgramDrafter, Speculator
 
 PASSAGE = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote down every ship. "
@@ -68,3 +69,14 @@ async def test_an_unsuitable_model_or_draft_is_refused(f16_path, tiny_path, rwkv
         await Engine(f16_path, draft=tiny_path, context_size=256).open()
     with pytest.raises(ValueError, match="recurrent"):
         await Engine(rwkv_path, speculate=True).open()
+
+
+async def test_a_draft_model_is_left_in_its_mapping_too(q8_path):
+    log = []
+    setLogger(lambda _, text: log.append(text))
+    try:
+        async with Engine(q8_path, draft=q8_path, mmap=True, gpu_layers=0, context_size=64):
+            buffers = re.findall(r"(\S+) model buffer size", "".join(log))
+    finally:
+        setLogger(None)
+    assert buffers == ["CPU_Mapped"] * 2
