@@ -137,7 +137,11 @@ def gap(w: Workload) -> Row:
     job = {"do": "gap", "prompts": [w.short(), w.prompt(texts.PASSAGE, length)], "tokens": 16}
     title = f"Longest gap in a stream while a {length:,}-token prompt arrives"
     return Row(
-        title, "usual gaps", field("gaps"), w.each([OURS], job, sequences=2), [Target(12, at_most=True)]
+        title,
+        "usual token times",
+        field("gaps"),
+        w.each([OURS], job, sequences=2),
+        [Target(12, at_most=True)],
     )
 
 

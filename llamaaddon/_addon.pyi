@@ -437,11 +437,16 @@ class AddonContext(_Sequences):
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
     def _undo_decode(self, version: Integer) -> None: ...
-    def _step(self, parts: Sequence[types._Part], encode: bool = False) -> list[list[int] | Exception]:
+    def _set_interrupted(self, interrupted: bool) -> None:
+        """While this is set, `_step` begins no further step. Any thread may call it."""
+    def _step(
+        self, parts: Sequence[types._Part], encode: bool = False, steps: Integer = 1
+    ) -> list[list[int] | Exception]:
         """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
         Each result is the tokens up to the first that differs from the draft, or that part's own error.
-        The batch of `addToBatch` is left alone.
+        Parts of one token may go on from what they sample, for up to `steps` in all. The batch of
+        `addToBatch` is left alone.
         """
     def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
         """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""

@@ -316,3 +316,4 @@ class _Part(NamedTuple):
     inputs: list[int] | NDArray[np.float32]  # tokens, or an embedding in place of each
     rows: int = 0  # how many of the last inputs get logits
     sampler: AddonSampler | None = None  # of those rows; the inputs after the first of them are then a draft
+    halts: bytes = b""  # a sampled token that has one of these bytes is the last

@@ -154,7 +154,7 @@ class Jobs:
         return {"ms": 1000 * (perf_counter() - start - evaluating() + before) / job["tokens"]}
 
     async def gap(self, job: Message) -> Message:
-        """The longest pause in a stream while a long prompt is read, in usual pauses."""
+        """The longest pause in a stream while a long prompt is read, in mean times for a token."""
         await self._forget()
         times: list[float] = []
         arrival = None
@@ -168,7 +168,7 @@ class Jobs:
             raise RuntimeError("the stream ended before the long prompt was read")
         arrival.result()
         gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-        return {"gaps": max(gaps[job["tokens"] - 1 :]) / statistics.median(gaps[: job["tokens"] - 1])}
+        return {"gaps": max(gaps[job["tokens"] - 1 :]) / statistics.mean(gaps[: job["tokens"] - 1])}
 
     async def lag(self, job: Message) -> Message:
         """How late a 2 ms timer fires during generation: the 99th percentile."""

@@ -46,6 +46,7 @@ class Context(_Native):
     set_state = set_state
     copy_sequence = _Native._copy_sequence
     set_abort = _Native._set_abort
+    set_interrupted = _Native._set_interrupted
     check_process = _Native._check_process
     is_inherited = _Native._is_inherited
 

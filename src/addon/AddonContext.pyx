@@ -6,6 +6,7 @@ cdef class AddonContext(_Sequences):
 
     cdef native.Batch _batch
     cdef bint _has_logits
+    cdef atomic[cbool] _interrupted
     cdef set _encoded  # the sequences that the encoder's one stored output covers
     cdef dict _encoder_inputs  # what each sequence was last given to encode
 
@@ -160,14 +161,16 @@ cdef class AddonContext(_Sequences):
         }
         raise DecodeError(messages.get(code, "a device failed while evaluating the batch"), code)
 
-    cdef _evaluate(self, native.Batch& batch, bint encode, vector[native.Draw]& draws):
+    cdef _evaluate(self, native.Batch& batch, bint encode, vector[native.Draw]& draws, int steps):
         cdef int code
         self._check_batch(batch, encode)
+        for entry in batch.entries:
+            steps = min(steps, self._position_limit - entry.position)
         if encode:
             self._encoded = None
         try:
             with nogil:
-                code = native.step(dereference(self._handle), batch, encode, draws)
+                code = native.steps(dereference(self._handle), batch, encode, draws, steps, self._interrupted)
         except BackendError:
             raise
         except RuntimeError as error:
@@ -191,18 +194,25 @@ cdef class AddonContext(_Sequences):
         with self._use():
             if self._batch.room == 0:
                 raise RuntimeError("there is no batch: call initBatch and addToBatch first")
-            self._evaluate(self._batch, encode, no_draws)
+            self._evaluate(self._batch, encode, no_draws, 1)
             return self._handle.get().version
 
     def _undo_decode(self, version: int) -> None:
         with self._use():
             self._handle.get().undo(version)
 
-    def _step(self, parts: Sequence[types._Part], encode: bool = False) -> list[list[int] | Exception]:
+    def _set_interrupted(self, interrupted: bool) -> None:
+        """While this is set, `_step` begins no further step. Any thread may call it."""
+        self._interrupted.store(interrupted)
+
+    def _step(
+        self, parts: Sequence[types._Part], encode: bool = False, steps: int = 1
+    ) -> list[list[int] | Exception]:
         """Evaluate the parts as one batch and sample for each, releasing the GIL once.
 
         Each result is the tokens up to the first that differs from the draft, or that part's own error.
-        The batch of `addToBatch` is left alone.
+        Parts of one token may go on from what they sample, for up to `steps` in all. The batch of
+        `addToBatch` is left alone.
         """
         cdef vector[native.Draw] draws
         cdef native.Batch batch
@@ -211,17 +221,18 @@ cdef class AddonContext(_Sequences):
         cdef list leases = [self._use().begin()], drawing = [], results = []
         try:
             batch.room = llama.llama_n_batch(self._handle.get().context)
-            for sequence, position, inputs, rows, sampler in parts:
+            for sequence, position, inputs, rows, sampler, halts in parts:
                 outputs = list(range(len(inputs) - rows, len(inputs)))
                 indexes = self._append(batch, sequence, position, inputs, type(inputs) is not list, outputs)
                 results.append([])
                 if sampler is not None and rows:
                     try:
                         draws.push_back(self._prepare_draw(sampler, batch, indexes, leases))
+                        draws.back().halts = halts
                         drawing.append((len(results) - 1, sampler._grammar_state))
                     except GrammarError as error:
                         results[-1] = error
-            self._evaluate(batch, encode, draws)
+            self._evaluate(batch, encode, draws, steps)
             for draw, (part, state) in enumerate(drawing):
                 results[part] = _drawn(draws[draw], state)
             return results

@@ -18,6 +18,7 @@ from llamaaddon.engine._output.outputs import Answer, Scores
 from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
+_MOST_STEPS_AT_ONCE = 16
 
 _TASK, _SEQUENCE = attrgetter("task"), attrgetter("task.slot.id")
 
@@ -27,9 +28,10 @@ class _Call(Task, Call):
 
     def __init__(self, request: Generate | Rate, arrival: int, listener: Listener) -> None:
         super().__init__(request.prompt.tokens, request.adapter, request.prompt.source)
-        self.arrival, self.listener, self.sampler = arrival, listener, None
+        self.arrival, self.listener, self.sampler, self.halts = arrival, listener, None, b""
         if isinstance(request, Generate):
             self.output, self.sampler = Answer(request), request.sampler
+            self.halts = b"".join(stop.encode(errors="replace")[-1:] for stop in request.stops)
         else:
             self.output, self.scores = Scores(request), True
             self.tokens += request.continuation[:-1]
@@ -109,22 +111,28 @@ class Decoding(Runner[_Call]):
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
         calls = list(map(_TASK, chunks))
         try:
-            draft = self._draft(chunks[0]) if self._speculator and len(self._scheduler.running) == 1 else []
+            speculator = self._speculator if len(self._scheduler.running) == 1 else None
+            draft = _draft(speculator, chunks[0]) if speculator else []
+            is_everyone = not speculator and len(chunks) == len(self._scheduler.running)
+            steps = min(map(_steps_unattended, chunks)) if is_everyone else 1
             parts = []
             for chunk in chunks:
                 call, start = chunk.task, chunk.start
                 span = call.spans.get(start)
                 inputs: Any = span.rows() if span else call.tokens[start : chunk.end] + draft
                 position = call.position(start) if call.spans else start
-                parts.append(Part(call.slot.id, position, inputs, chunk.rows + len(draft), call.sampler))
+                parts.append(
+                    Part(call.slot.id, position, inputs, chunk.rows + len(draft), call.sampler, call.halts)
+                )
             started = time.perf_counter()
-            results = self._evaluate(calls, parts)
+            results = self._evaluate(calls, parts, steps=steps)
         except Exception as error:
             self._fail(calls, error)
             self._forget_emptied()
             return
         if not draft:
-            self._scheduler.observe(chunks, time.perf_counter() - started)
+            taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
+            self._scheduler.observe(chunks, (time.perf_counter() - started) / taken)
         for chunk, sampled in zip(chunks, results, strict=True):
             try:
                 self._advance(chunk, sampled, draft)
@@ -133,7 +141,7 @@ class Decoding(Runner[_Call]):
             self._report(chunk.task)
 
     def _evaluate(
-        self, calls: list[_Call], parts: list[Part], encode: bool = False
+        self, calls: list[_Call], parts: list[Part], encode: bool = False, steps: int = 1
     ) -> list[list[int] | Exception]:
         self._begin_batch(calls)
         adapter = calls[0].adapter
@@ -143,24 +151,23 @@ class Decoding(Runner[_Call]):
             chosen = [adapter] if isinstance(adapter, Adapter) else []
             self._context.setLoras([one.lora for one in chosen], [one.scale for one in chosen])
             self._adapter = adapter
-        return self._context.evaluate(parts, encode)
+        return self._context.evaluate(parts, encode, steps)
 
     def _advance(self, chunk: Chunk[_Call], sampled: list[int] | Exception, draft: list[int]) -> None:
         call, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows
         slot, output = call.slot, call.output
-        slot.tokens += call.tokens[start:end]
+        followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # guessed right, or stepped on from
+        slot.tokens += call.tokens[start:end] + followed
         if draft and self._speculator:
-            accepted = 0 if isinstance(sampled, Exception) else len(sampled) - 1
-            slot.tokens += draft[:accepted]
             self._trim(call)
-            self._speculator.observe(len(draft), accepted)
+            self._speculator.observe(len(draft), len(followed))
         if isinstance(sampled, Exception):
             raise sampled
         if start < call.prompt_length:
             output.progress(call.cells(min(end, call.prompt_length)))
         if end in call.pauses:
             self._cache.add_checkpoint(slot, self._context.get_state(slot.id))
-        if isinstance(output, Answer) and sampled:
+        if isinstance(output, Answer) and sampled and not call.cancelled:
             if output.logprobs is not None:
                 chosen = [token for token in sampled if token >= 0]
                 output.logprobs += [
@@ -171,24 +178,25 @@ class Decoding(Runner[_Call]):
             first = end - rows + 1 - call.prompt_length
             output.take(first, self._context.score(slot.id, rows, output.continuation[first : first + rows]))
 
-    def _draft(self, chunk: Chunk[_Call]) -> list[int]:
-        call, output = chunk.task, chunk.task.output
-        # A matcher's mask is computed in Python, one token at a time.
-        if (
-            not isinstance(output, Answer)
-            or output.matcher
-            or call.spans
-            or chunk.start + 1 != len(call.tokens)
-        ):
-            return []
-        return (
-            self._speculator.draft(cast("list[int]", call.tokens), output.room - 1)
-            if self._speculator
-            else []
-        )
-
     def _forget_emptied(self) -> None:
         """After a failed batch, each sequence is unchanged or empty. A running one then starts over."""
         for slot in self._cache.slots:
             if self._context.getSequenceKvCacheMaxPosition(slot.id) < 0:
                 slot.tokens = []
+
+
+def _draft(speculator: Speculator, chunk: Chunk[_Call]) -> list[int]:
+    call, output = chunk.task, chunk.task.output
+    # A matcher's mask is computed in Python, one token at a time.
+    if not isinstance(output, Answer) or output.matcher or call.spans or chunk.start + 1 != len(call.tokens):
+        return []
+    return speculator.draft(cast("list[int]", call.tokens), output.room - 1)
+
+
+def _steps_unattended(chunk: Chunk[_Call]) -> int:
+    """How many steps a call can take in one native call. Its first token is never kept waiting."""
+    call, output = chunk.task, chunk.task.output
+    is_streaming = call.prompt_length <= chunk.start == len(call.tokens) - 1
+    if is_streaming and isinstance(output, Answer) and output.logprobs is None:
+        return min(output.room, _MOST_STEPS_AT_ONCE)
+    return 1

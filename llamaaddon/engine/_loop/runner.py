@@ -70,6 +70,7 @@ class Runner(ABC, Generic[C]):
         """True if only a part has been submitted, so that this must be called again."""
         if call.output.outcome is None:
             self._inbox.append(call)
+            self._context.set_interrupted(True)
         else:
             wake(call.listener([], call.output.outcome))
         return False
@@ -87,6 +88,7 @@ class Runner(ABC, Generic[C]):
         with self._lock:
             call.cancelled = True
             self._inbox.append(call)
+            self._context.set_interrupted(True)
             if self._in_batch and all(map(_CANCELLED, self._in_batch)):
                 self._context.set_abort(True)
 
@@ -95,6 +97,7 @@ class Runner(ABC, Generic[C]):
             self._queued = False
         busy = True
         while busy or self._inbox:
+            self._context.set_interrupted(False)
             while self._inbox:
                 call = self._inbox.popleft()
                 if call.cancelled or call.output.outcome is not None:

@@ -1,5 +1,6 @@
 #include "context.hpp"
 
+#include <chrono>
 #include <cmath>
 #include <limits>
 
@@ -117,10 +118,10 @@ int Context::process(const Batch& batch, bool encode) {
 }
 
 int Context::evaluate(llama_process_type type, size_t tokens) {
-    const auto start = Governor::Clocks::now();
     const int wanted = tokens > 1 ? batch_threads : threads;
     // A thread that waits for a device is idle without being short of a core.
     const bool yields = !threads_are_fixed && model->is_on_the_cpu();
+    const auto start = yields ? Governor::Clocks::now() : Governor::Clocks{};
     const int allowed = yields ? governor_.allow(wanted, start.wall) : wanted;
     const int most = allowed < wanted ? allowed : GGML_MAX_N_THREADS;
     const int single = std::min(threads, most), several = std::min(batch_threads, most);
@@ -128,11 +129,11 @@ int Context::evaluate(llama_process_type type, size_t tokens) {
         llama_set_n_threads(context, single, several);
     }
     last_threads = allowed;
+    const auto entered = std::chrono::steady_clock::now();
     const int code = llama_process(context, type, batch_);
     llama_synchronize(context);
-    const auto end = Governor::Clocks::now();
-    seconds_evaluating += end.wall - start.wall;
-    if (yields) governor_.observe(allowed, start, end);
+    seconds_evaluating += std::chrono::duration<double>(std::chrono::steady_clock::now() - entered).count();
+    if (yields) governor_.observe(allowed, start, Governor::Clocks::now());
     return code;
 }
 

@@ -1,5 +1,7 @@
-// One step of generation for many sequences, done without Python so that the GIL is retaken only once.
+// Steps of generation for many sequences, done without Python so that the GIL is retaken only once.
 #pragma once
+
+#include <chrono>
 
 #include "context.hpp"
 #include "sampling/sampler.hpp"
@@ -11,6 +13,7 @@ struct Draw {
     Constraint constraint;
     int index;                       // of the first row of logits in the batch
     std::vector<llama_token> draft;  // the guesses that were evaluated after that row
+    std::string halts;               // bytes: a token that has one of them is the last
     std::vector<llama_token> tokens;
     std::string failure;
 };
@@ -34,6 +37,31 @@ inline int step(Context& context, const Batch& batch, bool encode, std::vector<D
         }
     }
     return 0;
+}
+
+inline bool can_go_on(const Draw& draw, const Model& model) {
+    if (!draw.failure.empty() || draw.constraint.bitmask) return false;
+    const llama_token token = draw.tokens.back();
+    if (token < 0 || llama_vocab_is_eog(model.vocab, token)) return false;
+    return draw.halts.empty() || model.piece(token, true).find_first_of(draw.halts) == std::string::npos;
+}
+
+// Up to `most` steps, each on the tokens that the last one sampled, if every entry of the batch has a draw.
+// It returns in time to show them: a step that would end later than kLongestRun after the start is not begun.
+inline int steps(Context& context, Batch& batch, bool encode, std::vector<Draw>& draws, int most,
+                 const std::atomic<bool>& interrupted) {
+    constexpr std::chrono::milliseconds kLongestRun{33};
+    const auto start = std::chrono::steady_clock::now();
+    for (int done = 1;; ++done) {
+        const int code = step(context, batch, encode, draws);
+        if (code != 0 || done >= most || interrupted || draws.size() != batch.entries.size()) return code;
+        if ((std::chrono::steady_clock::now() - start) / done * (done + 1) > kLongestRun) return 0;
+        for (const Draw& draw : draws) {
+            if (!can_go_on(draw, *context.model)) return 0;
+            batch.entries[draw.index].token = draw.tokens.back();
+            ++batch.entries[draw.index].position;
+        }
+    }
 }
 
 }  // namespace addon

@@ -179,7 +179,8 @@ cdef extern from "context/step.hpp" namespace "addon" nogil:
         Constraint constraint
         int index
         vector[int32_t] draft
+        string halts
         vector[int32_t] tokens
         string failure
 
-    int step(Context& context, Batch& batch, cbool encode, vector[Draw]& draws) except +raise_in_python
+    int steps(Context&, Batch&, cbool encode, vector[Draw]&, int most, atomic[cbool]&) except +raise_in_python

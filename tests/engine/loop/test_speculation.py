@@ -43,6 +43,7 @@ def test_seeded_samples_are_the_same_with_and_without_drafts(request, model, kin
             found.append(await engine.complete("a", grammar='root ::= "xyz"{20}', **GREEDY))
             return [result.tokens for result in found], len(steps)
 
+    monkeypatch.setattr("llamaaddon.engine._loop.decoding._MOST_STEPS_AT_ONCE", 1)  # so that each is counted
     plain, plain_steps = asyncio.run(samples())
     drafted, steps = asyncio.run(samples(**{kind: True if kind == "speculate" else path}))
     assert drafted == plain

@@ -1,0 +1,59 @@
+"""Several steps in one native call: the same tokens, and nothing evaluated past an end or an arrival."""
+
+import asyncio
+import threading
+
+import pytest
+from engines import opened, spy_on_steps
+
+SEEDED = {"seed": 3, "temperature": 1, "repeat_penalty": 1.2, "max_tokens": 150}
+
+
+@pytest.fixture(params=["tiny_path", "swa_path", "rwkv_path"])
+def engine(request):
+    with opened(request.getfixturevalue(request.param), context_size=512, threads=1, sequences=1) as found:
+        yield found
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stop": ["e", "é"]}, {"grammar": "root ::= [a-z]{40}"}, {"max_tokens": 19}]
+)
+async def test_a_run_gives_what_single_steps_give_and_stops_where_they_do(engine, options, monkeypatch):
+    [slot] = engine._loaded.runner._cache.slots
+    single = await engine.complete([65, 66], logprobs=True, **SEEDED | options)
+    held, steps = list(slot.tokens), spy_on_steps(engine, monkeypatch)
+    found = await engine.complete([65, 66], **SEEDED | options)
+    assert (found.tokens, found.text, found.finish_reason) == (
+        single.tokens,
+        single.text,
+        single.finish_reason,
+    )
+    assert slot.tokens == held
+    assert "stop" in options or len(steps) < len(found.tokens)
+
+
+@pytest.mark.parametrize("change", ["arrival", "cancel"])
+async def test_no_further_step_begins_after(change, tiny, monkeypatch):
+    context, reached, changed = tiny._loaded.runner._context, threading.Event(), threading.Event()
+    evaluate, lengths = context.evaluate, []
+
+    def held_back(parts, encode, steps):
+        if len(parts) == 2 and steps > 1 and not lengths:
+            reached.set()
+            changed.wait()
+            results = evaluate(parts, encode, steps)
+            lengths.extend(map(len, results))
+            return results
+        return evaluate(parts, encode, steps)
+
+    monkeypatch.setattr(context, "evaluate", held_back)
+    tasks = [asyncio.ensure_future(tiny.complete(text, max_tokens=40, ignore_eos=True)) for text in "ab"]
+    await asyncio.to_thread(reached.wait)
+    if change == "cancel":
+        tasks[0].cancel()
+    else:
+        tasks.append(asyncio.ensure_future(tiny.complete("c", max_tokens=1)))
+    await asyncio.sleep(0)
+    changed.set()
+    await asyncio.wait(tasks)
+    assert lengths == [1, 1]
