@@ -20,6 +20,7 @@ FLAGS = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the CPU's flags")
+@pytest.mark.skipif("your own llama.cpp" in REPORT["reason"], reason="built without the kernels")
 def test_the_probe_names_the_best_set_that_the_system_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert REPORT["available"] == [*(name for name in FLAGS if FLAGS[name] <= flags), "llama.cpp"]

@@ -79,9 +79,9 @@ class Generative:
             adapter, vocabulary, prompt = self._adapter(options.get("lora")), self._vocabulary, make_prompt()
             self._check_fit("the prompt", prompt.size, 0 if prompt.source else 1)
             constraint = constraints.Constraint(vocabulary, prompt, kind, options[kind]) if kind else None
-            sampler, history = Sampler(self._model), [item for item in prompt.tokens if isinstance(item, int)]
+            sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
-            configure(sampler, base, options, history, vocabulary.end_tokens)
+            configure(sampler, base, options, prompt.tokens, vocabulary.end_tokens)
             banned = {token for token, bias in options.get("logit_bias", {}).items() if bias == -math.inf}
             limit = min(most, self._limit - (1 if prompt.source else prompt.size))
             return Generate(prompt, adapter, vocabulary, sampler, constraint, banned, stops, limit, logprobs)

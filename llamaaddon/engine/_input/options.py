@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from llamaaddon._core.arguments import flag
 from llamaaddon._core.grammar import Sampler
+from llamaaddon.engine._input.requests import Item
 from llamaaddon.types import SamplerConfig
 
 _SAMPLER_KEYS = {
@@ -49,7 +50,7 @@ def configure(
     sampler: Sampler,
     base: SamplerConfig,
     options: Mapping[str, Any],
-    prompt: Sequence[int],
+    prompt: Sequence[Item],
     end_tokens: frozenset[int],
 ) -> None:
     """Apply `options` over `base`. An error names the option as the request spelled it."""
@@ -58,7 +59,7 @@ def configure(
         **{key: options[name] for name, key in _SAMPLER_KEYS.items() if name in options},
     }
     if _PENALTIES & config.keys():
-        config["repeatPenaltyTokens"] = prompt
+        config["repeatPenaltyTokens"] = [item for item in prompt if isinstance(item, int)]
         if config.get("repeatPenaltyMaxTokens") == -1:
             config["repeatPenaltyMaxTokens"] = 2**31 - 1
     biases = options.get("logit_bias", {})

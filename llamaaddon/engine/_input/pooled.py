@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from llamaaddon._core.model import Model
 from llamaaddon.engine._input.options import strings
-from llamaaddon.engine._input.requests import Pool, Preparation, Span
+from llamaaddon.engine._input.requests import Pool, Preparation, Span, Text
 from llamaaddon.errors import ContextFullError
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Pooled:
     def _pool(
         self, head: list[int], tail: list[int], texts: list[str], truncate: bool, name: str, width: int | None
     ) -> Pool:
-        def frame(number: int, text: str) -> list[int] | list[Span]:
+        def frame(number: int, text: str) -> Text:
             body, room = self._tokenize(text), self._limit - len(head) - len(tail)
             if len(body) > room and not (truncate and room > 0):
                 raise ContextFullError(
@@ -76,11 +76,11 @@ class Pooled:
 
         return Pool(map(frame, itertools.count(), texts), len(texts), width)
 
-    def _pair(self, first: list[int], second: list[int]) -> list[int] | list[Span]:
+    def _pair(self, first: list[int], second: list[int]) -> Text:
         if (segments := self._segments) is None:
             return first + second
         key, size = (tuple(first), tuple(second)), len(first) + len(second)
-        return [Span(key, size, size, lambda: np.concatenate([*map(segments.rows, key, (0, 1))]))]
+        return Span(key, size, size, lambda: np.concatenate([*map(segments.rows, key, (0, 1))]))
 
 
 def _present(token: int) -> list[int]:

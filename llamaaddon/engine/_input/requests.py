@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -29,18 +30,28 @@ class Span:
 Item: TypeAlias = int | Span  # a token is its own key, and takes one cell and one position
 
 
-def cells_of(items: Sequence[Item]) -> int:
-    return sum(item.cells if isinstance(item, Span) else 1 for item in items)
-
-
-class Prompt(NamedTuple):
+@dataclass(frozen=True)
+class Prompt:
     tokens: Sequence[Item]
     source: list[int]  # an encoder-decoder's input; `tokens` is then only the decoder's start
     is_answered: bool  # the output is a text of its own, not the rest of this one
 
+    @cached_property
+    def spans(self) -> dict[int, Span]:
+        """By index. Most prompts have none, and are not walked in Python."""
+        items = enumerate(self.tokens) if Span in map(type, self.tokens) else ()
+        return {index: item for index, item in items if isinstance(item, Span)}
+
     @property
     def size(self) -> int:
-        return len(self.source) or cells_of(self.tokens)
+        return len(self.source) or len(self.tokens) + sum(span.cells - 1 for span in self.spans.values())
+
+
+Text: TypeAlias = list[int] | Span  # what is read in one pass
+
+
+def cells_of(text: Text) -> int:
+    return text.cells if isinstance(text, Span) else len(text)
 
 
 class Adapter(NamedTuple):
@@ -69,7 +80,7 @@ class Rate(NamedTuple):
 class Pool(NamedTuple):
     """One pooled output for each text. Drawing on `texts` tokenizes them, and may raise."""
 
-    texts: Iterator[list[int] | list[Span]]
+    texts: Iterator[Text]
     size: int
     width: int | None  # of a unit vector; None for a reranker's score
 

@@ -28,7 +28,8 @@ class _Call(Task, Call):
 
     def __init__(self, request: Generate | Rate, arrival: int, listener: Listener) -> None:
         super().__init__(request.prompt.tokens, request.adapter, request.prompt.source)
-        self.arrival, self.listener, self.sampler, self.halts = arrival, listener, None, b""
+        self.arrival, self.listener, self.spans = arrival, listener, request.prompt.spans
+        self.sampler, self.halts = None, b""
         if isinstance(request, Generate):
             self.output, self.sampler = Answer(request), request.sampler
             self.halts = b"".join(stop.encode(errors="replace")[-1:] for stop in request.stops)
@@ -107,7 +108,7 @@ class Decoding(Runner[_Call]):
             slot.tokens = []
 
     def _step(self, chunks: list[Chunk[_Call]]) -> None:
-        """Runs once for each token, on caches that the weights have just flushed: every call here counts."""
+        """Runs up to once for each token, on caches that the weights have just flushed: every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
         calls = list(map(_TASK, chunks))
         try:
@@ -145,13 +146,14 @@ class Decoding(Runner[_Call]):
     ) -> list[list[int] | Exception]:
         self._begin_batch(calls)
         adapter = calls[0].adapter
-        if isinstance(adapter, Adapter) and adapter.lora.disposed:
-            raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
         if adapter != self._adapter:
             chosen = [adapter] if isinstance(adapter, Adapter) else []
             self._context.setLoras([one.lora for one in chosen], [one.scale for one in chosen])
             self._adapter = adapter
-        return self._context.evaluate(parts, encode, steps)
+        results = self._context.evaluate(parts, encode, steps)
+        if isinstance(adapter, Adapter) and adapter.lora.disposed:  # some steps may have gone without it
+            raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
+        return results
 
     def _advance(self, chunk: Chunk[_Call], sampled: list[int] | Exception, draft: list[int]) -> None:
         call, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows

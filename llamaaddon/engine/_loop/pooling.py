@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from llamaaddon._core.context import Context
-from llamaaddon.engine._input.requests import Pool, Span, cells_of
+from llamaaddon.engine._input.requests import Pool, Span, Text, cells_of
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
 from llamaaddon.engine._loop.scheduler import Packer
 from llamaaddon.engine._output.outputs import Vectors
@@ -19,7 +19,7 @@ class _Call(Call):
     def __init__(self, request: Pool, listener: Listener) -> None:
         self.output, self.listener = Vectors(request), listener
         self.unread = request.texts
-        self.ready: deque[list[int] | list[Span]] = deque()
+        self.ready: deque[Text] = deque()
 
 
 class Pooling(Runner[_Call]):
@@ -55,7 +55,7 @@ class Pooling(Runner[_Call]):
         calls = [call for call, _ in batch]
         self._begin_batch(calls)
         try:
-            inputs = [text[0].rows() if isinstance(text[0], Span) else text for _, text in batch]
+            inputs = [text.rows() if isinstance(text, Span) else text for _, text in batch]
             rows = self._context.pool(inputs)
         except Exception as error:
             self._fail(calls, error)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from llamaaddon.engine._input.requests import Item, Span, cells_of
+from llamaaddon.engine._input.requests import Item, Span, Text, cells_of
 from llamaaddon.engine._loop.prefix_cache import Match, PrefixCache, Slot, common_length
 
 _STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
@@ -27,7 +27,7 @@ class Task:
     ) -> None:
         self.tokens = list(prompt)  # grows as the request goes on; its slot holds a beginning of it
         self.prompt_length = len(prompt)
-        self.spans = {index: item for index, item in enumerate(prompt) if isinstance(item, Span)}
+        self.spans: dict[int, Span] = {}  # those among `tokens`, by index
         self.arrival = 0  # its place in the queue, however long it then took to prepare
         self.adapter = adapter
         self.source = source or []  # an encoder-decoder's input
@@ -183,11 +183,11 @@ class Packer(Generic[K]):
     """Schedules texts that are read in one pass. Tasks take turns, one text each, until a batch is full."""
 
     def __init__(self, cells: int, sequences: int) -> None:
-        self.waiting: OrderedDict[K, deque[list[int] | list[Span]]] = OrderedDict()
+        self.waiting: OrderedDict[K, deque[Text]] = OrderedDict()
         self._cells, self._sequences = cells, sequences
 
-    def plan(self) -> list[tuple[K, list[int] | list[Span]]]:
-        batch: list[tuple[K, list[int] | list[Span]]] = []
+    def plan(self) -> list[tuple[K, Text]]:
+        batch: list[tuple[K, Text]] = []
         room = self._cells
         while self.waiting and len(batch) < self._sequences:
             task, texts = next(iter(self.waiting.items()))

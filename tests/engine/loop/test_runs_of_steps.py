@@ -5,6 +5,9 @@ import threading
 
 import pytest
 from engines import opened, spy_on_steps
+from lora_files import write_lora
+
+from llamaaddon import AddonModelLora, DisposedError
 
 SEEDED = {"seed": 3, "temperature": 1, "repeat_penalty": 1.2, "max_tokens": 150}
 
@@ -57,3 +60,20 @@ async def test_no_further_step_begins_after(change, tiny, monkeypatch):
     changed.set()
     await asyncio.wait(tasks)
     assert lengths == [1, 1]
+
+
+async def test_an_adapter_that_goes_during_the_last_run_fails_the_request(
+    tiny, tiny_path, tmp_path, monkeypatch
+):
+    write_lora(tmp_path / "a.gguf", tiny_path, 0)
+    lora, context = AddonModelLora(tiny.model, tmp_path / "a.gguf"), tiny._loaded.runner._context
+    evaluate = context.evaluate
+
+    def disposing(parts, encode, steps):
+        if steps > 1:
+            lora._dispose()
+        return evaluate(parts, encode, steps)
+
+    monkeypatch.setattr(context, "evaluate", disposing)
+    with pytest.raises(DisposedError, match="adapter"):
+        await tiny.complete("a", lora=lora, max_tokens=3, ignore_eos=True)

@@ -57,7 +57,10 @@ async def test_a_stream_moves_between_spans(tiny, monkeypatch):
 
 
 def test_cells_and_positions_are_counted_apart():
-    task = Task([1, 2, Span("picture", 64, 8, None), 3, 4])
+    prompt = Prompt([1, 2, Span("picture", 64, 8, None), 3, 4], [], False)
+    task = Task(prompt.tokens)
+    task.spans = prompt.spans
+    assert prompt.size == 68
     assert [task.position(index) for index in range(5)] == [0, 1, 2, 10, 11]
     assert [task.cells(count) for count in range(6)] == [0, 1, 2, 66, 67, 68]
     scheduler = Scheduler(PrefixCache(1, rewinds=True), Limits(512, 0))
