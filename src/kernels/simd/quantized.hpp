@@ -153,12 +153,18 @@ void multiply_blocks(const char* packed, int blocks, const typename Group<Format
     if (kSingle) count = 1;
     for (int block = 0; block < blocks; ++block, packed += kBlockBytes) {
         const Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
-        for (int group = 0; group < kGroups; ++group, tokens += count) {
+        const auto add_group = [&](int group) __attribute__((always_inline)) {
             // Into the second-level cache: the first has so few slots for misses that the arithmetic would wait.
             UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine)
                 __builtin_prefetch(packed + kAhead + group * kGroupBytes + at, 0, 2);
             const Group<Format> weights(vectors, group);
             weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
+            tokens += count;
+        };
+        if constexpr (kSingle) {  // decoding is then most of the work, and constant shifts are cheaper
+            UNROLLED_FOR (int group = 0; group < kGroups; ++group) add_group(group);
+        } else {
+            for (int group = 0; group < kGroups; ++group) add_group(group);
         }
     }
 }
