@@ -108,7 +108,7 @@ class Decoding(Runner[_Call]):
             slot.tokens = []
 
     def _step(self, chunks: list[Chunk[_Call]]) -> None:
-        """Runs up to once for each token, on caches that the weights have just flushed: every call here counts."""
+        """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
         calls = list(map(_TASK, chunks))
         try:
