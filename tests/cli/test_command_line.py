@@ -120,6 +120,7 @@ def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):
     terminal, child_end = os.openpty()
     arguments = ["chat", "--temperature", "0", "--context-size", "160", "--max-tokens", "60", "--stats"]
     streams = {"stdin": child_end, "stdout": child_end, "stderr": child_end}
+    streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # in case it is ignored
     with subprocess.Popen([*COMMAND, *arguments], cwd=tempfile.gettempdir(), **streams) as chat:
 
         def until(pattern, typed=""):

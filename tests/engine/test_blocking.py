@@ -191,6 +191,7 @@ def test_ctrl_c_cancels_the_request_and_the_engine_goes_on(f16_path):
         import os, signal, sys, threading
         import llamaaddon
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         llm = llamaaddon.SyncEngine(sys.argv[1], sequences=1).open()
         for call in (
             lambda: llm.complete("a", ignore_eos=True),
