@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +15,9 @@ from llamaaddon.types import StrPath
 def replacing(path: StrPath) -> Iterator[Path]:
     """A path in a scratch folder. Once the block ends without an error, what was written there takes the
     place of `path`, with its permissions. An error about the scratch folder names `path` instead."""
+    import shutil  # here, so that importing llamaaddon stays quick
+    import tempfile
+
     target = Path(os.path.realpath(path))  # a link stays a link
     if target.exists() and not target.is_file():
         raise OSError(

@@ -47,8 +47,8 @@ def serve_rpc(
 
 def _default_devices() -> list[str]:
     gpus = backends.choose_devices(local(measure=True), None)
-    if not gpus and backends.built_for_gpus(statuses()):
-        warnings.warn(f"only the CPU is served: {backends.why_no_gpu(statuses())}", stacklevel=1)
+    if not gpus and backends.built_for_gpus(found := statuses()):
+        warnings.warn(f"only the CPU is served: {backends.why_no_gpu(found)}", stacklevel=1)
     return [gpu["name"] for gpu in gpus] or ["CPU"]
 
 

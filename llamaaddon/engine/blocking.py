@@ -131,8 +131,7 @@ class SyncEngine(_Base):
 
     def close(self) -> None:
         """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
-        resources = self._begin_closing()
-        lifetime.dispose(resources)
+        lifetime.dispose(self._begin_closing())
         flush_log()
 
     def __enter__(self) -> Self:

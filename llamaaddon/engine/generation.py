@@ -39,7 +39,7 @@ class _Pending(Generic[R]):
         """Until the request has ended, or has an event with this index. Leaving early cancels it."""
         ticket = self.ticket
         try:
-            if ticket.arrival is None and ticket.arrive():
+            if ticket.arrive():
                 await self._submit()
             while not ticket.has(index):
                 future = (loop := asyncio.get_running_loop()).create_future()
