@@ -57,7 +57,7 @@ async def test_tokens_without_text_are_kept(tiny):
     controls = tiny.complete("a", max_tokens=3, logit_bias={START: 100})
     assert (await events_of(controls))[1] == [TextDelta("", [START] * 3)]
     assert [text async for text in controls] == []
-    stopped = tiny.complete("a", grammar='root ::= "abcd"', stop="bc")
+    stopped = tiny.complete("a", grammar='root ::= "abcd"', stop="bc", logit_bias=dict.fromkeys(b"abc", 100))
     assert (await events_of(stopped))[1] == [TextDelta("a", [97]), TextDelta("", [98, 99])]
 
 
