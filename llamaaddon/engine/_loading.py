@@ -13,10 +13,10 @@ from llamaaddon._core import model as models
 from llamaaddon._core.context import Context
 from llamaaddon._core.lifetime import Owner
 from llamaaddon._core.worker import worker_of
-from llamaaddon._host import model_file, system, text_files
+from llamaaddon._host import model_file, system
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
-from llamaaddon.engine._input.chat import ChatTemplate
+from llamaaddon.engine._input.chat import load_template
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
@@ -81,7 +81,7 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         return Loaded(model, "a reranker" if ranks else "an embedding model", size, inputs, Pooling(context))
 
     runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner))
-    generative = Generative(model, size, _chat_template(model, settings.chat_template))
+    generative = Generative(model, size, load_template(model, settings.chat_template))
     return Loaded(model, "a generative model", size, generative, runner)
 
 
@@ -170,23 +170,3 @@ def _require_rewinding(model: models.Model, role: str) -> None:
         raise ValueError(
             f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
         )
-
-
-def _chat_template(model: AddonModel, override: StrPath | None) -> ChatTemplate | str:
-    """The template, or why `chat` cannot be used. A bad override raises; a bad model still completes."""
-    if override is not None:
-        is_text = isinstance(override, str)
-        source = (
-            str(override) if is_text else text_files.decode_text(Path(override).read_bytes(), str(override))
-        )
-        if "messages" not in source:
-            raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
-        return ChatTemplate(model, source)
-    source = model.getMetadata().get("tokenizer.chat_template", "")
-    try:
-        if "messages" in source:
-            return ChatTemplate(model, source)
-        problem = "this model has no chat template"
-    except ValueError as error:
-        problem = str(error)
-    return f"{problem}: pass chat_template= to the Engine, or use complete()"

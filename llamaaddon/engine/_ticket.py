@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Generic, TypeVar
 
 from llamaaddon._core.runtime import flush_log
+from llamaaddon._host.cancellation import cancellable
 from llamaaddon.engine._input.requests import Preparation
 from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
 from llamaaddon.engine.results import Event, Result
@@ -48,10 +49,11 @@ class Ticket(Generic[R]):
     def submit(self, start: bool = True) -> bool:
         """Blocks while the request is prepared. A failure becomes the outcome. True asks for another call."""
         try:
-            if self._call is None and self._outcome is None:
-                self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
-            call = self._call
-            has_more = not self._cancelled and self._outcome is None and self.runner.submit(call)
+            with cancellable(self._refuse_if_ended):
+                if self._call is None and self._outcome is None:
+                    self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
+                call = self._call
+                has_more = not self._cancelled and self._outcome is None and self.runner.submit(call)
             if start:
                 self.runner.start()
             return has_more
@@ -60,6 +62,11 @@ class Ticket(Generic[R]):
         except BaseException as error:
             self.fail(error)
             return False
+
+    def _refuse_if_ended(self) -> None:
+        self.runner.refuse_if_closed()
+        if self._outcome is not None:
+            raise RuntimeError("the request was cancelled")
 
     def cancel(self) -> None:
         if self._outcome is None:

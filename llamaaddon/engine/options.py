@@ -61,8 +61,10 @@ class RequestOptions(TypedDict, total=False):
     """An adapter file, loaded on first use, or an adapter of `Engine.model`; or either with a scale."""
     grammar: StrPath | AddonGrammar | None
     """GBNF text, a `Path` to read, or an `AddonGrammar`."""
-    schema: Mapping[str, Any] | type | None
-    """A JSON Schema or a Pydantic model."""
+    schema: Any
+    """A JSON Schema, or any type that Pydantic accepts."""
+    strict: bool | None
+    """False lets `schema` have rules that cannot be enforced while generating; `Result.value` checks them."""
     regex: str | None
     """A pattern that the whole output matches."""
     choices: Sequence[str] | None

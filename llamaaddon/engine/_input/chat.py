@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
@@ -17,10 +18,19 @@ import jinja2.parser
 import jinja2.sandbox
 
 from llamaaddon._core.model import Model, tokens_with
+from llamaaddon._host import text_files
+from llamaaddon.types import StrPath
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _UNKNOWN, _CONTROL, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 128, 256  # token attributes
+
+
+class Conversation:
+    """The arguments of a call, as they were when it was made."""
+
+    def __init__(self, messages: Messages, variables: Mapping[str, Any] | None) -> None:
+        self.messages, self.variables = normalized(messages), dict(variables or {})
 
 
 class ChatTemplate:
@@ -47,7 +57,10 @@ class ChatTemplate:
         except Exception as error:
             raise ValueError(f"the chat template refused these messages: {error}") from error
 
-    def tokenize(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+    def close(self) -> None:
+        """The Engine is closing. Quick, and may be called twice."""
+
+    def tokenize(self, conversation: Conversation) -> list[int]:
         """Only the template's own control tokens become tokens. Their spellings in messages stay text."""
         hidden: list[str] = []
 
@@ -62,7 +75,7 @@ class ChatTemplate:
                 return [disguised(item) for item in value]
             return self._spelling.sub(hide, value) if isinstance(value, str) else value
 
-        text = self.render(disguised(messages), disguised(variables))
+        text = self.render(disguised(conversation.messages), disguised(conversation.variables))
         if not hidden:
             tokens: list[int] = self._model.tokenize(text, True).tolist()
             return tokens
@@ -79,6 +92,26 @@ class ChatTemplate:
             plain = re.sub(self._disguise + r"(\d{9})", lambda found: hidden[int(found[1])], part)
             tokens += [self._controls[part]] if index % 2 else self._model.tokenize(plain, False).tolist()
         return tokens
+
+
+def load_template(model: Model, override: StrPath | None) -> ChatTemplate | str:
+    """The template, or why `chat` cannot be used. A bad override raises; a bad model still completes."""
+    if override is not None:
+        is_text = isinstance(override, str)
+        source = (
+            str(override) if is_text else text_files.decode_text(Path(override).read_bytes(), str(override))
+        )
+        if "messages" not in source:
+            raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
+        return ChatTemplate(model, source)
+    source = model.getMetadata().get("tokenizer.chat_template", "")
+    try:
+        if "messages" in source:
+            return ChatTemplate(model, source)
+        problem = "this model has no chat template"
+    except ValueError as error:
+        problem = str(error)
+    return f"{problem}: pass chat_template= to the Engine, or use complete()"
 
 
 def normalized(messages: Messages) -> list[dict[str, Any]]:

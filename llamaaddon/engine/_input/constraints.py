@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from llamaaddon._core.grammar import AddonGrammar, Position, after_a_space, compile_gbnf
 from llamaaddon._grammars import gbnf
@@ -18,13 +18,21 @@ from llamaaddon.errors import GrammarError
 KINDS = ("grammar", "schema", "regex", "choices")
 
 
+class Wish(NamedTuple):
+    """A constraint as the caller gave it."""
+
+    kind: str
+    value: Any
+
+
 class Constraint:
     """Compiles on construction, which may take a while: keep it off the event loop.
 
     When `spaced`, the output begins with one more space, for the caller to drop.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, kind: str, value: Any) -> None:
+    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, wish: Wish) -> None:
+        kind, value = wish
         self.spaced = vocabulary.opens_with_space(prompt)
         grammar = after_a_space(_compile(kind, value)) if self.spaced else _compile(kind, value)
         self.position = Position(vocabulary.model, grammar, vocabulary.end_tokens)
@@ -35,12 +43,12 @@ class Constraint:
         return self._parse if cut_by is None else functools.partial(_refuse, cut_by)
 
 
-def chosen(options: Mapping[str, Any]) -> str | None:
+def chosen(options: Mapping[str, Any]) -> Wish | None:
     """Which of the four the options have, if any."""
     kinds = [kind for kind in KINDS if kind in options]
     if len(kinds) > 1:
         raise ValueError(f"a request takes at most one of {', '.join(KINDS)}; got {' and '.join(kinds)}")
-    return kinds[0] if kinds else None
+    return Wish(kinds[0], options[kinds[0]]) if kinds else None
 
 
 def _compile(kind: str, value: Any) -> AddonGrammar:

@@ -37,13 +37,12 @@ class Generative:
         self, given: chat.Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
     ) -> Preparation[Result]:
         template, vocabulary = self._template, self._vocabulary
-        messages, names = chat.normalized(given), dict(variables or {})
+        conversation = chat.Conversation(given, variables)
         if isinstance(template, str):
             raise ValueError(template)
-        size = sum(len(message["content"] or "") + 50 for message in messages if "content" in message)
         return self.generate(
-            lambda: vocabulary.as_prompt(vocabulary.framed(template.tokenize(messages, names)), True),
-            size,
+            lambda: vocabulary.as_prompt(vocabulary.framed(template.tokenize(conversation)), True),
+            _QUICK_TO_TOKENIZE + 1,
             options,
         )
 
@@ -69,7 +68,7 @@ class Generative:
     ) -> Preparation[Result]:
         """`size` is roughly how many characters `make_prompt` will tokenize."""
         options = arguments.merge_options(None, given, RequestOptions)
-        kind = constraints.chosen(options)
+        wish = constraints.chosen(options)
         most = arguments.integer(options.get("max_tokens", self._limit), "max_tokens", 0, 2**63 - 1)
         logprobs = arguments.flag(options.get("logprobs", False), "logprobs")
         if "" in (stops := strings(options.get("stop", ()), "stop")):
@@ -78,7 +77,7 @@ class Generative:
         def build() -> Generate:
             adapter, vocabulary, prompt = self._adapter(options.get("lora")), self._vocabulary, make_prompt()
             self._check_fit("the prompt", prompt.size, 0 if prompt.source else 1)
-            constraint = constraints.Constraint(vocabulary, prompt, kind, options[kind]) if kind else None
+            constraint = constraints.Constraint(vocabulary, prompt, wish) if wish else None
             sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
             configure(sampler, base, options, prompt.tokens, vocabulary.end_tokens)
@@ -86,7 +85,7 @@ class Generative:
             limit = min(most, self._limit - (1 if prompt.source else prompt.size))
             return Generate(prompt, adapter, vocabulary, sampler, constraint, banned, stops, limit, logprobs)
 
-        is_slow = size > _QUICK_TO_TOKENIZE or kind is not None or "dry_strength" in options
+        is_slow = size > _QUICK_TO_TOKENIZE or wish is not None or "dry_strength" in options
         return Preparation(build, is_slow or ("lora" in options and not self._known(options["lora"])))
 
     def _check_fit(self, what: str, size: int, spare: int) -> None:

@@ -59,9 +59,12 @@ class Runner(ABC, Generic[C]):
     def arrive(self) -> int:
         """A place in the queue, which a request keeps however long it then takes to prepare."""
         self._context.check_process()
+        self.refuse_if_closed()
+        return next(self._arrivals)
+
+    def refuse_if_closed(self) -> None:
         if self._context.disposed:
             raise DisposedError("the Engine has been closed")
-        return next(self._arrivals)
 
     @abstractmethod
     def call_for(self, request: Any, arrival: int, listener: Listener) -> C: ...
