@@ -76,8 +76,10 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         if not context.traits()["pools"]:
             raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
         from llamaaddon.models.segments import load_segment_embeddings
+        from llamaaddon.models.text_length import text_length
 
-        inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None)
+        cut = None if settings.context_size else text_length(settings.model, path, model.getMetadata())
+        inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
         return Loaded(model, "a reranker" if ranks else "an embedding model", size, inputs, Pooling(context))
 
     runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner))

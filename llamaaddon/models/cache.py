@@ -69,6 +69,17 @@ def recall(key: str) -> Path | None:
         return None
 
 
+def downloaded_source(path: Path) -> Path | None:
+    """Where the download lay that the cached file `path` was converted from. It may have gone since."""
+    if path.parent == directory():
+        for record in (directory() / "names").glob("*.json"):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                source = Path(json.loads(record.read_bytes())["path"])
+                if f"-{_digest(str(source.resolve()))}-" in path.name:
+                    return source
+    return None
+
+
 def _record(key: str) -> Path:
     return directory() / "names" / f"{_digest([_CONVERTER_VERSION, key])}.json"
 

@@ -19,10 +19,10 @@ from llamaaddon.models.files import source_files
 
 
 class SegmentEmbeddings:
-    """A model's token embeddings, mapped from its file and dequantized only as they are asked for."""
+    """A model's token embeddings, copied from its file and dequantized only as they are asked for."""
 
     def __init__(self, tokens: gguf.ReaderTensor, segments: gguf.ReaderTensor) -> None:
-        self._table = tokens.data
+        self._table = np.array(tokens.data)  # a mapping would follow the file, or die with it
         self._type = tokens.tensor_type
         first, second = gguf.dequantize(segments.data[:2], segments.tensor_type)
         self._shift: NDArray[np.float32] = second - first
@@ -69,7 +69,7 @@ def _tensors(path: Path) -> list[gguf.ReaderTensor]:
 def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings | None:
     """Open the embeddings of a GGUF model, or return None if it has no second segment.
 
-    The result keeps the file mapped. Raises `ModelLoadError` if the file is not valid GGUF.
+    The result does not depend on the file. Raises `ModelLoadError` if the file is not valid GGUF.
     """
     try:
         tensors = {tensor.name: tensor for part in source_files(Path(path)) for tensor in _tensors(part)}

@@ -101,8 +101,16 @@ async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):
     limit = embedder.context_size
     with pytest.raises(ContextFullError, match=f"text 1 has 602 tokens, and the limit is {limit}"):
         await embedder.embed(["short", "word " * 600])
-    cut, exact = await embedder.embed(["word " * 600, "word " * (limit - 2)], truncate=True)
-    assert cut @ exact > 0.9999
+    assert (await embedder.embed(["word " * 600], truncate=True)).shape == (1, 384)
+
+
+async def test_a_text_is_cut_where_sentence_transformers_cuts_it(embedder, transformers_results):
+    text = "cat " * 254 + "bank " * 202
+    whole, beginning = await embedder.embed([text, "cat " * 254])
+    assert whole @ beginning < 0.99
+    assert await embedder.embed(text, truncate=True) @ beginning > 0.9999
+    async with Engine("hf:" + transformers_results["embed"]["model"], context_size=458) as sized:
+        assert await sized.embed(text + "more " * 99, truncate=True) @ whole > 0.9999
 
 
 async def test_rank_matches_transformers(reranker, transformers_results):

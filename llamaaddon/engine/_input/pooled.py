@@ -3,28 +3,46 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamaaddon._core.model import Model
-from llamaaddon.engine._input.options import strings
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input.requests import Pool, Preparation, Span, Text
 from llamaaddon.errors import ContextFullError
 
 if TYPE_CHECKING:
     from llamaaddon.models.segments import SegmentEmbeddings
 
+MAX_TEXTS = 1_000_000
+MAX_TEXT_BYTES = 4 * 2**20
+
 _WORDPIECE = 3
+_IS_SPECIAL, _STRIPS_LEFT, _STRIPS_RIGHT = 1 | 8, 128, 256  # token attributes
+_FIRST_READ = 2**14  # characters
+_UNSETTLED = 256  # tokens before a cut, which the text after it may yet change
+
+
+class _Frame(NamedTuple):
+    """What surrounds each text: tokens, and within them the words that are tokenized together with it."""
+
+    head: list[int]
+    before: str
+    after: str
+    tail: list[int]
 
 
 class Pooled:
-    def __init__(self, model: Model, limit: int, segments: SegmentEmbeddings | None) -> None:
+    def __init__(
+        self, model: Model, limit: int, segments: SegmentEmbeddings | None, cut: int | None = None
+    ) -> None:
+        """`limit` is the most tokens in a text. With `truncate` they are cut at `cut`, if that is fewer."""
         self._model = model
         self._limit = limit
+        self._cut = min(cut or limit, limit)
         self._segments = segments
         self._pair_template = model.getMetadata().get("tokenizer.chat_template.rerank")
         if model.getVocabularyType() == _WORDPIECE:
@@ -36,51 +54,117 @@ class Pooled:
             self._between = self._close + _present(model.sepToken())
 
     def embed(self, given: str | Iterable[str], truncate: bool) -> Preparation[NDArray[np.float32]]:
-        texts, width = strings(given, "each text"), self._model.getEmbeddingVectorSize()
-        return Preparation(lambda: self._pool(self._open, self._close, texts, truncate, "text", width), True)
+        texts, width = _texts(given, "text"), self._model.getEmbeddingVectorSize()
+        frame = _Frame(self._open, "", "", self._close)
+        return Preparation(lambda: self._pool(frame, texts, truncate, width), True)
 
     def rank(self, query: str, given: Iterable[str], truncate: bool) -> Preparation[NDArray[np.float32]]:
         if not isinstance(query, str):
             raise TypeError(f"query must be a str, not {type(query).__name__}")
-        texts, name = strings(given, "each document"), "the query with document"
-        return Preparation(
-            lambda: self._pool(*self._around_document(query), texts, truncate, name, None), True
-        )
+        texts = _texts(given, "document")
+        return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None), True)
 
-    def _around_document(self, query: str) -> tuple[list[int], list[int]]:
+    def _around_document(self, query: str) -> _Frame:
+        tokens, is_whole = self._beginning("", _readable(query, "query", False), "")
+        if not is_whole:
+            raise ContextFullError(f"the query has more than {self._limit} tokens, which is the limit")
         if self._pair_template is None:
-            return [*self._open, *self._tokenize(query), *self._between], self._close
-        sides: tuple[list[int], list[int]] = [], []
-        for tokens, side in zip(sides, self._pair_template.split("{document}", 1), strict=False):
-            for part in re.split(r"(\{query\})", side):
-                tokens += self._tokenize(query) if part == "{query}" else self._tokenize(part, True)
-        return sides
+            return _Frame([*self._open, *tokens, *self._between], "", "", self._close)
+        first, _, second = self._pair_template.partition("{document}")
+        (*head, before), (after, *tail) = self._filled(first, query), self._filled(second, query)
+        return _Frame(self._joined(head), str(before), str(after), self._joined(tail))
+
+    def _filled(self, template: str, query: str) -> list[str | int]:
+        """Texts and, between them, the template's control tokens. Those that the query spells stay text."""
+        parts: list[str | int] = []
+        for token in self._tokenize(template, True):
+            attributes = self._model.getTokenAttributes(token)
+            if attributes & _IS_SPECIAL and (spelling := self._model.getTokenString(token)) in template:
+                text, _, template = template.partition(spelling)
+                parts += [text.rstrip() if attributes & _STRIPS_LEFT else text, token]
+                template = template.lstrip() if attributes & _STRIPS_RIGHT else template
+        parts.append(template)
+        return [part.replace("{query}", query) if isinstance(part, str) else part for part in parts]
+
+    def _joined(self, parts: list[str | int]) -> list[int]:
+        runs = (self._tokenize(part) if isinstance(part, str) else [part] for part in parts)
+        return [token for run in runs for token in run]
 
     def _tokenize(self, text: str, special: bool = False) -> list[int]:
-        tokens: list[int] = self._model.tokenize(text, special).tolist()
+        tokens: list[int] = self._model.tokenize(text, special).tolist() if text else []
         return tokens
 
-    def _pool(
-        self, head: list[int], tail: list[int], texts: list[str], truncate: bool, name: str, width: int | None
-    ) -> Pool:
-        def frame(number: int, text: str) -> Text:
-            body, room = self._tokenize(text), self._limit - len(head) - len(tail)
-            if len(body) > room and not (truncate and room > 0):
-                raise ContextFullError(
-                    f"{name} {number} has {len(head) + len(body) + len(tail)} tokens, and the limit is "
-                    f"{self._limit}" + ("" if truncate else "; pass truncate=True to cut it")
-                )
+    def _beginning(self, before: str, text: str, after: str) -> tuple[list[int], bool]:
+        """The tokens of the three together, and True; or enough of them to pass the limit, and False."""
+        size = _FIRST_READ
+        while size < len(text):
+            space = text.rfind(" ", size // 2, size)  # half a word can have other tokens than the whole
+            tokens = self._tokenize(before + text[: space if space > 0 else size])
+            if len(tokens) > self._limit + _UNSETTLED:
+                return tokens, False
+            stop_if_cancelled()
+            size *= 4
+        return self._tokenize(before + text + after), True
+
+    def _pool(self, frame: _Frame, texts: list[str], truncate: bool, width: int | None) -> Pool:
+        head, before, after, tail = frame
+        argument, name = ("documents", "the query with document") if width is None else ("texts", "text")
+        opening, closing = self._tokenize(before), self._tokenize(after)
+        framing = len(head) + len(opening) + len(closing) + len(tail)
+        limit = self._cut if truncate and framing < self._cut else self._limit
+        room = limit - len(head) - len(tail)
+
+        def framed(number: int, text: str) -> Text:
+            text = _readable(text, f"{argument}[{number}]", truncate)
+            body, is_whole = self._beginning(before, text, after)
+            if len(body) > room:
+                if not truncate or limit <= framing:
+                    count = len(head) + len(body) + len(tail) if is_whole else f"more than {limit}"
+                    advice = "" if truncate else "; pass truncate=True to cut it"
+                    raise ContextFullError(
+                        f"{name} {number} has {count} tokens, and the limit is {limit}{advice}"
+                    )
+                body = body[: room - len(closing)] + closing
             if not (head or body or tail):
                 raise ValueError(f"{name} {number} is empty")
-            return self._pair(head, body[:room] + tail)
+            return self._pair(head, body + tail)
 
-        return Pool(map(frame, itertools.count(), texts), len(texts), width)
+        return Pool(map(framed, itertools.count(), texts), len(texts), width)
 
     def _pair(self, first: list[int], second: list[int]) -> Text:
         if (segments := self._segments) is None:
             return first + second
         key, size = (tuple(first), tuple(second)), len(first) + len(second)
         return Span(key, size, size, lambda: np.concatenate([*map(segments.rows, key, (0, 1))]))
+
+
+def _texts(given: str | Iterable[str], noun: str) -> list[str]:
+    """A list of our own, which the caller cannot change any more."""
+    is_one = isinstance(given, (str, bytes)) or not hasattr(given, "__iter__")
+    items = [given] if is_one else list(itertools.islice(given, MAX_TEXTS + 1))
+    if len(items) > MAX_TEXTS:
+        raise ValueError(f"a call takes at most {MAX_TEXTS:,} {noun}s")
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) < len(items):
+        number, item = next(each for each in enumerate(items) if not isinstance(each[1], str))
+        raise TypeError(f"each {noun} must be text, not {type(item).__name__} ({noun}s[{number}])")
+    return texts
+
+
+def _readable(text: str, name: str, truncate: bool) -> str:
+    """`text` if it is valid and within the limit in bytes; with `truncate`, as much of it as is."""
+    try:
+        data = text[: MAX_TEXT_BYTES + 1].encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}"
+        ) from None
+    if len(data) <= MAX_TEXT_BYTES:
+        return text
+    if not truncate:
+        advice = "" if name == "query" else "; pass truncate=True to cut it"
+        raise ContextFullError(f"{name} has more than {MAX_TEXT_BYTES:,} bytes, which is the limit{advice}")
+    return data[:MAX_TEXT_BYTES].decode(errors="ignore")
 
 
 def _present(token: int) -> list[int]:

@@ -7,6 +7,7 @@ from gguf import GGUFWriter, PoolingType
 
 from llamaaddon._core import arguments, devices
 from llamaaddon._host.backends import built_for_gpus
+from llamaaddon.models import text_length
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.refusal import Unsupported, require
 from llamaaddon.models.conversion.tensors import Tensor, Weights
@@ -48,6 +49,8 @@ def metadata(folder: Folder) -> GGUFWriter:
         writer.add_classifier_output_labels(labels)
     else:
         writer.add_pooling_type(_pooling(folder))
+    if length := text_length.in_settings(lambda name: folder.json(name, {})):
+        writer.add_uint32(text_length.KEY, length)
     add_word_piece(writer, folder)
     return writer
 
