@@ -16,6 +16,7 @@ if(LLAMAADDON_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+add_subdirectory(src/chat)
 add_subdirectory(src/kernels)
 
 set(sources "${CMAKE_CURRENT_SOURCE_DIR}/src/addon")
