@@ -300,6 +300,8 @@ class AddonGrammar:
     def _compile(
         self, text: str, root: str, names_tokens: bool, token_names: list[str], negates_non_ascii: bool
     ) -> None: ...
+    def _compile_for_tokens(self, text: str, named: list[int], negates_non_ascii: bool) -> None:
+        """For checked GBNF that reads every token by its spelling, except the few in `named`."""
     def _gbnf(self) -> tuple[str, str]:
         """The text, and the name of its start rule."""
     def isTextCompatible(self, testText: str) -> bool:
@@ -313,6 +315,10 @@ class AddonGrammarEvaluationState(_Resource):
     def __init__(
         self, model: AddonModel | AddonGrammarEvaluationState, grammar: AddonGrammar | None = None
     ) -> None: ...
+    def _allow_detour(self, token: Integer) -> None:
+        """Also allow this as the next token. Taking it leaves the position as it is."""
+    def _replay(self, part: bytes | int) -> bool:
+        """Advance a GBNF position by a token or by text. False, and no change, if it is refused."""
 
 @disjoint_base
 class AddonSampler(_Resource):

@@ -17,6 +17,11 @@ cdef shared_ptr[native.Grammar] _start_grammar(
     return grammar
 
 
+cdef _check_known(AddonModel model, token):
+    if not 0 <= token < model._hold().get().vocabulary_size:
+        raise GrammarError(f"this model has no token {token}")
+
+
 cdef class AddonGrammar:
     """GBNF that has been checked, or else a `_language` with matchers of its own."""
 
@@ -38,6 +43,14 @@ cdef class AddonGrammar:
                 _byte_vocabulary = native.Model.of_bytes()
             self._over_bytes = _start_grammar(_byte_vocabulary, self._source)
         self._token_names = token_names
+
+    def _compile_for_tokens(self, text: str, named: list[int], negates_non_ascii: bool) -> None:
+        """For checked GBNF that reads every token by its spelling, except the few in `named`."""
+        if self._token_names is not None or self._language is not None:
+            raise RuntimeError("this AddonGrammar has already been constructed")
+        self._source.text, self._source.root = _text(text, "the grammar"), b"root"
+        self._source.named, self._source.negates_non_ascii = sorted(named), negates_non_ascii
+        self._token_names = []
 
     def _gbnf(self) -> tuple[str, str]:
         """The text, and the name of its start rule."""
@@ -69,6 +82,7 @@ cdef class AddonGrammarEvaluationState(_Resource):
     cdef native.Constraint _constraint
     cdef vector[uint32_t] _bitmask
     cdef readonly object _matcher
+    cdef object _detour  # of a matcher; a native grammar keeps its own
 
     def __init__(
         self, model: AddonModel | AddonGrammarEvaluationState, grammar: AddonGrammar | None = None
@@ -94,6 +108,8 @@ cdef class AddonGrammarEvaluationState(_Resource):
         for name in grammar._token_names:
             if _tokenize(held.get().vocab, name.encode(), True).size() != 1:
                 raise GrammarError(f"the grammar names {name}, which is not one token of this model")
+        for token in grammar._source.named:
+            _check_known(model, token)
         self._constraint.grammar = _start_grammar(held, grammar._source)
 
     cdef _copy(self, AddonGrammarEvaluationState other):
@@ -101,7 +117,7 @@ cdef class AddonGrammarEvaluationState(_Resource):
             self._construct(other._model)
             self._model = other._model
             if other._matcher is not None:
-                self._matcher = other._matcher.copy()
+                self._matcher, self._detour = other._matcher.copy(), other._detour
             else:
                 self._constraint.grammar = make_shared[native.Grammar](dereference(other._constraint.grammar))
 
@@ -110,10 +126,38 @@ cdef class AddonGrammarEvaluationState(_Resource):
         self._matcher = None
         return 0
 
+    def _allow_detour(self, token: int) -> None:
+        """Also allow this as the next token. Taking it leaves the position as it is."""
+        with self._use():
+            _check_known(self._model, token)
+            if self._matcher is not None:
+                self._detour = token
+            else:
+                self._constraint.grammar.get().detour = token
+
+    def _replay(self, part: bytes | int) -> bool:
+        """Advance a GBNF position by a token or by text. False, and no change, if it is refused."""
+        cdef string text
+        cdef cbool accepted
+        with self._use():
+            if self._matcher is not None:
+                raise TypeError("only a position in GBNF can replay")
+            if not isinstance(part, bytes):
+                _check_known(self._model, part)
+                if not self._allows(part):
+                    return False
+                self._accept(part)
+                return True
+            text = part
+            with nogil:
+                accepted = self._constraint.grammar.get().can_spell(text)
+                accepted = accepted and self._constraint.grammar.get().accept_bytes(text)
+            return accepted
+
     cdef bint _allows(self, int32_t token) except -1:
         cdef cbool allowed
         if self._matcher is not None:
-            return self._matcher.allows(token)
+            return token == self._detour or self._matcher.allows(token)
         with nogil:
             allowed = self._constraint.grammar.get().allows(token)
         return allowed
@@ -124,7 +168,7 @@ cdef class AddonGrammarEvaluationState(_Resource):
             piece = "the end of the text" if ends else repr(self._model.detokenize([token], True))
             raise GrammarError(f"the grammar does not allow token {token} ({piece}) here")
         if self._matcher is not None:
-            self._matcher.accept(token)
+            self._after_sampling(token)
         else:
             with nogil:
                 self._constraint.grammar.get().accept(token)
@@ -134,7 +178,11 @@ cdef class AddonGrammarEvaluationState(_Resource):
     cdef _before_sampling(self):
         if self._matcher is not None:
             self._matcher.fill(<uintptr_t>self._bitmask.data(), 4 * self._bitmask.size())
+            if self._detour is not None:
+                self._bitmask[self._detour // 32] |= <uint32_t>(1 << self._detour % 32)
 
     cdef _after_sampling(self, int32_t token):
         if self._matcher is not None and token >= 0:
-            self._matcher.accept(token)
+            detour, self._detour = self._detour, None
+            if token != detour:
+                self._matcher.accept(token)

@@ -58,8 +58,10 @@ cdef extern from "sampling/grammar.hpp" namespace "addon" nogil:
         string root
         cbool names_tokens
         cbool negates_non_ascii
+        vector[int32_t] named
 
     cppclass Grammar:
+        int32_t detour
         Grammar(Grammar& other)
 
         @staticmethod
@@ -67,6 +69,7 @@ cdef extern from "sampling/grammar.hpp" namespace "addon" nogil:
         cbool allows(int32_t token) except +raise_in_python
         void accept(int32_t token) except +raise_in_python
         cbool accept_bytes(string text) except +raise_in_python
+        cbool can_spell(string text) except +raise_in_python
 
 
 cdef extern from "sampling/logits.hpp" namespace "addon" nogil:

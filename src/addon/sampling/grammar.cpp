@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <ctime>
+#include <utility>
 
 #include "token_tree.hpp"
 
@@ -54,9 +55,19 @@ std::shared_ptr<Grammar> Grammar::start(std::shared_ptr<Model> model, const Gram
     grammar->state_.reset(state, llama_sampler_free);
     grammar->model_ = std::move(model);
     grammar->seconds_to_accept_ = seconds_to_accept(source.text);
+    grammar->named_ = std::make_shared<std::vector<llama_token>>(source.named);
     grammar->names_tokens_ = source.names_tokens;
     grammar->negates_non_ascii_ = source.negates_non_ascii;
     return grammar;
+}
+
+bool Grammar::spelling_decides(llama_token token) const {
+    return !names_tokens_ && !std::binary_search(named_->begin(), named_->end(), token);
+}
+
+bool Grammar::can_spell(const std::string& text) const {
+    const auto& byte_tokens = model_->token_tree().byte_tokens;
+    return std::all_of(text.begin(), text.end(), [&](unsigned char byte) { return byte_tokens[byte] != LLAMA_TOKEN_NULL; });
 }
 
 bool Grammar::allows(llama_token token) const {
@@ -70,8 +81,10 @@ void Grammar::test(std::vector<llama_token_data>& candidates) const {
     // Accepting bytes merges the readings and can be timed, so long tokens are set aside for that.
     const TokenTree& tree = model_->token_tree();
     std::vector<std::pair<size_t, llama_token>> aside;
-    for (size_t i = 0; i < candidates.size() && !names_tokens_; ++i) {
-        if (!tree.nodes[candidates[i].id].is_long) continue;
+    std::vector<std::pair<size_t, llama_token_data>> detours;
+    for (size_t i = 0; i < candidates.size(); ++i) {
+        if (candidates[i].id == detour) detours.emplace_back(i, candidates[i]);
+        if (!tree.nodes[candidates[i].id].is_long || !spelling_decides(candidates[i].id)) continue;
         aside.emplace_back(i, candidates[i].id);
         const unsigned char first = model_->piece(candidates[i].id, true)[0];
         candidates[i].id = tree.byte_tokens[first];  // most long tokens fail here already
@@ -86,6 +99,7 @@ void Grammar::test(std::vector<llama_token_data>& candidates) const {
             candidates[i].logit = -INFINITY;
         }
     }
+    for (const auto& [i, candidate] : detours) candidates[i] = candidate;
 }
 
 // Walks the token tree a level at a time, so the cost follows the number of allowed tokens.
@@ -94,13 +108,16 @@ void Grammar::mask(float* row) const {
     std::vector<std::pair<llama_token, float>> allowed;
     std::vector<llama_token_data> level, next;
     for (const llama_token token : tree.roots) level.push_back({token, 0.0f, 0.0f});
+    // A refused token does not rule these out, though they begin with it.
+    for (const llama_token token : *named_) level.push_back({token, 0.0f, 0.0f});
+    if (detour != LLAMA_TOKEN_NULL) level.push_back({detour, 0.0f, 0.0f});
     for (; !level.empty(); level.swap(next), next.clear()) {
         test(level);
         for (const llama_token_data& tested : level) {
             const TokenTree::Node& node = tree.nodes[tested.id];
             if (tested.logit != -INFINITY) {
                 allowed.emplace_back(tested.id, row[tested.id]);
-            } else if (!names_tokens_ && (node.ends_in_ascii || !negates_non_ascii_)) {
+            } else if (spelling_decides(tested.id) && (node.ends_in_ascii || !negates_non_ascii_)) {
                 continue;
             }
             for (const llama_token child : node.children) next.push_back({child, 0.0f, 0.0f});
@@ -111,13 +128,11 @@ void Grammar::mask(float* row) const {
 }
 
 void Grammar::accept(llama_token token) {
-    if (llama_vocab_is_eog(model_->vocab, token)) return;
+    if (std::exchange(detour, LLAMA_TOKEN_NULL) == token || llama_vocab_is_eog(model_->vocab, token)) return;
 
     // Byte by byte where that means the same, since the time can be checked only between calls.
-    const auto& byte_tokens = model_->token_tree().byte_tokens;
     const std::string piece = model_->piece(token, true);
-    const auto has_token = [&](unsigned char byte) { return byte_tokens[byte] != LLAMA_TOKEN_NULL; };
-    if (!names_tokens_ && std::all_of(piece.begin(), piece.end(), has_token) && accept_bytes(piece)) return;
+    if (spelling_decides(token) && can_spell(piece) && accept_bytes(piece)) return;
 
     auto state = copy_state();
     within(seconds_to_accept_, [&] { llama_sampler_accept(state.get(), token); });

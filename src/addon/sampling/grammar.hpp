@@ -19,6 +19,7 @@ struct GrammarSource {
     std::string root;
     bool names_tokens = false;       // then a token's spelling does not decide its verdict
     bool negates_non_ascii = false;  // then llama.cpp may refuse part of a character that it allows whole
+    std::vector<llama_token> named;  // sorted; these few are not decided by their spelling, whatever the flag says
 };
 
 // A value: copies share llama.cpp's state, which is never changed in place.
@@ -37,12 +38,19 @@ public:
     void accept(llama_token token);
     // Like accept, by spelling; false when the grammar refuses it. Every byte must have a token.
     bool accept_bytes(const std::string& text);
+    // Whether that holds for the text.
+    bool can_spell(const std::string& text) const;
+
+    // Also allowed as the next token, and then it leaves the position as it is.
+    llama_token detour = LLAMA_TOKEN_NULL;
 
 private:
+    bool spelling_decides(llama_token token) const;
     std::shared_ptr<llama_sampler> copy_state() const;
 
     std::shared_ptr<Model> model_;
     std::shared_ptr<llama_sampler> state_;
+    std::shared_ptr<const std::vector<llama_token>> named_;
     double seconds_to_accept_ = 0;  // one character
     bool names_tokens_ = false;
     bool negates_non_ascii_ = false;
