@@ -265,8 +265,13 @@ class AddonModel(_Resource):
 def _tensors(path: str) -> list[tuple[str, str, int]]:
     """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
 
-def _quantize(source: str, target: str, ftype: Integer, threads: Integer, kept: str) -> bool:
-    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+def _quantize(
+    source: str, target: str, ftype: Integer, threads: Integer, kept: str, check: Callable[[], object]
+) -> int | None:
+    """None once it is done, or else the last errno. `check` runs before each tensor, and may raise.
+
+    Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16.
+    """
 
 @disjoint_base
 class AddonModelLora(_Resource):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from llamaaddon._addon import AddonModel as Model
 from llamaaddon._addon import AddonModelLora as Lora
 from llamaaddon._core import devices, runtime
 from llamaaddon._host import backends, llama_log, model_file, system
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ContextOptions, StrPath
 
@@ -19,6 +21,7 @@ __all__ = ["Lora", "Model"]
 
 _MOST_TO_PACK = 2 / 3  # of the free memory, which leaves room for a cache; a mapped file can be paged
 _POOLS_TO_RANK = "4"
+_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 traits = Model._traits
 end_tokens = Model._end_tokens
@@ -124,7 +127,9 @@ def quantize(source: StrPath, target: StrPath, file_type: int, kept: str) -> Non
     model_file.check(paths[0])
     runtime.start()
     with _addon._Transcript() as transcript:
-        done = _addon._quantize(*paths, file_type, system.math_cores(), kept)
+        failure = _addon._quantize(*paths, file_type, system.math_cores(), kept, stop_if_cancelled)
     runtime.flush_log()
-    if not done:
+    if failure in _FAILED_WRITES:
+        raise OSError(failure, os.strerror(failure), os.fspath(target))
+    if failure is not None:
         raise ModelLoadError(f"cannot quantize {os.fspath(source)}: {transcript.reason()}")

@@ -203,15 +203,7 @@ cdef class AddonModel(_Resource):
         """Like `detokenize`, but exact when the tokens end inside a character."""
         cdef shared_ptr[native.Model] model = self._hold_tokenizer()
         cdef vector[int32_t] ids = _tokens(tokens, "tokens", model.get().vocabulary_size)
-        cdef bint special = _flag(specialTokens, "specialTokens")
-        cdef string text
-        cdef int32_t length = -<int32_t>min(8 * ids.size() + 8, <size_t>INT32_MAX)
-        while length < 0:
-            text.resize(-length)
-            length = llama.llama_detokenize(
-                model.get().vocab, ids.data(), ids.size(), &text[0], text.size(), False, special
-            )
-        return PyBytes_FromStringAndSize(text.data(), length)
+        return model.get().text(ids, _flag(specialTokens, "specialTokens"))
 
     def getTokenBytes(self, token: int, specialTokens: bool = False) -> bytes:
         """What one token adds to a text, with its leading space. Use it to decode a stream."""
@@ -403,18 +395,9 @@ cdef int32_t _token(value, shared_ptr[native.Model] model) except -1:
 
 
 cdef vector[int32_t] _tokenize(const llama.llama_vocab* vocab, bytes text, bint special) except *:
-    cdef const char* data = text
-    cdef int32_t size = _integer(len(text), "the size of the text in bytes", 0, INT32_MAX // 2)
-    cdef int32_t count = -(size + 8)
-    cdef vector[int32_t] tokens
-    while count < 0:
-        if count == INT32_MIN:
-            raise ValueError("the text has too many tokens")
-        tokens.resize(-count)
-        if size < _BYTES_WORTH_RELEASING_THE_GIL:
-            count = llama.llama_tokenize(vocab, data, size, tokens.data(), tokens.size(), False, special)
-        else:
-            with nogil:
-                count = llama.llama_tokenize(vocab, data, size, tokens.data(), tokens.size(), False, special)
-    tokens.resize(count)
-    return tokens
+    cdef size_t size = _integer(len(text), "the size of the text in bytes", 0, INT32_MAX // 2)
+    cdef string_view view = string_view(<const char*>text, size)
+    if len(text) < _BYTES_WORTH_RELEASING_THE_GIL:
+        return native.tokenize(vocab, view, special)
+    with nogil:
+        return native.tokenize(vocab, view, special)

@@ -32,7 +32,13 @@ cdef extern from "runtime/log.hpp" namespace "addon" nogil:
 
 cdef extern from "model/model.hpp" namespace "addon" nogil:
     int current_process()
-    cbool quantize(string source, string target, llama.llama_model_quantize_params) except +raise_in_python
+    vector[int32_t] tokenize(const llama.llama_vocab*, string_view, cbool special) except +raise_in_python
+
+    cppclass Quantizing:
+        cbool run(string source, string target, llama.llama_model_quantize_params) except +raise_in_python
+        cbool (*proceed)(void* data) noexcept nogil
+        void* data
+        int error_number
 
     cppclass Model:
         @staticmethod
@@ -41,6 +47,7 @@ cdef extern from "model/model.hpp" namespace "addon" nogil:
         @staticmethod
         shared_ptr[Model] of_bytes() except +raise_in_python
         string piece(int32_t token, cbool special) except +raise_in_python
+        string text(vector[int32_t] tokens, cbool special) except +raise_in_python
         cbool is_on_stuck_device()
         llama.llama_model* model
         const llama.llama_vocab* vocab

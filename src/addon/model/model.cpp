@@ -1,7 +1,9 @@
 #include "model.hpp"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
+#include <stdexcept>
 #include <vector>
 
 #include "devices/device.hpp"
@@ -81,6 +83,37 @@ std::string Model::piece(llama_token token, bool special) const {
     return text;
 }
 
+std::string Model::text(const std::vector<llama_token>& tokens, bool special) const {
+    if (llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_WPM) return tidied_text(tokens, special);
+    std::string joined;
+    size_t silent = 0;
+    for (const llama_token token : tokens) {
+        joined += piece(token, special);
+        silent += joined.empty();
+    }
+    if (joined.empty() || joined[0] != ' ') return joined;
+    // llama.cpp does not say whether its tokenizer added this space, so ask with a piece that it would not tidy.
+    for (llama_token token = 0; token < vocabulary_size; ++token) {
+        const std::string spaced = piece(token, false);
+        if (spaced.empty() || spaced[0] != ' ' || spaced.find_first_of("?!.,'") != std::string::npos) continue;
+        std::vector<llama_token> probe(tokens.begin(), tokens.begin() + silent);
+        probe.push_back(token);
+        return tidied_text(probe, special) == spaced ? joined : joined.substr(1);
+    }
+    return joined;
+}
+
+std::string Model::tidied_text(const std::vector<llama_token>& tokens, bool special) const {
+    std::string text;
+    int length = -int(std::min<size_t>(8 * tokens.size() + 8, INT32_MAX));
+    while (length < 0) {
+        text.resize(-length);
+        length = llama_detokenize(vocab, tokens.data(), int(tokens.size()), text.data(), -length, false, special);
+    }
+    text.resize(length);
+    return text;
+}
+
 const TokenTree& Model::token_tree() {
     std::call_once(tree_built_, [this] { tree_ = std::make_unique<TokenTree>(*this); });
     return *tree_;
@@ -127,8 +160,32 @@ Adapter::~Adapter() {
     llama_adapter_lora_free(adapter);
 }
 
-bool quantize(const std::string& source, const std::string& target, llama_model_quantize_params params) {
-    return llama_model_quantize(source.c_str(), target.c_str(), &params) == 0;
+namespace {
+
+thread_local Quantizing* quantizing = nullptr;
+ggml_log_callback pass_on = nullptr;
+
+// Quantizing has no callback, but it logs "[  1/272] name" before each tensor, when none of its threads is running.
+void watch_log(ggml_log_level level, const char* text, void* data) {
+    pass_on(level, text, data);
+    if (quantizing && text[0] == '[' && !quantizing->proceed(quantizing->data)) throw std::runtime_error("stopped");
+}
+
+}  // namespace
+
+bool Quantizing::run(const std::string& source, const std::string& target, llama_model_quantize_params params) {
+    static std::once_flag watching;
+    std::call_once(watching, [] {
+        void* log_data;
+        llama_log_get(&pass_on, &log_data);
+        llama_log_set(watch_log, log_data);
+    });
+    quantizing = this;
+    errno = 0;
+    const bool done = llama_model_quantize(source.c_str(), target.c_str(), &params) == 0;
+    error_number = errno;
+    quantizing = nullptr;
+    return done;
 }
 
 }  // namespace addon

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <shared_mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/kernels.hpp"
@@ -29,6 +30,8 @@ struct Model {
     static std::shared_ptr<Model> of_bytes();
 
     std::string piece(llama_token token, bool special) const;
+    // The text that gives these tokens. WordPiece has lost its spaces, so there llama.cpp guesses at them.
+    std::string text(const std::vector<llama_token>& tokens, bool special) const;
     const TokenTree& token_tree();
     // Throws WorkerLost if an RPC worker has failed. Call it before trusting anything read from a device.
     void check_workers() const;
@@ -48,6 +51,9 @@ struct Model {
     const kernels::InstructionSet* kernels = nullptr;
 
 private:
+    // llama.cpp's own, which for many vocabularies removes the space before punctuation.
+    std::string tidied_text(const std::vector<llama_token>& tokens, bool special) const;
+
     const int process_ = current_process();
     std::vector<ggml_backend_dev_t> devices_;
     std::once_flag tree_built_;
@@ -66,12 +72,22 @@ private:
     const int process_ = current_process();
 };
 
+// `text` is valid UTF-8 of less than 1 GiB.
+std::vector<llama_token> tokenize(const llama_vocab* vocab, std::string_view text, bool special);
+
 // The workers stay connected until the model is freed.
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers);
 
 // Plans a context for a model that was loaded with `no_alloc`, so that its sizes are logged. False if refused.
 bool rehearse_context(Model& model, const llama_context_params& params);
 
-bool quantize(const std::string& source, const std::string& target, llama_model_quantize_params params);
+struct Quantizing {
+    // False if it failed, which logs the reason, or was stopped.
+    bool run(const std::string& source, const std::string& target, llama_model_quantize_params params);
+
+    bool (*proceed)(void* data) = nullptr;  // asked before each tensor
+    void* data = nullptr;
+    int error_number = 0;  // the last errno, since llama.cpp does not say why a write failed
+};
 
 }  // namespace addon

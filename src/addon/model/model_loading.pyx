@@ -89,8 +89,24 @@ def _tensors(path: str) -> list[tuple[str, str, int]]:
     return found
 
 
-def _quantize(source: str, target: str, ftype: int, threads: int, kept: str) -> bool:
-    """Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16."""
+cdef cbool _before_a_tensor(void* calls) noexcept with gil:
+    try:
+        (<list>calls)[0]()
+    except BaseException as error:
+        (<list>calls).append(error)
+        return False
+    return True
+
+
+def _quantize(
+    source: str, target: str, ftype: int, threads: int, kept: str, check: Callable[[], object]
+) -> int | None:
+    """None once it is done, or else the last errno. `check` runs before each tensor, and may raise.
+
+    Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16.
+    """
+    cdef list calls = [check]  # and then what it raised
+    cdef native.Quantizing quantizing
     cdef bytes pattern = kept.encode()
     cdef llama.llama_model_tensor_override[2] overrides
     cdef llama.llama_model_quantize_params params = llama.llama_model_quantize_default_params()
@@ -101,6 +117,9 @@ def _quantize(source: str, target: str, ftype: int, threads: int, kept: str) -> 
         overrides[0].pattern, overrides[0].type = pattern, ggml.GGML_TYPE_F16
         overrides[1].pattern = NULL
         params.tt_overrides = overrides
+    quantizing.proceed, quantizing.data = _before_a_tensor, <void*>calls
     with nogil:
-        done = native.quantize(source_path, target_path, params)
-    return done
+        done = quantizing.run(source_path, target_path, params)
+    if len(calls) > 1:
+        raise calls.pop()
+    return None if done else quantizing.error_number
