@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from llamaaddon.cli import terminal
 from llamaaddon.errors import LlamaError
 
 __all__ = ["main"]
@@ -20,23 +20,25 @@ _MODULES = ("generate", "embed", "convert", "probe", "rpc_server")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        terminal.write(f"{self.prog}: {message} (see --help)\n", sys.stderr)
+        self.exit(2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status. An error is one line on stderr."""
+    terminal.prepare_streams()
     parser = _Parser(prog="llamaaddon", description="Run local language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _MODULES:
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)
-    args = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that a locale may lack
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
-            args.run(args)
-        sys.stdout.flush()
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
+                args = parser.parse_args(arguments)
+                args.run(args)
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as `head` does
@@ -49,4 +51,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _report(message: str) -> None:
-    print("llamaaddon:", *message.split(), file=sys.stderr)
+    terminal.write(f"llamaaddon: {' '.join(message.split())}\n", sys.stderr)

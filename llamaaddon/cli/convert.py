@@ -2,6 +2,7 @@
 
 import argparse
 
+from llamaaddon.cli import terminal
 from llamaaddon.models import FILE_TYPE_NAMES, convert_model
 
 
@@ -30,4 +31,4 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _run(args: argparse.Namespace) -> None:
-    print(convert_model(args.source, args.output, args.type))
+    terminal.write(f"{convert_model(args.source, args.output, args.type)}\n")

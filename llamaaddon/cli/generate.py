@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamaaddon import AddonGrammar, decode_text
-from llamaaddon.cli import common
+from llamaaddon.cli import common, terminal
 from llamaaddon.errors import ContextFullError, GrammarError
 from llamaaddon.models import DEFAULT_MODEL
 
@@ -98,7 +98,7 @@ def _show(engine: SyncEngine, stream: Stream, args: argparse.Namespace, shown: l
             if not isinstance(event, PromptProgress) and event.text:
                 first = first if shown else time.perf_counter()
                 shown.append(event.text)
-                print(event.text, end="", flush=True)
+                terminal.write(event.text)
     finally:
         stream.close()
         _replace_status(status, "")
@@ -181,4 +181,4 @@ def _fits(engine: SyncEngine, messages: list[dict[str, str]], room: int) -> bool
 
 
 def _notice(text: str) -> None:
-    print(f"[{text}]", file=sys.stderr, flush=True)
+    terminal.write(f"[{text}]\n", sys.stderr)

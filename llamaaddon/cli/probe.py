@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 import llamaaddon
+from llamaaddon.cli import terminal
 from llamaaddon.devices import estimate_offloaded, probe
 from llamaaddon.types import MemoryAmount, MemoryEstimate, Probe
 
@@ -47,9 +48,8 @@ def _run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report if estimate is None else {**report, "estimate": estimate}, indent=2))
         return
-    print(*_machine_lines(report), sep="\n")
-    if estimate is not None:
-        print("", *_estimate_lines(estimate), sep="\n")
+    lines = [*_machine_lines(report), *([] if estimate is None else ["", *_estimate_lines(estimate)])]
+    terminal.write("\n".join(lines) + "\n")  # a worker chooses its devices' descriptions
 
 
 def _estimate(args: argparse.Namespace) -> MemoryEstimate:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import llamaaddon
+from llamaaddon.cli import terminal
 from llamaaddon.devices import serve_rpc
 
 
@@ -38,7 +39,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _announce(address: str, devices: Sequence[str]) -> None:
-    llamaaddon.setLogger(lambda _, text: print(text, end="", file=sys.stderr, flush=True))
+    llamaaddon.setLogger(lambda _, text: terminal.write(text, sys.stderr))
     llamaaddon.setLoggerLogLevel(2)
     # llama.cpp's server cannot be asked to stop, and holds nothing that needs saving.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

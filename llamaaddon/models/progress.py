@@ -18,5 +18,6 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-        task = bar.add_task(escape(description), total=total)
+        printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in description)
+        task = bar.add_task(escape(printable), total=total)
         yield lambda amount: bar.advance(task, amount)
