@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llamaaddon import _addon
 from llamaaddon._core.context import Part, set_state
+from llamaaddon._host import system
 from llamaaddon._host.files import replacing
 from llamaaddon.errors import ContextFullError, StateFileError
 from llamaaddon.types import Integer, Integers
@@ -24,6 +25,8 @@ _LLAMA_MAGIC = 0x67677371
 _FOOTER = struct.Struct("<QIII8s")  # body length, details length, CRC-32 of both, format version, magic
 _MAGIC = b"LLADDON\n"
 _FORMAT_VERSION = 1
+_MAX_DETAILS_BYTES = 16 * 2**20
+_SURELY_FITS = 2**30
 _MEMORY_PREFIX = 8  # a state in memory starts with a magic number and a sequence id; a file has neither
 
 
@@ -71,6 +74,9 @@ def load(target: Snapshot, path: str, limit: Integer) -> NDArray[np.uint32]:
     with open(path, "rb") as file:
         data = file.read(_HEADER.size)
         if int.from_bytes(data[:4], sys.byteorder) == _LLAMA_MAGIC:  # anything else may be huge
+            size = os.fstat(file.fileno()).st_size
+            if size > _SURELY_FITS and size > system.memory()["free"] // 2:  # it is copied once
+                raise StateFileError(f"{failure}: its {size:,} bytes are more than half of the free memory")
             file.seek(0)
             data = file.read()
     return _replace(target, memoryview(data), limit, failure)
@@ -153,6 +159,8 @@ def _split_trailer(data: memoryview) -> tuple[memoryview, dict[str, Any]]:
     covered = data[: -_FOOTER.size]
     if body_size + details_size != len(covered) or zlib.crc32(covered) != checksum:
         raise StateFileError("it is damaged: its length or checksum is wrong")
+    if details_size > _MAX_DETAILS_BYTES:
+        raise StateFileError(f"its trailer is larger than {_MAX_DETAILS_BYTES >> 20} MiB, which is the limit")
     try:
         return covered[:body_size], dict(json.loads(bytes(covered[body_size:])))
     except (TypeError, ValueError, RecursionError):

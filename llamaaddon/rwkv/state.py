@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import math
 import os
+import tokenize
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from llamaaddon._host.archives import open_archive
 from llamaaddon._host.files import replacing
 from llamaaddon.errors import BackendError, StateFileError
+
+MAX_LAYERS = 1024
+MAX_VALUES = 2**26  # in each array of a file; a model of 14B parameters has 2**24
 
 _VERSION = 1
 _PARTS = ("attention_shift", "wkv", "feed_forward_shift")
@@ -32,14 +39,16 @@ class State(list[NDArray[np.float32]]):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> State:
         """The inverse of `to_arrays`. Raises `StateFileError` for anything else."""
-        version = np.asarray(arrays.get("version", _VERSION)).tolist()
-        if version != _VERSION:
+        version = np.asarray(arrays.get("version", _VERSION))
+        if version.ndim or version.item() != _VERSION:
             raise StateFileError(f"the state has format version {version}, and this release reads {_VERSION}")
         if missing := [name for name in ("version", *_PARTS) if name not in arrays]:
             raise StateFileError(f"this is not an RWKV state: it lacks {', '.join(missing)}")
         parts = [np.array(arrays[name], np.float32) for name in _PARTS]
         if len({part.shape[:1] for part in parts}) > 1 or parts[0].ndim == 0:
             raise StateFileError(f"the state's parts do not match: {[part.shape for part in parts]}")
+        if len(parts[0]) > MAX_LAYERS:
+            raise StateFileError(f"the state has {len(parts[0])} layers, and the limit is {MAX_LAYERS}")
         return cls(array for layer in zip(*parts, strict=True) for array in layer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -51,14 +60,36 @@ class State(list[NDArray[np.float32]]):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> State:
         """Read what `save` wrote, running no code from it. A damaged file raises `StateFileError`."""
-        with open(path, "rb") as file:
-            try:
-                return cls.from_arrays(dict(np.lib.npyio.NpzFile(file, allow_pickle=False)))
-            except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
-                raise StateFileError(f"cannot load the state {os.fspath(path)}: {error}") from None
+        try:
+            with open_archive(path) as archive:
+                names = [name for name in ("version", *_PARTS) if f"{name}.npy" in archive.namelist()]
+                return cls.from_arrays({name: _read_array(archive, f"{name}.npy") for name in names})
+        except (zipfile.BadZipFile, StateFileError, ValueError) as error:
+            raise StateFileError(f"cannot load the state {os.fspath(path)}: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return State.from_arrays, (self.to_arrays(),)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
+    """NumPy would allocate whatever the header claims, so that is checked first."""
+    with archive.open(name) as file:
+        head = io.BytesIO(file.read(4096))
+        is_first = np.lib.format.read_magic(head) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        try:
+            shape, _, dtype = read_header(head)
+        except (SyntaxError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError):
+            raise ValueError(f"the header of {name} is damaged") from None
+        if dtype.kind not in "fiu" or any(type(length) is not int or length < 0 for length in shape):
+            raise ValueError(f"{name} is not an array of numbers")
+        if math.prod(filter(None, shape)) > MAX_VALUES:
+            raise ValueError(f"{name} has the shape {shape}, and the limit is {MAX_VALUES:,} values")
+        if head.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
+            raise ValueError(f"{name} does not have the size that its header gives")
+        file.seek(0)
+        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+        return array
 
 
 class CellFormat:

@@ -93,5 +93,5 @@ def _explaining(source: Path) -> Iterator[None]:
         raise ModelLoadError(f"{failure}: its settings lack {error}") from error
     except ValueError as error:
         raise ModelLoadError(f"{failure}: {error}") from error
-    except (TypeError, AttributeError, IndexError, ArithmeticError, struct.error) as error:
+    except (TypeError, AttributeError, IndexError, ArithmeticError, RecursionError, struct.error) as error:
         raise ModelLoadError(f"{failure}: it is malformed ({error})") from error

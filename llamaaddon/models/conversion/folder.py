@@ -2,18 +2,22 @@
 
 import json
 import math
+import os
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf.utility import LocalTensor, SafetensorsLocal
 
 from llamaaddon._host import model_file, text_files
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.models.conversion.refusal import Unsupported
-from llamaaddon.models.conversion.tensors import STORAGE_TYPES, Floats, Tensor, Weights, to_floats
+from llamaaddon.models.conversion.tensors import STORAGE_TYPES, Floats, Tensor, Weights, are_sizes, to_floats
 
 Json = dict[str, Any]
+
+MAX_SETTINGS_BYTES = 64 * 2**20
+MAX_HEADER_BYTES = 16 * 2**20
 
 
 class Folder:
@@ -30,7 +34,12 @@ class Folder:
     def text(self, name: str) -> str | None:
         """A file's text without a byte-order mark or carriage returns, or None if it is absent."""
         path = self.path / name
-        return text_files.decode_text(path.read_bytes(), name) if path.is_file() else None
+        if not os.path.isfile(path):
+            return None
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise ValueError(f"{name} is larger than {MAX_SETTINGS_BYTES >> 20} MiB, which is the limit")
+        stop_if_cancelled()
+        return text_files.decode_text(path.read_bytes(), name)
 
     def json(self, name: str, default: Any = None) -> Any:
         """A JSON file's content. An absent file gives `default`, and is an error if that is None."""
@@ -41,7 +50,7 @@ class Folder:
             return default
         try:
             return json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from error
 
     def weights(self) -> Weights:
@@ -50,26 +59,47 @@ class Folder:
             shards = ["model.safetensors"]
         else:
             shards = sorted(set(self.json("model.safetensors.index.json")["weight_map"].values()))
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for shard in shards:
-            if Path(shard).name != shard or not (self.path / shard).is_file():
+            if Path(shard).name != shard or not os.path.isfile(self.path / shard):
                 raise FileNotFoundError(f"{self.path} has no {shard}")
             model_file.check_download(self.path / shard)
-            try:
-                with SafetensorsLocal(self.path / shard) as entries:
-                    for name, entry in entries.items():
-                        tensors[name] = Tensor(tuple(entry.shape), partial(_read, name, entry))
-            except ValueError as error:
-                raise ValueError(f"{shard} is not a safetensors file: {error}") from error
+            tensors |= _safetensors(self.path / shard)
         return Weights(tensors)
 
 
-def _read(name: str, entry: LocalTensor) -> Floats:
-    if entry.dtype not in STORAGE_TYPES:
-        raise Unsupported(f"the data type {entry.dtype} of {name}")
-    count, place = math.prod(entry.shape), entry.data_range
+def _safetensors(path: Path) -> dict[str, Tensor]:
+    """The file is the length of a JSON header, the header, and then each tensor's own bytes."""
+    failure = f"{path.name} is not a safetensors file"
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        unclaimed = size = os.fstat(file.fileno()).st_size - start
+        if size < 0:
+            raise ValueError(f"{failure}: it ends inside its header")
+        if start - 8 > MAX_HEADER_BYTES:
+            raise ValueError(f"the header of {path.name} is above the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        try:
+            header = json.loads(file.read(start - 8))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{failure}: {error}") from error
+    tensors = {}
+    for name, entry in sorted(header.items()):
+        if name != "__metadata__":
+            kind, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            is_sound = are_sizes(shape) and are_sizes((begin, end)) and begin <= end <= size
+            if is_sound and kind in STORAGE_TYPES:
+                is_sound = end - begin == math.prod(shape) * np.dtype(STORAGE_TYPES[kind]).itemsize
+            if not is_sound or (unclaimed := unclaimed - (end - begin)) < 0:
+                raise ValueError(f"{path.name} is truncated or damaged at {name}")
+            tensors[name] = Tensor(shape, partial(_read, path, name, kind, shape, start + begin))
+    return tensors
+
+
+def _read(path: Path, name: str, kind: str, shape: tuple[int, ...], offset: int) -> Floats:
+    if kind not in STORAGE_TYPES:
+        raise Unsupported(f"the data type {kind} of {name}")
     # Read, not mapped: mapped pages would count against the process until the whole file is done.
-    stored = np.fromfile(place.filename, STORAGE_TYPES[entry.dtype], count, offset=place.offset)
-    if stored.size != count or stored.nbytes != place.size:
-        raise ValueError(f"{place.filename.name} is truncated or damaged at {name}")
-    return to_floats(stored).reshape(entry.shape)
+    stored = np.fromfile(path, STORAGE_TYPES[kind], math.prod(shape), offset=offset)
+    if stored.size != math.prod(shape):
+        raise ValueError(f"{path.name} is truncated or damaged at {name}")
+    return to_floats(stored).reshape(shape)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from llamaaddon.models.conversion.folder import Folder, Json
 
+MAX_SIZE = 2**20  # a conversion makes lists and arrays of these sizes before it has seen the weights
+
 _RULES: list[tuple[str, str, Callable[[float], bool]]] = [
     (
         "vocab_size hidden_size intermediate_size head_dim num_hidden_layers num_attention_heads "
@@ -14,6 +16,7 @@ _RULES: list[tuple[str, str, Callable[[float], bool]]] = [
         "an integer above 0",
         lambda value: isinstance(value, int) and 0 < value < 2**31,
     ),
+    ("vocab_size hidden_size head_dim num_labels", f"at most {MAX_SIZE:,}", lambda value: value <= MAX_SIZE),
     (
         "rope_theta factor low_freq_factor high_freq_factor repetition_penalty",
         "a number above 0",

@@ -16,6 +16,13 @@ Floats = NDArray[np.float32]
 STORAGE_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
+def are_sizes(values: object) -> bool:
+    """Whether a file's shape, strides or offsets are a tuple that an array could have."""
+    if not isinstance(values, tuple) or len(values) > 8:
+        return False
+    return all(type(value) is int and 0 <= value < 2**63 for value in values)
+
+
 def to_floats(stored: NDArray[Any]) -> Floats:
     """Turn an array of one of `STORAGE_TYPES` into float32."""
     if stored.dtype.kind == "u":

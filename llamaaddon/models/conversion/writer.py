@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.models.conversion.tensors import Tensor
 from llamaaddon.models.file_types import FILE_TYPES
 from llamaaddon.models.progress import progress
@@ -30,16 +31,22 @@ def write(
         writer.add_tensor_info(key, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[key])
 
     total = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    try:
-        with progress(f"Converting {name}", total) as advance:
+    with progress(f"Converting {name}", total) as advance:
+        try:
             writer.write_header_to_file(target)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        with target.open(
+            "ab"
+        ) as file:  # the writer would use NumPy's `tofile`, which does not say why it fails
             for key, tensor in tensors.items():
-                writer.write_tensor_data(_encode(key, tensor, types[key]))
+                stop_if_cancelled()
+                writer.write_padding(file, file.tell())
+                file.write(_encode(key, tensor, types[key]).reshape(-1).data)
                 advance(math.prod(tensor.shape))
-    finally:
-        writer.close()
+            writer.write_padding(file, file.tell())
 
 
 def _encode(key: str, tensor: Tensor, stored_as: GGMLQuantizationType) -> NDArray[Any]:
