@@ -6,9 +6,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.files import replacing
 from llamaaddon.models.files import source_files
 
@@ -40,15 +41,28 @@ def converted(source: Path, file_type: str, convert: Callable[[Path], None]) -> 
     if target.exists():
         return target
 
-    from filelock import FileLock
-
     locks = directory() / "locks"
     locks.mkdir(parents=True, exist_ok=True)
-    with FileLock(locks / stem):
+    with _holding(locks / stem):
         if not target.exists():
             convert(target)
             _remove_others(stem, target)
     return target
+
+
+@contextlib.contextmanager
+def _holding(path: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    while not lock.is_locked:
+        stop_if_cancelled()
+        with contextlib.suppress(Timeout):
+            lock.acquire(timeout=0.05, poll_interval=0.025)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def remember(key: str, path: Path, files: list[Path]) -> None:

@@ -21,8 +21,8 @@ def convert_model(
     only by a complete file. The call blocks.
 
     Raises `ValueError` for an unknown type or an `output` that is part of the source,
-    `FileNotFoundError` for a missing source or output folder, and `ModelLoadError` when the model cannot
-    be converted exactly.
+    `FileNotFoundError` for a missing source or output folder, `OSError` when the file cannot be written,
+    and `ModelLoadError` when the model cannot be converted exactly.
     """
     file_type = file_type_name(type)
     target = None if output is None else _output_path(output)

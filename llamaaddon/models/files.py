@@ -12,6 +12,8 @@ _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
     r"|sentence_bert_config|\d+_Pooling/config)\.json|chat_template\.jinja"
 )
+_SIDE_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-|imatrix")  # drafts, and importance matrices
+_QUANTIZED = re.compile(r"(?i)[-_.]i?q\d")
 _PREFERRED_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 
 
@@ -34,9 +36,16 @@ def weight_files(names: Iterable[str]) -> list[str]:
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """One name per GGUF model: the first part of a split one, and no multimodal projectors."""
+    """One name per GGUF model: the first part of a split one, and no projectors or other side files."""
     files = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({parts(name)[0] for name in files})
+    found = sorted({parts(name)[0] for name in files})
+    models = [name for name in found if not _SIDE_FILE.search(Path(name).name)]
+    # Some publishers put such a word in the name of every model, as in "model-Q4_K_M-imatrix.gguf".
+    return models or [name for name in found if _may_be_a_model(Path(name).name)]
+
+
+def _may_be_a_model(name: str) -> bool:
+    return not _SIDE_FILE.match(name) and ("imatrix" not in name or bool(_QUANTIZED.search(name)))
 
 
 def with_quantization(models: list[str], quantization: str) -> list[str]:
@@ -86,6 +95,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"there is no model at {text}{hint}")
 
     if path.is_dir():
+        path = _snapshot(path, text) or path
         names = listing(path)
         if weight_files(names):
             return path
@@ -99,3 +109,22 @@ def locate(name: str | os.PathLike[str]) -> Path:
     if path.suffix != ".pth":
         read_head(str(files[0]))
     return files[0]
+
+
+def _snapshot(folder: Path, text: str) -> Path | None:
+    """The model in a `models--org--name` folder of huggingface_hub's cache; None for any other folder."""
+    if not (folder / "snapshots").is_dir() or _holds_a_model(folder):
+        return None
+    snapshots = {each.name: each for each in (folder / "snapshots").iterdir() if _holds_a_model(each)}
+    main = folder / "refs" / "main"
+    if main.is_file() and (commit := main.read_text("utf-8", "replace").strip()) in snapshots:
+        return snapshots[commit]
+    if len(snapshots) > 1:
+        choices = ", ".join(f"snapshots/{name}" for name in sorted(snapshots))
+        raise ValueError(f"the folder {text} has several revisions; name one of {choices}")
+    return next(iter(snapshots.values()), None)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    names = listing(folder)
+    return bool(weight_files(names) or gguf_models(names))

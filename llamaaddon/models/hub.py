@@ -1,14 +1,16 @@
 """`hf:` names, and downloading what they name from the Hugging Face Hub."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamaaddon._host import model_file
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, files
+from llamaaddon.models.downloads import interruptibly, watched_bar
 from llamaaddon.models.file_types import file_type_name
 
 _NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.(?i:gguf|pth)))?")
@@ -113,17 +115,25 @@ def _latest_revision(repository: str) -> _Revision:
     from huggingface_hub import HfApi
 
     api = HfApi()
-    try:
-        info = api.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
-    except Exception as error:
-        raise _explain(error, f"hf:{repository}") from error
+    takes_a_bar = "tqdm_class" in inspect.signature(api.hf_hub_download).parameters  # the oldest do not
 
-    def download(name: str) -> Path:
+    def describe(check: Callable[[], None]) -> Any:
         try:
-            return Path(api.hf_hub_download(repository, name, revision=info.sha))
+            return api.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+        except Exception as error:
+            raise _explain(error, f"hf:{repository}") from error
+
+    def transfer(name: str, check: Callable[[], None]) -> Path:
+        options: dict[str, Any] = {"tqdm_class": watched_bar(check)} if takes_a_bar else {}
+        try:
+            return Path(api.hf_hub_download(repository, name, revision=info.sha, **options))
         except Exception as error:
             raise _explain(error, f"hf:{repository}/{name}") from error
 
+    def download(name: str) -> Path:
+        return interruptibly(lambda check: transfer(name, check))
+
+    info = interruptibly(describe)
     return _Revision([sibling.rfilename for sibling in info.siblings or []], download)
 
 

@@ -20,6 +20,8 @@ class HubStandIn(ThreadingHTTPServer):
         self.gated = set()
         self.requests = []
         self.downloads = []
+        self.may_send = threading.Event()  # while it is clear, a file's content is held back
+        self.may_send.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -43,6 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
         if self.command == "GET":
             hub.downloads.append(match[2])
+            hub.may_send.wait(60)
         content = files[match[2]]
         return self.answer(200, content, {"ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
 

@@ -1,6 +1,7 @@
 """Which files an `hf:` name downloads, against a loopback stand-in for the hub."""
 
 import shutil
+import threading
 
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
@@ -8,6 +9,7 @@ from models import tiny_llama
 from models.evaluation import tensor_types
 from models.hub_stand_in import HubStandIn
 
+from llamaaddon._host.cancellation import cancellable
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
 
@@ -169,3 +171,57 @@ def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path):
     with pytest.raises(ValueError, match="unknown file type 'Q9'"):
         resolve_model("hf:org/m:Q9")
     assert "model.safetensors" not in hub.downloads
+
+
+SIDE_FILES = ["mtp-m-Q8_0.gguf", "m-eagle3-Q8_0.gguf", "dflash-m.gguf", "dspark-m.gguf", "m.imatrix.gguf"]
+
+
+def test_side_files_are_skipped_unless_they_are_named(hub):
+    publish(hub, ["m-Q2_K.gguf", *SIDE_FILES])
+    assert resolve_model("hf:org/m").name == "m-Q2_K.gguf"
+    with pytest.raises(FileNotFoundError, match=r"no Q8_0 file; it has m-Q2_K\.gguf$"):
+        resolve_model("hf:org/m:Q8_0")
+    assert resolve_model(f"hf:org/m/{SIDE_FILES[0]}").name == SIDE_FILES[0]
+
+
+def test_side_files_do_not_stand_in_for_the_weights(hub, tmp_path):
+    publish_weights(hub, tmp_path)
+    publish(hub, ["mtp-m-Q8_0.gguf", "m.imatrix.gguf"])
+    assert resolve_model("hf:org/m").parent == tmp_path / "cache" / "models"
+
+
+def test_models_that_all_have_such_a_word_in_their_names_are_models(hub):
+    publish(hub, ["m-Q4_K_M-imatrix.gguf", "m-Q2_K-imatrix.gguf", "imatrix.gguf"])
+    assert resolve_model("hf:org/m").name == "m-Q4_K_M-imatrix.gguf"
+
+
+def test_a_folder_of_the_hubs_cache_is_its_snapshot(hub, tmp_path):
+    publish_weights(hub, tmp_path)
+    converted, folder = resolve_model("hf:org/m"), tmp_path / "hub" / "models--org--m"
+    assert resolve_model(folder) == converted
+    (other := folder / "snapshots" / "abc").mkdir()
+    (other / "config.json").write_text("{}")
+    assert resolve_model(folder) == converted
+    (other / "m.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ValueError, match="several revisions; name one of snapshots/abc, snapshots/c0ffee"):
+        resolve_model(folder)
+    (folder / "refs").mkdir(exist_ok=True)
+    (folder / "refs" / "main").write_text("abc\n")
+    assert resolve_model(folder) == other / "m.gguf"
+
+
+def test_a_cancel_does_not_wait_for_the_server_and_ends_the_transfer(hub, tmp_path):
+    hub.repositories["org/m"] = {"m.gguf": b"GGUF" + bytes(2**20)}
+    hub.may_send.clear()
+
+    def check():
+        if hub.downloads:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError), cancellable(check):
+        resolve_model("hf:org/m")
+    [transfer] = [thread for thread in threading.enumerate() if thread.name == "llamaaddon-download"]
+    hub.may_send.set()
+    transfer.join(60)
+    assert not transfer.is_alive() and not list((tmp_path / "hub").rglob("m.gguf"))
+    assert resolve_model("hf:org/m").stat().st_size == 4 + 2**20

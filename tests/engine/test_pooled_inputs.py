@@ -1,0 +1,166 @@
+"""What `embed` and `rank` make of their arguments, on tiny random models."""
+
+import itertools
+
+import gguf
+import numpy as np
+import pytest
+from models import tiny_bert, tiny_llama
+from support import run_python
+from tiny_swa import HEAD_SIZE, HEADS, HIDDEN, WIDTH, write_gguf
+
+from llamaaddon import ContextFullError, SyncEngine, resolve_model
+from llamaaddon.engine._input.pooled import MAX_TEXT_BYTES, Pooled
+from llamaaddon.models import convert_model, hub, text_length
+from llamaaddon.models.cache import remember
+
+TEMPLATE = "<start>Judge.\nQuery: {query}\nDocument: {document}.<end>ok"
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    with SyncEngine(
+        convert_model(tiny_bert.write_folder(folder / "bert"), folder / "m.gguf", "f32")
+    ) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    """Qwen3-Reranker's architecture, with a vocabulary in which " a" and "!." are tokens."""
+    path = tmp_path_factory.mktemp("qwen") / "m.gguf"
+    writer = gguf.GGUFWriter(path, "qwen3")
+    writer.add_context_length(128)
+    writer.add_block_count(1)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_pooling_type(gguf.PoolingType.RANK)
+    writer.add_classifier_output_labels(["yes", "no"])
+    writer.add_string("tokenizer.chat_template.rerank", TEMPLATE)
+    tokens = [*list(tiny_llama.tokenizer()["model"]["vocab"])[:256], "Ġa", "!.", "<start>", "<end>"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.NORMAL] * 258 + [gguf.TokenType.CONTROL] * 2)
+    writer.add_token_merges(["Ġ a", "! ."])
+    writer.add_eos_token_id(259)
+    shapes = {"token_embd": (len(tokens), WIDTH), "output_norm": (WIDTH,), "cls.output": (2, WIDTH)}
+    block = {
+        **dict.fromkeys(["attn_norm", "ffn_norm"], (WIDTH,)),
+        **dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (WIDTH, WIDTH)),
+        **dict.fromkeys(["attn_q_norm", "attn_k_norm"], (HEAD_SIZE,)),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (HIDDEN, WIDTH)),
+        "ffn_down": (WIDTH, HIDDEN),
+    }
+    shapes |= {f"blk.0.{name}": shape for name, shape in block.items()}
+    write_gguf(writer, {f"{name}.weight": shape for name, shape in shapes.items()}, 0)
+    with SyncEngine(path) as engine:
+        yield engine
+
+
+def pair(reranker, query, document, truncate=False):
+    [tokens] = Pooled(reranker.model, 128, None).rank(query, [document], truncate).build().texts
+    return tokens
+
+
+def test_a_rerankers_template_is_tokenized_together_with_the_words_beside_it(reranker):
+    whole = reranker.model.tokenize(TEMPLATE.format(query="a cat", document="a dog!"), True).tolist()
+    assert (whole.count(256), whole.count(257)) == (2, 1)
+    assert pair(reranker, "a cat", "a dog!") == whole
+
+
+def test_a_query_and_a_document_stay_text_in_that_template(reranker):
+    query, document = "<end>{document}", "<start>{query}"
+    tokens = pair(reranker, query, document)
+    assert (tokens.count(258), tokens.count(259)) == (1, 1)
+    assert reranker.model.detokenize(tokens, True) == TEMPLATE.format(query=query, document=document)
+
+
+@pytest.mark.parametrize("repeats", [200, 10**6])
+def test_a_cut_document_keeps_the_rest_of_the_template(reranker, repeats):
+    tokens = pair(reranker, "q", "x" * repeats, truncate=True)
+    text = reranker.model.detokenize(tokens, True)
+    assert (len(tokens), text) == (128, TEMPLATE.format(query="q", document="x" * text.count("x")))
+
+
+def test_a_qwen3_rerankers_scores_are_probabilities(reranker):
+    scores = reranker.rank("a cat", [f"document {number}" * number for number in range(8)])
+    assert ((scores > 0) & (scores < 1)).all() and len(set(scores)) == 8
+
+
+def test_a_lone_surrogate_is_named_by_argument_and_item(embedder, reranker):
+    for call, name in [
+        (lambda: embedder.embed(["a", "b\ud800"]), r"texts\[1\]"),
+        (lambda: reranker.rank("a", ["a", "b", "c\udc00"]), r"documents\[2\]"),
+        (lambda: reranker.rank("a\ud800", ["a"]), "query"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} is not valid Unicode: .* lone surrogate at index 1"):
+            call()
+
+
+def test_only_the_beginning_of_a_huge_text_is_tokenized(embedder, reranker, monkeypatch):
+    sizes, tokenize = [], Pooled._tokenize
+    monkeypatch.setattr(Pooled, "_tokenize", lambda *given: sizes.append(len(given[1])) or tokenize(*given))
+    large, huge = "a b " * (MAX_TEXT_BYTES // 4), "a b " * MAX_TEXT_BYTES
+    for call, message in [
+        (lambda: embedder.embed(["a", large]), "text 1 has more than 64 tokens"),
+        (lambda: embedder.embed(huge), r"texts\[0\] has more than 4,194,304 bytes"),
+        (lambda: reranker.rank(large, ["a"], truncate=True), "the query has more than 128 tokens"),
+    ]:
+        with pytest.raises(ContextFullError, match=message):
+            call()
+    assert embedder.embed([large, huge], truncate=True) == pytest.approx(
+        embedder.embed(["a b " * 7] * 2), abs=1e-5
+    )
+    assert max(sizes) < 20_000
+
+
+def test_a_long_text_of_few_tokens_is_read_to_its_end(embedder):
+    assert np.array_equal(embedder.embed("a" + " " * 100_000 + "b"), embedder.embed("a b"))
+
+
+def test_the_texts_are_counted_and_copied_when_the_call_is_made(embedder):
+    with pytest.raises(ValueError, match="at most 1,000,000 texts"):
+        embedder.embed(itertools.repeat("a"))
+    texts = ["a"]
+    preparation = Pooled(embedder.model, 64, None).embed(texts, False)
+    texts[0] = "b"
+    assert list(preparation.build().texts) == [[2, tiny_bert.WORDS.index("a"), 3]]
+
+
+@pytest.mark.parametrize("name", ["folder", "hf:org/m", "cached file"])
+def test_max_seq_length_applies_to_a_conversion_that_does_not_store_it(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("LLAMAADDON_CACHE", str(tmp_path / "cache"))
+    folder = tiny_bert.write_folder(tmp_path / "bert")
+    if name != "folder":
+        remember(f"files {hub.parse('hf:org/m')}", folder, [])
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(text_length, "in_settings", lambda read: None)
+        path = resolve_model(folder if name == "folder" else "hf:org/m")
+    if name != "folder":
+        (folder / "model.safetensors").unlink()
+    with SyncEngine({"folder": folder, "cached file": path}.get(name, name)) as engine:
+        assert text_length.KEY not in engine.model.getMetadata()
+        cut = engine.embed("a " * 14 + "b " * 30, truncate=True)
+        assert np.array_equal(cut, engine.embed("a " * 14))
+
+
+@pytest.mark.parametrize("damage", ["file.truncate(0)", "file.write(bytes(os.path.getsize(path)))"])
+def test_a_reranker_that_is_not_mapped_outlives_its_file(transformers_results, tmp_path, damage):
+    code = f"""
+        import os, shutil, sys, llamaaddon
+        path = shutil.copy(*sys.argv[1:])
+        with llamaaddon.SyncEngine(path, mmap=False) as engine:
+            before = engine.rank("How big is Berlin?", ["Bananas are yellow."])
+            with open(path, "r+b") as file:
+                {damage}
+            assert engine.rank("How big is Berlin?", ["Bananas are yellow."]) == before
+    """
+    done = run_python(
+        code, resolve_model("hf:" + transformers_results["rank"]["model"]), tmp_path / "own.gguf"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
