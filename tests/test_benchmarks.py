@@ -56,3 +56,13 @@ def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
         None,
         False,
     ]
+
+
+def test_intervals_are_of_each_rounds_ratio_or_difference_without_the_outliers(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.measuring import Target, judge
+
+    values = {"ours": [2, 30, 8, 12, 50, 6, 40, 9, 1], "bare": [1, 10, 2, 4, 1, 3, 10, 3, 2]}
+    ratio, difference = (judge(Target(2, "bare", difference=each), values) for each in (False, True))
+    assert (ratio["median"], ratio["interval"], ratio["met"]) == (3, (2, 4), True)
+    assert (difference["median"], difference["interval"], difference["met"]) == (6, (1, 30), None)

@@ -62,10 +62,12 @@ def test_python_imports_point_down():
 
 def test_the_extension_imports_only_errors_and_types():
     source = "\n".join(file.read_text("utf-8") for file in (ROOT / "src/addon").rglob("*.pyx"))
-    found = re.findall(
-        r"^ *(?:from|import) (?:llamaaddon(?:\.| import )(\w+)|(asyncio))", source, re.MULTILINE
-    )
-    assert {"".join(groups) for groups in found} == {"errors", "types"}
+    statements = re.findall(r"^ *((?:from \S+ )?import (?:\([^)]*\)|.*))", source, re.MULTILINE)
+    names = [name.split(".") for statement in statements for name in imported(ast.parse(statement))]
+    assert {".".join(name[:2]) for name in names if name[0] in ("llamaaddon", "asyncio")} == {
+        "llamaaddon.errors",
+        "llamaaddon.types",
+    }
 
 
 def test_only_the_core_and_the_binding_reach_into_the_extension():

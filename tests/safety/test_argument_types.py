@@ -7,6 +7,7 @@ import contextlib
 import copy
 import decimal
 import fractions
+import inspect
 import pickle
 import random
 import sys
@@ -204,14 +205,22 @@ async def test_objects_that_were_never_constructed_or_are_constructed_twice_or_c
         AddonGrammar,
         AddonGrammarEvaluationState,
     )
-    called = 0
+    answered, refused = set(), set()
     for kind in classes:
         for name in dir(kind):
             for arguments in () if name.startswith("_") else [(), (0,), ("a",), (0, 0, 0), (0, 0, [1], [0])]:
-                with contextlib.suppress(TypeError, RuntimeError, AttributeError, ValueError):
-                    called += 1
-                    await getattr(kind.__new__(kind), name)(*arguments)
-    assert called > 300
+                with contextlib.suppress(TypeError, AttributeError, ValueError):
+                    try:
+                        member = getattr(kind.__new__(kind), name)
+                        result = member(*arguments) if callable(member) else member
+                        if inspect.isawaitable(result):
+                            await result
+                        answered.add(name)
+                    except RuntimeError as error:
+                        assert "is not initialised" in str(error)
+                        refused.add(name)
+    assert answered == {"abortActiveModelLoad", "dispose", "disposed", "filePath", "fromRegex", "usages"}
+    assert {"tokenize", "getMetadata", "addToBatch", "decodeBatch", "applyConfig"} <= refused
     for instance, argument in (
         (kit.model, kit.files.llama),
         (kit.context, kit.model),

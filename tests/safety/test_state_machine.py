@@ -287,6 +287,26 @@ class Machine(RuleBasedStateMachine):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 assert not math.isnan(read(index).sum())
 
+    @rule(sequence=sequences, embeddings=st.booleans())
+    def read_what_was_just_decoded_and_nothing_else(self, sequence, embeddings):
+        context = self.context
+        self.empty(sequence)
+        self.change_settings(embeddings, 1)
+        after, [(index, _)], error = self.fill([(sequence, 2, 0)])
+        if error:
+            return
+        self.wait(context.decodeBatch())
+        self.held = after
+        assert context.getLogits(index).tolist() == context.getLogits(-1).tolist()
+        with raises(IndexError):
+            context.getLogits(index + 1)
+        with contextlib.nullcontext() if embeddings else raises(RuntimeError, match="embeddings are off"):
+            last = context.getSequenceEmbedding(sequence)
+            assert len(last) == self.model.getEmbeddingVectorSize()
+            assert last.tolist() == context.getEmbedding(2).tolist() != context.getEmbedding(1).tolist()
+            with raises(IndexError):
+                context.getSequenceEmbedding(1 - sequence)
+
     @rule(choice=st.integers(0), place=st.integers(0, 3), value=junk)
     def pass_junk(self, choice, place, value):
         context = self.context
