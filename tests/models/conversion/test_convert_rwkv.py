@@ -1,5 +1,6 @@
 """RWKV conversions of random checkpoints, against results recorded from the `rwkv` package."""
 
+import collections
 import functools
 import json
 import pickle
@@ -19,6 +20,7 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 import llamaaddon
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
+from llamaaddon.models.conversion.pickles import unpickle
 
 RECORDED = json.loads((Path(__file__).parents[2] / "data/rwkv-results.json").read_bytes())
 SMALL = np.ones((2, 4), np.float32)
@@ -116,3 +118,12 @@ def test_a_truncated_checkpoint_is_explained(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ModelLoadError, match="damaged"):
         convert_model(path, tmp_path / "m.gguf", "f32")
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_our_pickle_reader_agrees_with_pythons_writer(protocol):
+    shared = ("x" * 300, 2**40, -1, 0.5, None, True)
+    content = collections.OrderedDict({f"é{n}": [shared, (n,), (), {"a": (n, n)}, [n]] for n in range(1200)})
+    content._metadata = {"": {"version": 1}}  # as a module's state_dict has
+    data = pickle.dumps(content, protocol)
+    assert unpickle(data, lambda *name: lambda arguments: {}, None) == content
