@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import llamaaddon
-from benchmarks import kernel_rows, random_models, texts
+from benchmarks import feature_rows, kernel_rows, random_models, texts
 from benchmarks.environments import (
     BARE,
     NODE,
@@ -270,6 +270,12 @@ ROWS = {
     "gap": _entry("engine", gap),
     "portable": _entry("engine", portable, needs=PORTABLE),
     "open": _entry("engine", kernel_rows.opening),
+    "classify": _entry("features", feature_rows.classifying, chats=True),
+    "samples": _entry("features", feature_rows.samples, chats=True),
+    "beams": _entry("features", feature_rows.beams, chats=True),
+    "top-logprobs": _entry("features", feature_rows.rivals, chats=True),
+    "stored": _entry("features", feature_rows.stored_prompt),
+    "long-chat": _entry("features", feature_rows.long_chat, chats=True),
     "deep-prompt": _entry("depth", kernel_rows.deep_prompt),
     "deep-stream": _entry("depth", kernel_rows.deep_stream),
     "idle": _entry("depth", kernel_rows.beside_idle_sequences),

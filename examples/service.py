@@ -14,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 import llamaaddon
+from llamaaddon.engine import Stats
 
 
 class Question(BaseModel):
@@ -24,7 +25,7 @@ class Question(BaseModel):
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, llamaaddon.Engine]]:
-    async with llamaaddon.Engine(sequences=4, context_size=2048) as llm:
+    async with llamaaddon.Engine(sequences=4, context_size=2048, max_waiting=16) as llm:
         yield {"llm": llm}
 
 
@@ -34,13 +35,21 @@ app = FastAPI(lifespan=lifespan)
 @app.post("/chat")
 async def chat(question: Question, request: Request) -> StreamingResponse:
     llm: llamaaddon.Engine = request.state.llm
-    try:  # this only counts the tokens, while an error can still be a status code
-        await llm.chat(question.prompt, max_tokens=0)
-    except llamaaddon.ContextFullError as error:
-        raise HTTPException(413, str(error)) from None
-    # When the client disconnects, the response stops iterating, and that frees the sequence.
     answer = llm.chat(question.prompt, max_tokens=question.max_tokens, temperature=question.temperature)
+    try:
+        await answer.accepted()  # while an error can still be a status code
+    except llamaaddon.ContextFullError as error:
+        raise HTTPException(413, f"the prompt needs {error.needed} tokens of {error.available}") from None
+    except llamaaddon.OverloadedError:
+        raise HTTPException(429, "try again soon", {"Retry-After": "1"}) from None
+    # When the client disconnects, the response stops iterating, and that frees the sequence.
     return StreamingResponse(answer, media_type="text/plain")
+
+
+@app.get("/stats")
+async def stats(request: Request) -> Stats:
+    llm: llamaaddon.Engine = request.state.llm
+    return llm.stats()
 
 
 if __name__ == "__main__":

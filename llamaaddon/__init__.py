@@ -53,6 +53,7 @@ from llamaaddon.errors import (
     GrammarError,
     LlamaError,
     ModelLoadError,
+    OverloadedError,
     StateFileError,
 )
 
@@ -77,6 +78,7 @@ __all__ = [
     "GrammarError",
     "LlamaError",
     "ModelLoadError",
+    "OverloadedError",
     "StateFileError",
     "SyncEngine",
     "decode_text",

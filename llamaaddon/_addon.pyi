@@ -354,6 +354,20 @@ class AddonSampler(_Resource):
         """Advance the state by a token that was not sampled. If refused: `GrammarError`, state unchanged."""
     def _sample_row(self, row: NDArray[np.float32], probabilities: bool | None = None) -> Any:
         """Like `AddonContext.sampleToken`, from logits that the caller holds."""
+    def _best(self, row: NDArray[np.float32], count: Integer) -> list[tuple[int, float]]:
+        """The tokens that it would choose first, with their logits after biases and penalties."""
+    def _log_total(self, row: NDArray[np.float32]) -> float:
+        """What to subtract from a logit for its log-probability."""
+    def _keep_ratings(self, rivals: Integer) -> None:
+        """Have `_step` and `_rate` note each token's log-probability, and those of the `rivals` likeliest."""
+    def _rate(self, row: NDArray[np.float32], token: Integer) -> None: ...
+    def _take_ratings(self) -> list[tuple[float, dict[int, float]]]: ...
+    def _imitate(self, other: AddonSampler, seed: Integer | None) -> None:
+        """Take on another's configuration and histories, but not its grammar state."""
+    def _constrain(self, state: AddonGrammarEvaluationState | None) -> None:
+        """Replace the grammar state alone."""
+    def _suppressed_tokens(self) -> list[int]:
+        """Those that the model's file says are never to be generated."""
     def _remember(self, token: Integer) -> None:
         """Treat a token that was chosen elsewhere as if it had been sampled."""
     def _undo_sample(self) -> None: ...
@@ -464,6 +478,7 @@ class AddonContext(_Sequences):
     def _sample(
         self, index: Integer, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
     ) -> Any: ...
+    def _last_logits(self, sequenceId: Integer) -> NDArray[np.float32]: ...
     def _score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
         """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
     def getEmbedding(self, inputTokensLength: Integer, maxVectorSize: Integer = 0) -> NDArray[np.float64]:

@@ -13,6 +13,7 @@ __all__ = [
     "GrammarError",
     "LlamaError",
     "ModelLoadError",
+    "OverloadedError",
     "StateFileError",
 ]
 
@@ -45,10 +46,19 @@ class DecodeError(LlamaError, RuntimeError):
 
 
 class ContextFullError(DecodeError):
-    """The tokens do not fit in the sequence's share of the context. `code` is 1."""
+    """The tokens do not fit in the sequence's share of the context. `code` is 1.
 
-    def __init__(self, message: str, code: int = 1) -> None:
+    `needed` and `available` count tokens. For a text so long that it was not read whole, `needed` is the
+    least that it may take.
+    """
+
+    def __init__(self, message: str, code: int = 1, *, needed: int = 0, available: int = 0) -> None:
         super().__init__(message, code)
+        self.needed, self.available = needed, available
+
+
+class OverloadedError(LlamaError, RuntimeError):
+    """`max_waiting` requests are waiting already. Nothing was queued, and a later try may succeed."""
 
 
 class StateFileError(LlamaError, RuntimeError):

@@ -306,6 +306,7 @@ class _ContextTraits(TypedDict):
     pass_size: int
     pools: bool
     position_limit: int
+    window: int  # the tokens that a sliding window sees, or 0
 
 
 class _Part(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_samplers(request, monkeypatch):
+    """A sampler with no seed still draws the same on every run of a test."""
+    monkeypatch.setattr(llamaaddon._addon, "_random_bytes", random.Random(request.node.name).randbytes)
 
 
 @pytest.fixture(scope="session")

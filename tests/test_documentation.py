@@ -33,6 +33,7 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     [
         ("generate", r"(?i)red|blue"),
         ("grammar", r"'coastal': (True|False)}\n'19\d\d'"),
+        ("classify", r"Positive .*wonderful.*\nNegative .*Terrible.*\nUnsure "),
         ("gpu_probe", r"CPU|GPU"),
     ],
 )

@@ -18,7 +18,7 @@ LAYERS = [
     "rwkv engine.results engine.options",
     "engine._input",
     "engine._output",
-    "engine._loop",
+    "engine._loop engine._tally",
     "engine._loading engine._ticket",
     "engine",
     "cli",

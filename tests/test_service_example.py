@@ -47,3 +47,8 @@ async def exercise(web, server):
     await asyncio.sleep(0.5)
     assert sum(server.cpu_times()[:2]) - before < 0.1  # no story is still being written
     assert (await web.post("/chat", json={"prompt": "word " * 3000})).status_code == 413
+    crowd = await asyncio.gather(*(web.post("/chat", json=CAPITAL) for _ in range(40)))
+    assert {answer.status_code for answer in crowd} == {200, 429}
+    stats = (await web.get("/stats")).json()
+    assert stats["refused"] == sum(answer.status_code == 429 for answer in crowd)
+    assert (stats["running"], stats["waiting"], stats["cancelled"]) == (0, 0, 6)

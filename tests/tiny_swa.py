@@ -8,14 +8,14 @@ WIDTH, HEADS, HEAD_SIZE, HIDDEN = 64, 2, 32, 96
 START, END = 256, 257  # a byte's token is its value; these follow
 
 
-def add_byte_tokenizer(writer):
+def add_byte_tokenizer(writer, controls=()):
     visible = [byte for byte in range(256) if 33 <= byte <= 126 or (byte >= 161 and byte != 173)]
     hidden = [byte for byte in range(256) if byte not in visible]
     letters = [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*letters, "<start>", "<end>"])
-    writer.add_token_types([gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL] * 2)
+    writer.add_token_list([*letters, "<start>", "<end>", *controls])
+    writer.add_token_types([gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL] * (2 + len(controls)))
     writer.add_token_merges(["<start> <end>"])  # llama.cpp wants one; no text can reach it
     writer.add_bos_token_id(START)
     writer.add_eos_token_id(END)

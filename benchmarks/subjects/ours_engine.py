@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from time import perf_counter
@@ -53,7 +55,7 @@ class Jobs:
         self._options = {key: setup[key] for key in ("threads", "sequences", "context_size")} | setup[
             "engine"
         ]
-        self._create = lambda: llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
+        self._create = functools.partial(llamaaddon.Engine, setup["model"], gpu_layers=0, **self._options)
         self._llm = self._create()
         self._second: Jobs | None = None
         self._setup = setup
@@ -115,6 +117,33 @@ class Jobs:
         tokens = sum(result.usage.completion_tokens for result in results)
         ends = sum(result.finish_reason == "stop" for result in results)
         return {"seconds": seconds, "tokens": tokens, "with_ends": tokens + ends, "text": results[0].text}
+
+    async def call(self, job: Message) -> Message:
+        """Any method of the Engine, with nothing cached."""
+        await self._forget()
+        start = perf_counter()
+        await getattr(self._llm, job["method"])(*job["arguments"], **job["options"])
+        return {"seconds": perf_counter() - start}
+
+    async def restarted(self, job: Message) -> Message:
+        """The first token of a new Engine. If `stored`, an earlier one has left the prompt on disk."""
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(2 if job.get("stored") else 1):
+                async with self._create(cache_dir=folder if job.get("stored") else None) as llm:
+                    start = perf_counter()
+                    await llm.complete(job["prompts"][0], max_tokens=1)
+                    seconds = perf_counter() - start
+        return {"seconds": seconds}
+
+    async def converse(self, job: Message) -> Message:
+        await self._forget()
+        messages, usages = [{"role": "system", "content": "You are a librarian."}], []
+        for text in job["texts"]:
+            messages.append({"role": "user", "content": text})
+            reply = await self._llm.chat(messages, max_tokens=job["tokens"], overflow="drop_oldest")
+            messages.append(reply.message)
+            usages.append(reply.usage)
+        return {"cached": sum(one.cached_tokens for one in usages) / sum(one.prompt_tokens for one in usages)}
 
     async def together(self, job: Message) -> Message:
         """Two Engines generate at once."""

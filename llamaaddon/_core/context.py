@@ -42,6 +42,7 @@ class Context(_Native):
     traits = _Native._traits
     evaluate = _Native._step
     score = _Native._score
+    last_logits = _Native._last_logits
     get_state = _Native._get_state
     set_state = set_state
     copy_sequence = _Native._copy_sequence
@@ -57,6 +58,11 @@ class Context(_Native):
     @property
     def disposed(self) -> bool:
         return self._disposed
+
+    @staticmethod
+    def state_format() -> str:
+        """llama.cpp may change a state's layout without changing its number."""
+        return f"{_addon._llama_version()}/{_addon._state_version()}"
 
     def pool(self, texts: Sequence[list[int] | NDArray[np.float32]]) -> list[NDArray[np.float32]]:
         """The pooled output for each text, from one batch that leaves nothing behind."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from llamaaddon import _addon
@@ -13,6 +14,8 @@ from llamaaddon._core.worker import Worker
 from llamaaddon.errors import DisposedError
 
 R = TypeVar("R", bound=Resource)
+
+CLOSED = "the Engine has been closed"
 
 live_models = _addon._live_models
 
@@ -42,7 +45,9 @@ class Owner:
 
     def __init__(self) -> None:
         self._resources: list[weakref.ref[Resource]] = []
+        self._closers: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._given_up = False
+        self._process = os.getpid()
 
     def keep(self, resource: R) -> R:
         """Call it before the object takes any memory."""
@@ -50,9 +55,24 @@ class Owner:
         self.refuse_if_given_up()
         return resource
 
+    def close_with(self, closer: Callable[[], None]) -> None:
+        """Have `dispose` call this method, if its object is still alive."""
+        self._closers.append(weakref.WeakMethod(closer))
+        self.refuse_if_given_up()
+
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    def dispose(self) -> None:
+        """Blocks."""
+        dispose(self.give_up())
+        for reference in [] if self.is_inherited() else self._closers:
+            if closer := reference():
+                closer()
+
     def refuse_if_given_up(self) -> None:
         if self._given_up:
-            raise DisposedError("the Engine has been closed")
+            raise DisposedError(CLOSED)
 
     def give_up(self) -> list[Resource]:
         """Returns what is to be disposed of."""

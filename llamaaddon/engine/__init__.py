@@ -2,18 +2,20 @@
 
 from llamaaddon.engine.blocking import Stream, SyncEngine
 from llamaaddon.engine.engine import Engine
-from llamaaddon.engine.generation import Generation
+from llamaaddon.engine.generation import Generation, Request
 from llamaaddon.engine.options import RequestOptions
-from llamaaddon.engine.results import Event, PromptProgress, Result, Score, TextDelta, Usage
+from llamaaddon.engine.results import Event, PromptProgress, Result, Score, Stats, TextDelta, Usage
 
 __all__ = [
     "Engine",
     "Event",
     "Generation",
     "PromptProgress",
+    "Request",
     "RequestOptions",
     "Result",
     "Score",
+    "Stats",
     "Stream",
     "SyncEngine",
     "TextDelta",

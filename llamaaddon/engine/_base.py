@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+import threading
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
 
-from llamaaddon._core import arguments
+from llamaaddon._core import arguments, lifetime
 from llamaaddon._core.lifetime import Owner
+from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._input.requests import Preparation
-from llamaaddon.engine._loading import Kind, Loaded, Settings
+from llamaaddon.engine._loading import Kind, Loaded, Settings, load
+from llamaaddon.engine._tally import Tally
 from llamaaddon.engine._ticket import Ticket
+from llamaaddon.engine.results import Stats
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import DEFAULT_MODEL
 from llamaaddon.types import Kernels, StrPath
@@ -41,7 +45,12 @@ class _Base:
         mmap: bool | None = None,
         chat_template: StrPath | None = None,
         kernels: Kernels = "auto",
+        max_waiting: int | None = None,
+        cache_dir: StrPath | None = None,
+        cache_size: int = 8 << 30,
     ) -> None:
+        if max_waiting is not None:
+            max_waiting = arguments.integer(max_waiting, "max_waiting", 0, 2**63 - 1)
         for name, value in (("model", model), ("draft", draft or ""), ("chat_template", chat_template or "")):
             if not isinstance(value, (str, os.PathLike)):
                 raise TypeError(f"{name} must be a str or an os.PathLike, not {type(value).__name__}")
@@ -67,7 +76,11 @@ class _Base:
                 "kernels": kernels,
             },
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
+            None if cache_dir is None else arguments.path(cache_dir, "cache_dir"),
+            arguments.integer(cache_size, "cache_size", 0, 2**63 - 1),
         )
+        self._tally = Tally(self._settings.sequences, max_waiting)
+        self._loading = threading.RLock()  # re-entrant, for a signal handler that closes the Engine
         self._owner = Owner()  # of the latest attempt to open
         self._loaded: Loaded | None = None
         self._closed = False
@@ -86,6 +99,10 @@ class _Base:
         """The most tokens that a prompt and its answer may have together."""
         return self._open().context_size
 
+    def stats(self) -> Stats:
+        """How many requests are running and waiting now, and the totals so far. It does not block."""
+        return self._tally.stats()
+
     def _begin_opening(self) -> bool:
         """False if it is open already."""
         if self._loaded is None and not self._closed:
@@ -93,11 +110,24 @@ class _Base:
         self._refuse_if_closed()
         return self._loaded is None
 
-    def _begin_closing(self) -> list[Any]:
-        """Returns what is to be disposed of."""
-        self._closed = True
-        resources, self._loaded = self._owner.give_up(), None
-        return resources
+    def _load(self, owner: Owner) -> Loaded:
+        """Blocks, until it is done or `owner` is given up."""
+        with self._loading, cancellable(owner.refuse_if_given_up):
+            owner.refuse_if_given_up()
+            return load(self._settings, owner)
+
+    def _begin_closing(self) -> Callable[[], None]:
+        """Refuses and aborts all work. Returns what blocks until that has stopped, and frees the rest."""
+        self._closed, self._loaded, owner = True, None, self._owner
+        lifetime.abort(owner.give_up())
+
+        def finish() -> None:
+            if not owner.is_inherited():
+                with self._loading:
+                    pass
+            owner.dispose()
+
+        return finish
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
@@ -119,4 +149,4 @@ class _Base:
         return loaded.inputs
 
     def _ticket(self, preparation: Preparation[R]) -> Ticket[R]:
-        return Ticket(self._open().runner, preparation)
+        return Ticket(self._open().runner, self._tally, preparation)

@@ -13,7 +13,8 @@ from llamaaddon._core import model as models
 from llamaaddon._core.context import Context
 from llamaaddon._core.lifetime import Owner
 from llamaaddon._core.worker import worker_of
-from llamaaddon._host import model_file, system
+from llamaaddon._host import digests, model_file, system
+from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
 from llamaaddon.engine._input.chat import load_template
@@ -23,6 +24,7 @@ from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
 from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Speculator
+from llamaaddon.engine._loop.stored import Store
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
@@ -44,6 +46,8 @@ class Settings:
     chat_template: StrPath | None
     model_options: ModelOptions
     context_options: ContextOptions
+    cache_dir: str | None
+    cache_size: int
 
 
 @dataclass(frozen=True)
@@ -82,13 +86,34 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
         return Loaded(model, "a reranker" if ranks else "an embedding model", size, inputs, Pooling(context))
 
-    runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner))
     generative = Generative(model, size, load_template(model, settings.chat_template))
+    owner.close_with(generative.close)
+    if store := _store(context, options, settings):
+        owner.close_with(store.close)
+    runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner), store)
     return Loaded(model, "a generative model", size, generative, runner)
+
+
+def _store(context: Context, options: ContextOptions, settings: Settings) -> Store | None:
+    if settings.cache_dir is None:
+        return None
+    (folder := Path(settings.cache_dir)).mkdir(0o700, parents=True, exist_ok=True)
+    if (weights := digests.of(digests.stamp_of(context.model), folder)) is None:
+        logger.warning("the model's file changed while it was loaded, so cache_dir is not used")
+        return None
+    short = _short_rope(context.model.getMetadata())
+    layout = {
+        "cache": str(options.get("kvCacheType") or "f16").lower(),
+        "flash": options.get("flashAttention") is not False,
+        "streams": 1 if options["unifiedCache"] else settings.sequences,
+        "long rope": bool(short) and context.getSequenceContextSize() > short,
+    }
+    return Store(folder, settings.cache_size, f"{weights} {context.state_format()} {layout}")
 
 
 def _model(path: Path, options: ModelOptions, owner: Owner) -> AddonModel:
     model = owner.keep(AddonModel(path, options))
+    digests.note(model, model_file.check(str(path)))
     worker_of(model).call(lambda: models.load(model), [model])
     models.warn_of_an_unused_gpu(model)
     return model
@@ -117,7 +142,16 @@ def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, 
         options["batchSize"] = max(size, _BATCH_SIZE) if architecture == "t5" else _BATCH_SIZE
         options["contextSize"] = max(size * settings.sequences, _BATCH_SIZE)
         options["maxOutputs"] = settings.sequences + SCORED_ROWS
+        if size <= _short_rope(metadata) < max(size * settings.sequences, _BATCH_SIZE):
+            options.update({"unifiedCache": False, "contextSize": max(size, 256) * settings.sequences})
     return size, options
+
+
+def _short_rope(metadata: Mapping[str, str]) -> int:
+    """Phi's kind of RoPE has other factors when a sequence has room for more tokens than this. 0 if not."""
+    scaling = f"{metadata.get('general.architecture')}.rope.scaling"
+    is_fixed = metadata.get(f"{scaling}.type") in ("yarn", "linear")
+    return 0 if is_fixed else int(metadata.get(f"{scaling}.original_context_length", 0))
 
 
 def _place(path: Path, settings: Settings, owner: Owner) -> ModelOptions:

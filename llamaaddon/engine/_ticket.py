@@ -8,9 +8,13 @@ from llamaaddon._core.runtime import flush_log
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.engine._input.requests import Preparation
 from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
-from llamaaddon.engine.results import Event, Result
+from llamaaddon.engine._tally import Account, Tally
+from llamaaddon.engine.results import Event, Result, Usage
+from llamaaddon.errors import OverloadedError
 
 R = TypeVar("R")
+
+QUEUED = -1
 
 
 def _take(waiters: list[Waiter]) -> list[Waiter]:
@@ -27,40 +31,63 @@ def _take(waiters: list[Waiter]) -> list[Waiter]:
 class Ticket(Generic[R]):
     """It takes no lock, since a collected stream cancels from any point. Each side writes, then looks."""
 
-    def __init__(self, runner: Runner[Any], preparation: Preparation[R]) -> None:
-        self.runner = runner
-        self.is_slow = preparation.is_slow
+    def __init__(self, runner: Runner[Any], tally: Tally, preparation: Preparation[R]) -> None:
+        self.runner, self._tally = runner, tally
+        self._streams = preparation.streams
+        self._account = Account(preparation.width)
         self.arrival: int | None = None
         self._build = preparation.build
         self._call: Call | None = None
         self._events: list[Event] = []
         self._outcome: R | BaseException | None = None
         self._readers: list[Waiter] = []  # of the next event
+        self._hosts: list[Waiter] = []  # of its place in the queue
         self._waiters: list[Waiter] = []  # for the end
-        self._cancelled = False
+        self._is_queued = self._cancelled = False
+
+    @property
+    def usage(self) -> Usage:
+        return self._account.read()[0]
+
+    def refuse_unless_it_streams(self) -> None:
+        if not self._streams:
+            raise ValueError("beams cannot stream text, since the best one is known only at the end")
 
     def arrive(self) -> bool:
         """True for the first caller, who must then `submit` it."""
-        if self.arrival is not None or self._cancelled:
+        if self.arrival is not None or self._outcome is not None:
             return False
         self.arrival = self.runner.arrive()
+        try:
+            self._tally.enter(self._account)
+        except OverloadedError as error:
+            self.fail(error)
+            return False
+        if self._outcome is not None:  # another thread has just cancelled it
+            self._leave(self._outcome)
         return True
 
-    def submit(self, start: bool = True) -> bool:
+    def submit(self) -> bool:
         """Blocks while the request is prepared. A failure becomes the outcome. True asks for another call."""
         try:
             with cancellable(self._refuse_if_ended):
-                if self._call is None and self._outcome is None:
-                    self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
-                call = self._call
-                has_more = not self._cancelled and self._outcome is None and self.runner.submit(call)
-            if start:
-                self.runner.start()
+                self._refuse_if_ended()
+                if (call := self._call) is None:
+                    call = self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
+                    self._account.output = call.output
+                self._refuse_if_ended()
+                has_more = self.runner.submit(call)
+            self.runner.expected.discard(self.arrival or 0)
+            self.runner.start()
+            if not self._is_queued:
+                self._is_queued = True
+                wake(_take(self._hosts))
             return has_more
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             self.fail(error)
+            self._call = self._account.output = None
             return False
 
     def _refuse_if_ended(self) -> None:
@@ -83,18 +110,27 @@ class Ticket(Generic[R]):
         if self._outcome is None:
             self._events += events
             if outcome is not None:
+                self._leave(outcome)  # first, so that whoever sees the outcome finds the place free
                 self._outcome, self._call = outcome, None
         if outcome is None:
             return _take(self._readers)
-        return _take(self._readers) + _take(self._waiters)
+        return _take(self._hosts) + _take(self._readers) + _take(self._waiters)
+
+    def _leave(self, outcome: object) -> None:
+        if self.arrival is not None:
+            self.runner.expected.discard(self.arrival)
+            how = "failed" if isinstance(outcome, BaseException) else "finished"
+            self._tally.leave(self._account, "cancelled" if self._cancelled else how)
 
     def has(self, index: int | None) -> bool:
-        """Whether it has ended, or has an event with this index."""
-        return self._outcome is not None or (index is not None and index < len(self._events))
+        """Whether it has ended, or has an event with this index; for `QUEUED`, whether it is prepared."""
+        if self._outcome is not None:
+            return True
+        return self._is_queued if index == QUEUED else index is not None and index < len(self._events)
 
     def watch(self, index: int | None, waiter: Waiter) -> bool:
         """Have it woken once, from any thread, when `has` may have changed. False if it has already."""
-        (self._waiters if index is None else self._readers).append(waiter)
+        (self._waiters if index is None else self._hosts if index == QUEUED else self._readers).append(waiter)
         return not self.has(index)
 
     def event(self, index: int) -> Event | None:
@@ -104,6 +140,11 @@ class Ticket(Generic[R]):
             return self._events[index]
         self.result()
         return None
+
+    def raise_if_refused(self) -> None:
+        """Once it `has(QUEUED)`."""
+        if self._outcome is not None and not self._events:
+            self.result()
 
     def result(self) -> R:
         flush_log()

@@ -7,17 +7,16 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from llamaaddon._core import arguments, lifetime
+from llamaaddon._core import arguments
 from llamaaddon._core.runtime import flush_log
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._input.requests import Preparation
-from llamaaddon.engine._loading import load
-from llamaaddon.engine._ticket import Ticket
+from llamaaddon.engine._ticket import QUEUED, Ticket
 from llamaaddon.engine.options import Lora, RequestOptions
-from llamaaddon.engine.results import Event, Result, Score, TextDelta
+from llamaaddon.engine.results import Event, Result, Score, TextDelta, Usage
 from llamaaddon.types import Integers
 
 if TYPE_CHECKING:
@@ -54,9 +53,9 @@ class Stream:
 
     def __init__(self, ticket: Ticket[Result]) -> None:
         self._ticket, self._next = ticket, 0
+        ticket.refuse_unless_it_streams()
         try:
-            if _wait(ticket, -1).has(0):  # only submits it
-                ticket.event(0)  # raises what was wrong with the request
+            _wait(ticket, QUEUED).raise_if_refused()
         except BaseException:
             ticket.cancel()
             raise
@@ -65,6 +64,11 @@ class Stream:
     def result(self) -> Result:
         """The result, once the stream has ended."""
         return self._ticket.result_of_stream()
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens so far, also after a cancel or a failure."""
+        return self._ticket.usage
 
     def events(self) -> Iterator[Event]:
         """Every event from the first on, as `Generation.events` gives them."""
@@ -83,7 +87,7 @@ class Stream:
     def __next__(self) -> str:
         while event := _wait(self._ticket, self._next).event(self._next):
             self._next += 1
-            if isinstance(event, TextDelta) and event.text:
+            if isinstance(event, TextDelta) and event.text and event.candidate == 0:
                 return event.text
         raise StopIteration
 
@@ -119,19 +123,19 @@ class SyncEngine(_Base):
         with self._opening:
             if self._begin_opening():
                 try:
-                    self._loaded = load(self._settings, self._owner)
+                    self._loaded = self._load(self._owner)
                     self._refuse_if_closed()
                 except BaseException:
                     self._loaded = None
-                    lifetime.dispose(self._owner.give_up())
+                    self._owner.dispose()
                     raise
                 finally:
                     flush_log()
         return self
 
     def close(self) -> None:
-        """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
-        lifetime.dispose(self._begin_closing())
+        """End unfinished requests with `DisposedError`, and free the model. As `Engine.close`."""
+        self._begin_closing()()
         flush_log()
 
     def __enter__(self) -> Self:
@@ -175,19 +179,47 @@ class SyncEngine(_Base):
 
     @overload
     def complete(
-        self, prompt: str | Integers, *, stream: Literal[False] = False, **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Integers,
+        *,
+        suffix: str | None = None,
+        stream: Literal[False] = False,
+        **options: Unpack[RequestOptions],
     ) -> Result: ...
 
     @overload
     def complete(
-        self, prompt: str | Integers, *, stream: Literal[True], **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Integers,
+        *,
+        suffix: str | None = None,
+        stream: Literal[True],
+        **options: Unpack[RequestOptions],
     ) -> Stream: ...
 
     def complete(
-        self, prompt: str | Integers, *, stream: bool = False, **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Integers,
+        *,
+        suffix: str | None = None,
+        stream: bool = False,
+        **options: Unpack[RequestOptions],
     ) -> Result | Stream:
         """As `Engine.complete`, and `stream` as for `chat`."""
-        return self._generate(self._inputs(Generative, "complete").complete(prompt, options), stream)
+        return self._generate(self._inputs(Generative, "complete").complete(prompt, suffix, options), stream)
+
+    def classify(
+        self,
+        messages: Messages,
+        labels: Iterable[str],
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        lora: Lora | None = None,
+    ) -> dict[str, float]:
+        """As `Engine.classify`."""
+        return self._result(
+            self._inputs(Generative, "classify").classify(messages, labels, template_variables, lora)
+        )
 
     def score(
         self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
@@ -197,8 +229,7 @@ class SyncEngine(_Base):
 
     def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Engine.embed`."""
-        vectors = self._result(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
-        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+        return self._result(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
 
     def rank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Engine.rank`."""

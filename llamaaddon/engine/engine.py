@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from llamaaddon._core.lifetime import abort
 from llamaaddon._core.runtime import flush_log
-from llamaaddon.binding.lifetime import dispose_of
+from llamaaddon.binding.worker import complete
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._input.requests import Preparation
-from llamaaddon.engine._loading import load
-from llamaaddon.engine.generation import Generation, _Pending
+from llamaaddon.engine.generation import Generation, Request, _Pending, like_a_coroutine_function
 from llamaaddon.engine.options import Lora, RequestOptions
 from llamaaddon.engine.results import Score
 from llamaaddon.types import Integers
@@ -39,33 +40,39 @@ class Engine(_Base):
     processes share them; by default they are copied where that is faster and there is room.
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
     Without `threads`, each physical core gets one, and fewer are used while the machine is busy.
+    Past `max_waiting` waiting requests, a new one raises `OverloadedError`. `cache_dir` keeps what prompts
+    evaluated to on disk, within `cache_size` bytes.
     """
 
     def _set_up(self) -> None:
         self._opening, self._closing = asyncio.Lock(), asyncio.Lock()
-        self._threads = ThreadPoolExecutor(thread_name_prefix="llamaaddon-input")
+        # Quick preparations stay in order on one thread, and no slow one is ever before them.
+        self._quick, self._threads = (ThreadPoolExecutor(count, "llamaaddon-input") for count in (1, 8))
 
     async def open(self) -> Self:
         """Find, download or convert the model, and load it. Does nothing if it is open already."""
         async with self._opening:
             if self._begin_opening():
                 try:
-                    loaded = await asyncio.to_thread(load, self._settings, self._owner)
+                    loading = self._quick.submit(contextvars.copy_context().run, self._load, self._owner)
+                    loaded = await asyncio.wrap_future(loading)
                     self._refuse_if_closed()
                 except BaseException:
-                    await dispose_of(self._owner.give_up())
+                    abort(self._owner.give_up())
+                    await complete(self._owner.dispose)
                     raise
                 self._loaded = loaded
                 flush_log()
         return self
 
     async def close(self) -> None:
-        """End unfinished requests with `DisposedError`, and free the model. Idempotent."""
-        resources = self._begin_closing()
+        """End unfinished requests, or `open`, with `DisposedError`, and free the model. Idempotent."""
+        finish = self._begin_closing()
         async with self._closing:
             try:
-                await dispose_of(resources)
+                await complete(finish)
             finally:
+                self._quick.shutdown(wait=False)
                 self._threads.shutdown(wait=False)
 
     async def __aenter__(self) -> Self:
@@ -89,36 +96,54 @@ class Engine(_Base):
         preparation = self._inputs(Generative, "chat").chat(messages, template_variables, options)
         return Generation(self._pending(preparation))
 
-    def complete(self, prompt: str | Integers, **options: Unpack[RequestOptions]) -> Generation:
+    def complete(
+        self, prompt: str | Integers, *, suffix: str | None = None, **options: Unpack[RequestOptions]
+    ) -> Generation:
         """Continue a text or token ids, with no template. Await it or iterate over it.
 
         In text, the spelling of a control token becomes that token, and BOS is added if the model wants it.
+        With `suffix`, the model writes what belongs between the two, and both stay plain text.
         """
-        return Generation(self._pending(self._inputs(Generative, "complete").complete(prompt, options)))
+        preparation = self._inputs(Generative, "complete").complete(prompt, suffix, options)
+        return Generation(self._pending(preparation))
 
-    async def score(
+    @like_a_coroutine_function
+    def classify(
+        self,
+        messages: Messages,
+        labels: Iterable[str],
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        lora: Lora | None = None,
+    ) -> Request[dict[str, float]]:
+        """How likely each label is to be the whole answer, given that one of them is. Best first."""
+        inputs = self._inputs(Generative, "classify")
+        return Request(self._pending(inputs.classify(messages, labels, template_variables, lora)))
+
+    @like_a_coroutine_function
+    def score(
         self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
-    ) -> Score:
+    ) -> Request[Score]:
         """The log-probability of each token of `continuation`, after `context`."""
-        return await self._pending(
-            self._inputs(Generative, "score").score(context, continuation, lora)
-        ).result()
+        return Request(self._pending(self._inputs(Generative, "score").score(context, continuation, lora)))
 
-    async def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+    @like_a_coroutine_function
+    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> Request[NDArray[np.float32]]:
         """One unit vector for each text, as rows; a single text gives a single vector.
 
         A text longer than `context_size` raises `ContextFullError`, unless `truncate` allows cutting it.
         """
-        preparation = self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate)
-        vectors = await self._pending(preparation).result()
-        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+        return Request(
+            self._pending(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
+        )
 
-    async def rank(
+    @like_a_coroutine_function
+    def rank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
-    ) -> NDArray[np.float32]:
-        """The raw relevance score of each document, in the order given. `truncate` cuts long documents."""
+    ) -> Request[NDArray[np.float32]]:
+        """The relevance score of each document, in the order given. `truncate` cuts long documents."""
         preparation = self._inputs(Pooled, "rank", "a reranker").rank(query, documents, truncate)
-        return await self._pending(preparation).result()
+        return Request(self._pending(preparation))
 
     def _pending(self, preparation: Preparation[R]) -> _Pending[R]:
-        return _Pending(self._ticket(preparation), self._threads)
+        return _Pending(self._ticket(preparation), self._threads if preparation.is_slow else self._quick)

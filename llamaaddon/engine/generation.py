@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Executor
 from functools import cached_property
 from types import MethodType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from llamaaddon.binding.worker import resolve
-from llamaaddon.engine._ticket import Ticket
-from llamaaddon.engine.results import Event, Result, TextDelta
+from llamaaddon.engine._ticket import QUEUED, Ticket
+from llamaaddon.engine.results import Event, Result, TextDelta, Usage
 from llamaaddon.errors import DisposedError
 
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _wake(loop: asyncio.AbstractEventLoop, futures: list[asyncio.Future[None]]) -> None:
@@ -26,7 +28,7 @@ def _wake(loop: asyncio.AbstractEventLoop, futures: list[asyncio.Future[None]]) 
 
 
 class _Pending(Generic[R]):
-    """A ticket that is submitted when it is first waited for. `threads` prepare it, if that is slow."""
+    """A ticket that is submitted when it is first waited for. `threads` prepare it."""
 
     def __init__(self, ticket: Ticket[R], threads: Executor) -> None:
         self.ticket, self._threads = ticket, threads
@@ -40,7 +42,10 @@ class _Pending(Generic[R]):
         ticket = self.ticket
         try:
             if ticket.arrive():
-                await self._submit()
+                await asyncio.sleep(
+                    0
+                )  # requests that start together are all expected before the first is ready
+                self._prepare_on_a_thread()
             while not ticket.has(index):
                 future = (loop := asyncio.get_running_loop()).create_future()
                 if ticket.watch(index, (MethodType(_wake, loop), future)):
@@ -48,15 +53,6 @@ class _Pending(Generic[R]):
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
             ticket.cancel()
             raise
-
-    async def _submit(self) -> None:
-        if self.ticket.is_slow:
-            return self._prepare_on_a_thread()
-        self.ticket.submit(start=False)
-        try:
-            await asyncio.sleep(0)  # lets requests that start together share their first batch
-        finally:
-            self.ticket.runner.start()
 
     def _prepare_on_a_thread(self) -> None:
         """A part at a time, so that other requests get their turn."""
@@ -76,6 +72,8 @@ class _Reader(AsyncIterator[Any]):
 
     def __init__(self, pending: _Pending[Result], only_text: bool) -> None:
         self._pending, self._only_text, self._next = pending, only_text, 0
+        if only_text:
+            pending.ticket.refuse_unless_it_streams()
 
     async def __anext__(self) -> Any:
         while True:
@@ -85,7 +83,7 @@ class _Reader(AsyncIterator[Any]):
             self._next += 1
             if not self._only_text:
                 return event
-            if isinstance(event, TextDelta) and event.text:
+            if isinstance(event, TextDelta) and event.text and event.candidate == 0:
                 return event.text
 
     async def aclose(self) -> None:
@@ -96,19 +94,56 @@ class _Reader(AsyncIterator[Any]):
             self._pending.ticket.cancel()
 
 
-class Generation(Coroutine[Any, Any, Result]):
+class Request(Coroutine[Any, Any, R]):
+    """Await it for the result, or hand it to `asyncio.create_task`. The work starts then."""
+
+    def __init__(self, ticket: _Pending[R]) -> None:
+        self._pending = ticket
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens so far, also after a cancel or a failure. All are 0 until the prompt is prepared."""
+        return self._pending.ticket.usage
+
+    async def aclose(self) -> None:
+        """Cancel the request, if it has not ended."""
+        self._pending.ticket.cancel()
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self._pending.result().__await__()
+
+    @cached_property
+    def _coroutine(self) -> Coroutine[Any, Any, R]:
+        return self._pending.result()
+
+    def send(self, value: Any, /) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._coroutine.throw(*exception)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+
+class Generation(Request[Result]):
     """Await it for the `Result`, or iterate over it for the text as it comes. Either starts the work.
 
     Cancelling the task, a timeout, `break` and `aclose()` all stop the request and free its sequence.
     """
 
-    def __init__(self, ticket: _Pending[Result]) -> None:
-        self._pending = ticket
-
     @property
     def result(self) -> Result:
         """The result, once the stream has ended."""
         return self._pending.ticket.result_of_stream()
+
+    async def accepted(self) -> None:
+        """Start the work, and wait only until it is queued. Raises what is wrong with the request, so a
+        server can still choose its status. Dropping the `Generation` unread then cancels it."""
+        if "_guard" not in vars(self):
+            self._guard = self.events()
+        await self._pending.wait(QUEUED)
+        self._pending.ticket.raise_if_refused()
 
     def events(self) -> AsyncIterator[Event]:
         """Every event from the first on: `PromptProgress`, then `TextDelta`. More kinds may be added."""
@@ -120,28 +155,29 @@ class Generation(Coroutine[Any, Any, Result]):
     def __anext__(self) -> Awaitable[str]:
         return self._pieces.__anext__()
 
-    async def aclose(self) -> None:
-        """Cancel the request, if it has not ended."""
-        self._pending.ticket.cancel()
-
-    def __await__(self) -> Generator[Any, None, Result]:
-        return self._pending.result().__await__()
-
     @cached_property
     def _pieces(self) -> AsyncIterator[str]:
         return _Reader(self._pending, only_text=True)
 
-    # With the rest of the coroutine protocol, `asyncio.create_task` takes it too.
 
-    @cached_property
-    def _coroutine(self) -> Coroutine[Any, Any, Result]:
-        return self._pending.result()
+async def _raise(error: Exception) -> NoReturn:
+    raise error
 
-    def send(self, value: Any, /) -> Any:
-        return self._coroutine.send(value)
 
-    def throw(self, *exception: Any) -> Any:
-        return self._coroutine.throw(*exception)
+class _Eager(functools.partial[Any]):
+    __wrapped__: Callable[..., Any]
 
-    def close(self) -> None:
-        self._coroutine.close()
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            return self.__wrapped__(*arguments, **options)
+        except Exception as error:
+            return _raise(error)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def like_a_coroutine_function(method: F) -> F:
+    """`async def` would read the arguments too late. As with one, errors come on awaiting, and `inspect`
+    agrees, since it looks through a partial."""
+    return cast("F", functools.update_wrapper(_Eager(_raise), method))

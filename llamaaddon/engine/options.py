@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from llamaaddon._core.grammar import AddonGrammar
 from llamaaddon._core.model import Lora as AddonModelLora
 from llamaaddon.types import StrPath
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+LogitsProcessor: TypeAlias = "Callable[[list[int], NDArray[np.float32]], object]"
 Lora: TypeAlias = "StrPath | AddonModelLora | tuple[StrPath | AddonModelLora, float]"
 
 
@@ -18,11 +23,19 @@ class RequestOptions(TypedDict, total=False):
     max_tokens: int | None
     """By default, generation runs until it stops or the context is full."""
     stop: str | Sequence[str] | None
-    """Texts that end the output, and are not part of it."""
+    """Texts that end the output, and are not part of it. They may spell control tokens."""
+    n: int | None
+    """How many independent answers to sample, for `Result.candidates`."""
+    beams: int | None
+    """Search for the likeliest answers with this many beams, instead of sampling."""
     ignore_eos: bool | None
     """Never choose a token that ends generation."""
     logprobs: bool | None
     """Fill in `Result.logprobs`."""
+    top_logprobs: int | None
+    """Also fill in `Result.top_logprobs`, with this many tokens at each place."""
+    logits_processor: LogitsProcessor | None
+    """Called with the prompt's and the answer's tokens, and the next token's logits to change in place."""
     temperature: float | None
     """0 always takes the likeliest token. Default: the model's, else 0.8."""
     top_k: int | None

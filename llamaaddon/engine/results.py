@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -26,6 +26,8 @@ class TextDelta:
     """Whole characters. It is empty only in the last piece."""
     tokens: list[int]
     """Those generated since the last piece, with control tokens and others that show no text."""
+    candidate: int = 0
+    """With `n`, the index of the answer that it belongs to."""
 
 
 Event: TypeAlias = PromptProgress | TextDelta
@@ -53,11 +55,25 @@ class Result:
     usage: Usage
     logprobs: list[float] | None = None
     """With `logprobs=True`, each token's log-probability under the model, before any sampling option."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """With `top_logprobs`, for each token the same of the likeliest token ids in its place, best first."""
+    dropped: list[int] = field(default_factory=list)
+    """With `overflow="drop_oldest"`, the indexes of the messages that the model did not see."""
+    # These are no fields, so that `dataclasses.asdict` gives plain data, yet `replace` keeps them.
+    _reader: InitVar[Callable[[str], Any] | None] = None
+    _candidates: InitVar[list[Result] | None] = None
 
-    def _read_with(self, reader: Callable[[str], Any]) -> Result:
-        """The reader is no field, so that `dataclasses.asdict` gives plain data."""
-        vars(self)["_reader"] = reader
-        return self
+    def __post_init__(self, _reader: Callable[[str], Any] | None, _candidates: list[Result] | None) -> None:
+        vars(self).update(_reader=_reader, _candidates=_candidates)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the newer fields."""
+        vars(self).update(vars(Result("", [], "stop", Usage(0, 0, 0))) | state)
+
+    @property
+    def candidates(self) -> list[Result]:
+        """The `n` samples, or what `beams` found, best first. This is the first, with the usage of all."""
+        return list(vars(self)["_candidates"] or [self])
 
     @cached_property
     def value(self) -> Any:
@@ -65,7 +81,7 @@ class Result:
 
         Raises `GrammarError` if constrained output was cut short.
         """
-        return vars(self).get("_reader", str)(self.text)
+        return (vars(self)["_reader"] or str)(self.text)
 
 
 @dataclass(frozen=True)
@@ -79,3 +95,23 @@ class Score:
     is_greedy: bool
     """Whether every one was the model's first choice."""
     usage: Usage
+
+
+@dataclass(frozen=True)
+class Stats:
+    """An Engine's requests at one moment, and its totals since it was made. A call is one request."""
+
+    running: int = 0
+    waiting: int = 0
+    """For a sequence, or for their prompt to be prepared."""
+    finished: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    refused: int = 0
+    """With `OverloadedError`."""
+    cache_hits: int = 0
+    """The requests that took a part of their prompt from the cache."""
+    prompt_tokens: int = 0
+    """Of the requests that have had a turn, like the other totals."""
+    cached_tokens: int = 0
+    completion_tokens: int = 0

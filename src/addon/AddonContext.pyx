@@ -137,14 +137,21 @@ cdef class AddonContext(_Sequences):
             _integer(outputs, "the number of outputs (limited by maxOutputs)", 0, self._params.n_outputs_max)
         return 0
 
-    cdef int _check_code(self, int code, size_t size) except -1:
+    cdef int _check_code(self, int code, native.Batch& batch) except -1:
         if code == 0:
             return 0
         self._check_alive()
         if code == 1:
+            size, available = batch.entries.size(), self.getSequenceContextSize()
+            needed = max([entry.position + 1 for entry in batch.entries])
+            if self._params.kv_unified:  # all sequences draw on the same cells
+                held = [self._handle.get().last_position(each) + 1 for each in range(self._params.n_seq_max)]
+                needed = size + sum(held)
             raise ContextFullError(
                 f"the context is full: no room for {size} more tokens, "
-                f"with at most {self.getSequenceContextSize()} in a sequence"
+                f"with at most {available} in a sequence",
+                needed=needed,
+                available=available,
             )
         if self._handle.get().exhausted:
             if self._handle.get().model.get().is_on_stuck_device():
@@ -175,7 +182,7 @@ cdef class AddonContext(_Sequences):
             raise
         except RuntimeError as error:
             raise DecodeError(f"llama.cpp could not evaluate the batch: {error}", -3) from None
-        self._check_code(code, batch.entries.size())
+        self._check_code(code, batch)
         self._has_logits = not encode and llama.llama_get_memory(self._handle.get().context) != NULL
         if encode:
             inputs = {}
@@ -293,6 +300,12 @@ cdef class AddonContext(_Sequences):
             self._check_sampler(sampler)
             return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
 
+    def _last_logits(self, sequenceId: int) -> NDArray[np.float32]:
+        with self._use():
+            index = self._handle.get().last_rows[self._sequence(sequenceId)]
+            _integer(index, "the sequence's last row", 0, INT32_MAX, IndexError)
+            return _array(self._logits(index), self._vocabulary_size, "float32")
+
     def _score(self, sequenceId: int, rows: int, tokens: Integers) -> list[tuple[float, bool]]:
         """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
         cdef const float* row
@@ -302,7 +315,8 @@ cdef class AddonContext(_Sequences):
             for token in _tokens(tokens, "tokens", self._vocabulary_size):
                 row = self._logits(index + len(scores))
                 best = native.highest(row, self._vocabulary_size)
-                scores.append((native.log_probability(row, self._vocabulary_size, token), row[token] == best))
+                logprob = <float>(row[token] - native.log_total(row, self._vocabulary_size))
+                scores.append((logprob, row[token] == best))
         return scores
 
     cdef _embedding(self, int32_t sequence, int64_t index):

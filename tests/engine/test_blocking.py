@@ -64,7 +64,7 @@ def test_an_adapter_is_loaded_once_for_all_threads(tiny_path, tmp_path):
         expected = asyncio.run(engine.complete("abc", **options)).tokens
     with SyncEngine(tiny_path) as llm, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: llm.complete("abc", **options).tokens, range(4))) == [expected] * 4
-        assert len(llm._loaded.inputs._loras) == 1
+        assert len(llm._loaded.inputs._adapters._by_path) == 1
 
 
 def test_threads_share_batches_and_no_event_loop_is_made(llm, monkeypatch):
@@ -129,7 +129,7 @@ def by_another_thread(stream):
 
 def is_idle(engine):
     engine.complete("x", max_tokens=1)
-    return not any(slot.busy for slot in engine._loaded.runner._cache.slots)
+    return not any(slot.busy for slot in engine._loaded.runner._memory.cache.slots)
 
 
 @pytest.mark.parametrize("leave", [by_break, by_leaving_its_events, by_a_block, by_another_thread])
@@ -203,7 +203,7 @@ def test_ctrl_c_cancels_the_request_and_the_engine_goes_on(f16_path):
                 call()
             except KeyboardInterrupt:
                 [running] = llm._loaded.runner._scheduler.running or [None]
-                print(running is None or running.cancelled)
+                print(running is None or running.call.cancelled)
                 print(llm.complete("The capital of France is", max_tokens=1, temperature=0).text)
         left_running = llm.complete("a", ignore_eos=True, stream=True)
     """

@@ -109,7 +109,7 @@ async def test_leaving_frees_the_sequence_by_the_next_step_and_spares_the_others
     assert await other == expected
     await tokens_of(smol, "x", 1)
     assert len(request.tokens) <= generated + 1
-    assert not any(slot.busy for slot in smol._loaded.runner._cache.slots)
+    assert not any(slot.busy for slot in smol._loaded.runner._memory.cache.slots)
     with pytest.raises(RuntimeError, match="cancelled"):
         await stream
 

@@ -1,25 +1,23 @@
-"""Turns a call of `chat`, `complete` or `score` into a request."""
+"""Turns a call of `chat`, `complete`, `classify` or `score` into a request."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from llamaaddon._core import arguments
-from llamaaddon._core.grammar import Sampler
-from llamaaddon._core.model import Lora, Model, belongs_to, load_lora
-from llamaaddon._core.worker import worker_of
+from llamaaddon._core.model import Model
+from llamaaddon._core.sampler import Sampler
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import chat, constraints
-from llamaaddon.engine._input.options import DEFAULTS, configure, strings
+from llamaaddon.engine._input.adapters import Adapters
+from llamaaddon.engine._input.chat import Messages
+from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Adapter, Generate, Preparation, Prompt, Rate
-from llamaaddon.engine.options import RequestOptions
+from llamaaddon.engine._input.requests import Classify, Generate, Preparation, Prompt, Rate, Sample, Search
 from llamaaddon.engine.results import Result, Score
-from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers, SamplerConfig
 
+_MOST_LABELS = 10_000
 _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 
@@ -29,94 +27,116 @@ class Generative:
         self._model = model
         self._limit = limit
         self._template = template
-        self._vocabulary = Vocabulary(model)
+        self._vocabulary = Vocabulary(model, limit)
+        self._adapters = Adapters(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
-        self._loras: dict[str, Lora] = {}
+
+    def close(self) -> None:
+        if not isinstance(self._template, str):
+            self._template.close()
 
     def chat(
-        self, given: chat.Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
+        self, given: Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
     ) -> Preparation[Result]:
+        return self._generate(self._chat_prompt(given, variables), options)
+
+    def _chat_prompt(self, given: Messages, variables: Mapping[str, Any] | None) -> Callable[[], Prompt]:
         template, vocabulary = self._template, self._vocabulary
         conversation = chat.Conversation(given, variables)
         if isinstance(template, str):
             raise ValueError(template)
-        return self.generate(
-            lambda: vocabulary.as_prompt(vocabulary.framed(template.tokenize(conversation)), True),
-            _QUICK_TO_TOKENIZE + 1,
-            options,
-        )
+        return lambda: vocabulary.as_prompt(vocabulary.framed(template.tokenize(conversation)), True)
 
-    def complete(self, prompt: str | Integers, options: Mapping[str, Any]) -> Preparation[Result]:
-        given = prompt if isinstance(prompt, str) else self._vocabulary.tokens(prompt, "the prompt")
-        return self.generate(lambda: self._vocabulary.prompt(given), len(given), options)
+    def complete(
+        self, prompt: str | Integers, suffix: str | None, options: Mapping[str, Any]
+    ) -> Preparation[Result]:
+        vocabulary = self._vocabulary
+        if suffix is None:
+            given = vocabulary.kept(prompt, "the prompt")
+            return self._generate(lambda: vocabulary.prompt(given), options, len(given) > _QUICK_TO_TOKENIZE)
+        return self._generate(vocabulary.around_a_gap(prompt, suffix), options)
+
+    def classify(
+        self, given: Messages, labels: Iterable[str], variables: Mapping[str, Any] | None, lora: object
+    ) -> Preparation[dict[str, float]]:
+        make_prompt, vocabulary = self._chat_prompt(given, variables), self._vocabulary
+        texts = [] if isinstance(labels, str) else strings(labels, "labels", _MOST_LABELS)
+        if not texts or not all(texts):
+            raise ValueError(f"labels must be a list of at least one text, none empty, not {labels!r:.60}")
+        if not vocabulary.end_tokens:
+            raise ValueError("classify scores where an answer ends, and this model has no token for that")
+        _refuse_twins(texts, texts)
+
+        def build() -> Classify:
+            adapter, prompt, spelled = self._adapters.get(lora), make_prompt(), {}
+            vocabulary.check_fit("the prompt", prompt.size)
+            for text in texts:
+                stop_if_cancelled()
+                spelled[text] = vocabulary.answer(prompt, text, "a label")
+                vocabulary.check_fit("the prompt with a label", prompt.start + len(spelled[text]))
+            _refuse_twins(texts, map(tuple, spelled.values()))
+            return Classify(prompt, adapter, spelled, sorted(vocabulary.end_tokens))
+
+        return Preparation(build, width=len(texts))
 
     def score(
         self, context: str | Integers, continuation: str | Integers, lora: object
     ) -> Preparation[Score]:
+        vocabulary = self._vocabulary
+        before, after = (
+            vocabulary.kept(context, "the context"),
+            vocabulary.kept(continuation, "the continuation"),
+        )
+
         def build() -> Rate:
-            adapter, prompt = self._adapter(lora), self._vocabulary.prompt(context, "the context")
-            tokens = self._vocabulary.continuation(context, continuation)
+            adapter, prompt = self._adapters.get(lora), vocabulary.prompt(before, "the context")
+            tokens = vocabulary.continuation(before, after)
             if not tokens:
                 raise ValueError("the continuation is empty")
-            self._check_fit("the text", max(len(prompt.tokens) + len(tokens), len(prompt.source)), 0)
+            vocabulary.check_fit("the text", max(prompt.start + len(tokens), prompt.size))
             return Rate(prompt, adapter, tokens)
 
-        return Preparation(build, is_slow=True)
+        return Preparation(build)
 
-    def generate(
-        self, make_prompt: Callable[[], Prompt], size: int, given: Mapping[str, Any]
+    def _generate(
+        self, make_prompt: Callable[[], Prompt], given: Mapping[str, Any], is_slow: bool = True
     ) -> Preparation[Result]:
-        """`size` is roughly how many characters `make_prompt` will tokenize."""
-        options = arguments.merge_options(None, given, RequestOptions)
-        wish = constraints.chosen(options)
-        most = arguments.integer(options.get("max_tokens", self._limit), "max_tokens", 0, 2**63 - 1)
-        logprobs = arguments.flag(options.get("logprobs", False), "logprobs")
-        if "" in (stops := strings(options.get("stop", ()), "stop")):
-            raise ValueError("a stop string must not be empty")
+        vocabulary, options = self._vocabulary, Options(given, self._model.getVocabularySize())
+        wish = constraints.chosen(options.given)
 
-        def build() -> Generate:
-            adapter, vocabulary, prompt = self._adapter(options.get("lora")), self._vocabulary, make_prompt()
-            self._check_fit("the prompt", prompt.size, 0 if prompt.source else 1)
+        def build() -> Generate | Sample | Search:
+            adapter, prompt = self._adapters.get(options.given.get("lora")), make_prompt()
+            vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
             constraint = constraints.Constraint(vocabulary, prompt, wish) if wish else None
             sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
-            configure(sampler, base, options, prompt.tokens, vocabulary.end_tokens)
-            banned = {token for token, bias in options.get("logit_bias", {}).items() if bias == -math.inf}
-            limit = min(most, self._limit - (1 if prompt.source else prompt.size))
-            return Generate(prompt, adapter, vocabulary, sampler, constraint, banned, stops, limit, logprobs)
-
-        is_slow = size > _QUICK_TO_TOKENIZE or wish is not None or "dry_strength" in options
-        return Preparation(build, is_slow or ("lora" in options and not self._known(options["lora"])))
-
-    def _check_fit(self, what: str, size: int, spare: int) -> None:
-        if size + spare > self._limit:
-            raise ContextFullError(
-                f"{what} has {size} tokens, but context_size is {self._limit}"
-                + " and must leave room for an answer" * spare
+            room = self._limit - prompt.start
+            each = Generate(
+                prompt,
+                adapter,
+                vocabulary,
+                sampler,
+                constraint,
+                banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
+                stops=options.stops,
+                limit=room if options.max_tokens is None else min(options.max_tokens, room),
+                logprobs=options.logprobs,
+                lists_rivals=options.rivals is not None,
+                processor=options.processor,
             )
+            if options.beams:
+                return Search(each, options.beams, options.n or options.beams)
+            seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
+            return Sample(each, options.n, seed) if options.n and options.n > 1 else each
 
-    def _adapter(self, lora: object) -> Adapter | None:
-        if lora is None:
-            return None
-        source, scale = lora if isinstance(lora, tuple) else (lora, 1.0)
-        if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
-            raise ValueError(f"an adapter's scale must be a finite number, not {scale!r}")
-        if (loaded := self._known(source)) is None:
-            loaded = worker_of(self._model).call(
-                lambda: self._known(source) or self._load(source), [self._model]
-            )
-        return Adapter(loaded, scale)
+        is_slow = is_slow or wish is not None or bool({"dry_strength", "lora"} & options.given.keys())
+        return Preparation(build, is_slow, width=options.beams or options.n or 1, streams=not options.beams)
 
-    def _known(self, lora: object) -> Lora | None:
-        source = lora[0] if isinstance(lora, tuple) and lora else lora
-        if isinstance(source, Lora):
-            return source if belongs_to(source, self._model) and not source.disposed else None
-        return self._loras.get(os.path.realpath(source)) if isinstance(source, (str, os.PathLike)) else None
 
-    def _load(self, source: object) -> Lora:
-        if isinstance(source, Lora):
-            load_lora(self._model, source)  # or raises why it cannot be used
-            return source
-        path = os.path.realpath(arguments.path(source, "lora"))
-        self._loras[path] = self._load(Lora(self._model, path))
-        return self._loras[path]
+def _refuse_twins(labels: list[str], spellings: Iterable[object]) -> None:
+    seen: dict[object, str] = {}
+    for label, spelling in zip(labels, spellings, strict=True):
+        if (twin := seen.get(spelling)) is not None:
+            same = "is there twice" if twin == label else f"and {twin!r:.60} are the same to this model"
+            raise ValueError(f"labels must not have duplicates, but {label!r:.60} {same}")
+        seen[spelling] = label

@@ -1,16 +1,24 @@
-"""From a request's options to its sampler."""
+"""A request's options: checking them when the call is made, and making its sampler from them."""
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from llamaaddon._core.arguments import flag
-from llamaaddon._core.grammar import Sampler
+from llamaaddon._core.arguments import flag, integer, merge_options
+from llamaaddon._core.sampler import Sampler
 from llamaaddon.engine._input.requests import Item
+from llamaaddon.engine.options import LogitsProcessor, RequestOptions
 from llamaaddon.types import SamplerConfig
+
+MOST_CANDIDATES = 256
+_MOST_STRINGS = 1024
+_LONGEST_STOP = 4096
+_MOST_TOP_LOGPROBS = 1000
 
 _SAMPLER_KEYS = {
     "temperature": "temperature",
@@ -35,6 +43,7 @@ _OPTION_NAMES = {key: option for option, key in _SAMPLER_KEYS.items()} | {
     "tokenBiasValues": "logit_bias",
 }
 _PENALTIES = {"repeatPenalty", "repeatPenaltyPresencePenalty", "repeatPenaltyFrequencyPenalty"}
+_NO_CHANCE = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "xtc_probability": 0}
 
 DEFAULTS: SamplerConfig = {
     "temperature": 0.8,
@@ -46,40 +55,85 @@ DEFAULTS: SamplerConfig = {
 }
 
 
-def configure(
-    sampler: Sampler,
-    base: SamplerConfig,
-    options: Mapping[str, Any],
-    prompt: Sequence[Item],
-    end_tokens: frozenset[int],
-) -> None:
-    """Apply `options` over `base`. An error names the option as the request spelled it."""
-    config: dict[str, Any] = {
-        **base,
-        **{key: options[name] for name, key in _SAMPLER_KEYS.items() if name in options},
-    }
-    if _PENALTIES & config.keys():
-        config["repeatPenaltyTokens"] = [item for item in prompt if isinstance(item, int)]
-        if config.get("repeatPenaltyMaxTokens") == -1:
-            config["repeatPenaltyMaxTokens"] = 2**31 - 1
-    biases = options.get("logit_bias", {})
-    if not isinstance(biases, Mapping):
-        raise TypeError(f"logit_bias must map token ids to numbers, not be a {type(biases).__name__}")
-    if flag(options.get("ignore_eos", False), "ignore_eos"):
-        biases = {**biases, **dict.fromkeys(end_tokens, -math.inf)}
-    config.update(tokenBiasKeys=list(biases), tokenBiasValues=list(biases.values()))
-    try:
-        sampler.applyConfig(cast("SamplerConfig", config))
-    except (TypeError, ValueError) as error:
-        raise type(error)(
-            re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
-        ) from None
+class Options:
+    """Quick to make, and unaffected by what the caller then does with its lists and dicts."""
+
+    def __init__(self, given: Mapping[str, Any], vocabulary_size: int) -> None:
+        self.given = options = merge_options(None, given, RequestOptions)
+        self.max_tokens = self._integer("max_tokens", 0, 2**63 - 1)
+        self.n = self._integer("n", 1, MOST_CANDIDATES)
+        self.beams = self._integer("beams", 1, MOST_CANDIDATES)
+        self.seed = self._integer("seed", 0, 2**32 - 1)
+        self.rivals = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
+        self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.rivals is not None
+        self.ignores_ends = flag(options.get("ignore_eos", False), "ignore_eos")
+        self.processor = _processor(options.get("logits_processor"))
+
+        self.stops = strings(options.get("stop", ()), "stop", _MOST_STRINGS)
+        if not all(0 < len(stop) <= _LONGEST_STOP for stop in self.stops):
+            raise ValueError(f"a stop string must not be empty, or longer than {_LONGEST_STOP} characters")
+        if isinstance(breakers := options.get("dry_breakers"), (list, tuple)):
+            options["dry_breakers"] = strings(breakers, "dry_breakers", _MOST_STRINGS)
+
+        biases = options.get("logit_bias", {})
+        if not isinstance(biases, Mapping):
+            raise TypeError(f"logit_bias must map token ids to numbers, not be a {type(biases).__name__}")
+        integer(len(biases), "the number of tokens in logit_bias", 0, vocabulary_size)
+        self.biases = dict(biases)
+        if self.beams:
+            self._suit_beams(self.beams)
+
+    def _integer(self, name: str, low: int, high: int) -> int | None:
+        return integer(self.given[name], name, low, high) if name in self.given else None
+
+    def _suit_beams(self, beams: int) -> None:
+        for name, off in _NO_CHANCE.items():
+            if self.given.setdefault(name, off) != off:
+                raise ValueError(f"beams searches instead of sampling, so it takes no {name}")
+        if (self.n or 0) > beams:
+            raise ValueError(f"n is {self.n}, but {beams} beams find at most {beams} candidates")
+
+    def configure(
+        self, sampler: Sampler, base: SamplerConfig, prompt: Sequence[Item], end_tokens: Collection[int]
+    ) -> set[int]:
+        """Apply the options over `base`. Returns the tokens that are banned."""
+        given = self.given
+        config: dict[str, Any] = {
+            **base,
+            **{key: given[name] for name, key in _SAMPLER_KEYS.items() if name in given},
+        }
+        if _PENALTIES & config.keys():
+            config["repeatPenaltyTokens"] = [item for item in prompt if isinstance(item, int)]
+            if config.get("repeatPenaltyMaxTokens") == -1:
+                config["repeatPenaltyMaxTokens"] = 2**31 - 1
+        banned = [*sampler.suppressed_tokens(), *(end_tokens if self.ignores_ends else ())]
+        biases = self.biases | dict.fromkeys(banned, -math.inf)
+        config.update(tokenBiasKeys=list(biases), tokenBiasValues=list(biases.values()))
+        try:
+            sampler.applyConfig(cast("SamplerConfig", config))
+        except (TypeError, ValueError) as error:  # name the option as the request spelled it
+            message = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
+        if self.logprobs:
+            sampler.keep_ratings(self.rivals or 0)
+        return {token for token, bias in biases.items() if bias == -math.inf}
 
 
-def strings(value: object, name: str) -> list[str]:
-    """A list of strings, given as one string or as any iterable of them."""
-    items = [value] if isinstance(value, (str, bytes)) or not hasattr(value, "__iter__") else list(value)
-    for item in items:
+def _processor(value: object) -> LogitsProcessor | None:
+    if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
+        raise TypeError(f"logits_processor must be a plain function of tokens and logits, not {value!r:.60}")
+    return value
+
+
+def strings(value: object, name: str, most: int = 1_000_000) -> list[str]:
+    """A list of strings of our own, from one string or any iterable of them."""
+    is_one = isinstance(value, (str, bytes)) or not hasattr(value, "__iter__")
+    items = [value] if is_one else list(itertools.islice(cast("Sequence[object]", value), most + 1))
+    if len(items) > most:
+        raise ValueError(f"{name} may have at most {most:,} items")
+    for index, item in enumerate(items):
         if not isinstance(item, str):
             raise TypeError(f"{name} must be text, not {type(item).__name__}")
+        if not item.isascii() and re.search("[\ud800-\udfff]", item):
+            raise ValueError(f"{name}[{index}] is not valid Unicode: it has a lone surrogate")
     return cast("list[str]", items)

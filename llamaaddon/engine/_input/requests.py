@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from llamaaddon._core.grammar import Sampler
     from llamaaddon._core.model import Lora
+    from llamaaddon._core.sampler import Sampler
     from llamaaddon.engine._input.constraints import Constraint
     from llamaaddon.engine._input.prompts import Vocabulary
+    from llamaaddon.engine.options import LogitsProcessor
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Prompt:
     tokens: Sequence[Item]
     source: list[int]  # an encoder-decoder's input; `tokens` is then only the decoder's start
     is_answered: bool  # the output is a text of its own, not the rest of this one
+    marks: Sequence[int] = ()  # lengths at which later prompts are likely to leave this one
+    dropped: Sequence[int] = ()  # the messages that were left out for it to fit
 
     @cached_property
     def spans(self) -> dict[int, Span]:
@@ -44,7 +47,16 @@ class Prompt:
 
     @property
     def size(self) -> int:
-        return len(self.source) or len(self.tokens) + sum(span.cells - 1 for span in self.spans.values())
+        return len(self.source) or self.start
+
+    @property
+    def start(self) -> int:
+        """The cells that the sequence holds before the answer."""
+        return len(self.tokens) + sum(span.cells - 1 for span in self.spans.values())
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return [item for item in self.tokens if isinstance(item, int)]
 
 
 Text: TypeAlias = list[int] | Span  # what is read in one pass
@@ -69,6 +81,33 @@ class Generate(NamedTuple):
     stops: list[str]
     limit: int  # the most tokens to generate
     logprobs: bool
+    lists_rivals: bool
+    processor: LogitsProcessor | None
+
+    def fork(self, seed: int | None) -> Generate:
+        """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""
+        constraint = self.constraint.copy() if self.constraint else None
+        sampler = self.sampler.fork(constraint.position if constraint else None, seed)
+        return self._replace(sampler=sampler, constraint=constraint)
+
+
+class Sample(NamedTuple):
+    each: Generate
+    size: int
+    seed: int | None
+
+
+class Search(NamedTuple):
+    each: Generate
+    width: int
+    wanted: int
+
+
+class Classify(NamedTuple):
+    prompt: Prompt
+    adapter: Adapter | None
+    labels: dict[str, list[int]]
+    ends: list[int]
 
 
 class Rate(NamedTuple):
@@ -92,5 +131,7 @@ R = TypeVar("R")
 class Preparation(Generic[R]):
     """A call whose arguments have had their quick checks, and whose result will be an `R`."""
 
-    build: Callable[[], Generate | Rate | Pool]
-    is_slow: bool  # too slow for an event loop
+    build: Callable[[], Generate | Sample | Search | Classify | Rate | Pool]
+    is_slow: bool = True  # it would hold up those that are prepared after it
+    width: int = 1  # the sequences that it can use at once
+    streams: bool = True

@@ -8,55 +8,111 @@ from operator import attrgetter
 from typing import Any, cast
 
 from llamaaddon._core.context import Context, Part
-from llamaaddon._core.model import traits
-from llamaaddon.engine._input.requests import Adapter, Generate, Rate
-from llamaaddon.engine._loop.prefix_cache import Checkpoint, Match, PrefixCache
+from llamaaddon.engine._input.requests import Adapter, Classify, Generate, Rate, Sample, Search
+from llamaaddon.engine._loop.memory import Memory
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
 from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler, Task
 from llamaaddon.engine._loop.speculation import Speculator
-from llamaaddon.engine._output.outputs import Answer, Scores
+from llamaaddon.engine._loop.stored import Store
+from llamaaddon.engine._output.answers import Answer
+from llamaaddon.engine._output.beams import Beams
+from llamaaddon.engine._output.groups import Group, Labels, Samples
+from llamaaddon.engine._output.outputs import Decoded, Row, Scores
 from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
 
-_TASK, _SEQUENCE = attrgetter("task"), attrgetter("task.slot.id")
+_OUTPUTS: dict[type, Any] = {Generate: Answer, Rate: Scores, Sample: Samples, Search: Beams, Classify: Labels}
+_TASK, _SEQUENCE, _CALL = attrgetter("task"), attrgetter("task.slot.id"), attrgetter("call")
 
 
-class _Call(Task, Call):
-    output: Answer | Scores
+class _Call(Call):
+    output: Decoded | Group[Any]
 
-    def __init__(self, request: Generate | Rate, arrival: int, listener: Listener) -> None:
-        super().__init__(request.prompt.tokens, request.adapter, request.prompt.source)
-        self.arrival, self.listener, self.spans = arrival, listener, request.prompt.spans
-        self.sampler, self.halts = None, b""
-        if isinstance(request, Generate):
-            self.output, self.sampler = Answer(request), request.sampler
-            self.halts = b"".join(stop.encode(errors="replace")[-1:] for stop in request.stops)
-        else:
-            self.output, self.scores = Scores(request), True
-            self.tokens += request.continuation[:-1]
+    def __init__(self, output: Decoded | Group[Any], arrival: int, listener: Listener) -> None:
+        self.output, self.arrival, self.listener = output, arrival, listener
+        self.branches: list[_Branch] = []  # those that the scheduler has
+
+
+class _Branch(Task):
+    """The work of one sequence. Most calls have a single one, whose output is the call's."""
+
+    def __init__(self, call: _Call, output: Decoded) -> None:
+        prompt = output.prompt
+        super().__init__(prompt.tokens, output.adapter, prompt.source)
+        self.call, self.output = call, output
+        self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
+        self.may_be_stored = not self.spans
+        self.sampler = None
+        if isinstance(call.output, Group):
+            self.family = call.arrival
+            self.may_be_stored &= output is call.output.first
+        if isinstance(output, Answer) and output.request.processor is None:
+            self.sampler = output.request.sampler
+        elif isinstance(output, Scores):
+            self.scores = True
+            self.tokens += output.continuation[:-1]
 
 
 class Decoding(Runner[_Call]):
-    def __init__(self, context: Context, sequences: int, speculator: Speculator | None) -> None:
+    def __init__(
+        self, context: Context, sequences: int, speculator: Speculator | None, store: Store | None = None
+    ) -> None:
         super().__init__(context)
-        self._cache = PrefixCache(sequences, rewinds=not traits(context.model)["recurrent"])
-        self._scheduler = Scheduler[_Call](self._cache, Limits(context.getBatchSize(), SCORED_ROWS))
+        self._memory = Memory(context, sequences, store)
+        self._scheduler = Scheduler[_Branch](self._memory.cache, Limits(context.getBatchSize(), SCORED_ROWS))
+        self._sequences = sequences
         self._speculator = speculator
         self._adapter: Hashable = None
 
-    def call_for(self, request: Generate | Rate, arrival: int, listener: Listener) -> _Call:
-        return _Call(request, arrival, listener)
+    def call_for(self, request: Any, arrival: int, listener: Listener) -> _Call:
+        return _Call(_OUTPUTS[type(request)](request), arrival, listener)
 
     def _add(self, call: _Call) -> None:
-        self._scheduler.add(call)
+        if isinstance(call.output, Group):
+            try:
+                self._branch_out(call, call.output)
+            except Exception as error:
+                self._fail([call], error)
+            self._report(call)
+        else:
+            self._schedule(call, call.output)
+
+    def _schedule(self, call: _Call, output: Decoded) -> None:
+        call.branches.append(branch := _Branch(call, output))
+        self._scheduler.add(branch)
+
+    def _branch_out(self, call: _Call, group: Group[Any]) -> None:
+        while group.outcome is None and len(call.branches) < self._sequences and (output := group.branch()):
+            group.first = group.first or output
+            if output.outcome is None:
+                self._schedule(call, output)
+            else:
+                group.take(output)
 
     def _remove(self, call: _Call) -> None:
-        self._scheduler.remove(call)
+        while call.branches:
+            self._drop(call.branches[-1])
+
+    def _drop(self, branch: _Branch) -> None:
+        branch.call.branches.remove(branch)
+        self._scheduler.remove(branch)
+        self._memory.forget(branch)
 
     def _calls(self) -> list[_Call]:
-        return [*self._scheduler.running, *self._scheduler.waiting]
+        return list(map(_CALL, [*self._scheduler.running, *self._scheduler.waiting]))
+
+    def _pass_on(self, branch: _Branch) -> None:
+        """Have the call report what came of its branch."""
+        call, group = branch.call, branch.call.output
+        if isinstance(group, Group) and group.outcome is None:
+            group.relay(branch.output)
+            if branch.output.outcome is not None:
+                self._drop(branch)
+                group.take(branch.output)
+                self._branch_out(call, group)
+        self._report(call)
 
     def _turn(self) -> bool:
         scheduler = self._scheduler
@@ -64,88 +120,74 @@ class Decoding(Runner[_Call]):
             self._admit()
         if scheduler.running:
             self._step(scheduler.plan())
+        elif scheduler.waiting:
+            self._memory.wait_for_the_disk()
         return bool(scheduler.running or scheduler.waiting)
 
     def _admit(self) -> None:
-        wave = []
-        for call, match in self._scheduler.admit():
+        memory, wave = self._memory, []
+        memory.measure_windows()
+        for branch, match in self._scheduler.admit(memory.better):
+            output = branch.output
             try:
-                self._restore(call, match)
-                if isinstance(call.output, Answer):
-                    call.tokens += call.output.take([])
+                memory.restore(branch, match)
+                memory.measure_windows()
+                output.cached = branch.cells(len(branch.slot.tokens))
+                output.progress(output.cached)
+                if isinstance(output, Answer):
+                    branch.tokens += output.take([])
+                self._pass_on(branch)
             except Exception as error:
-                self._fail([call], error)
-            self._report(call)
-            if call.source and call.output.outcome is None:
-                wave.append(call)
+                self._fail([branch.call], error)
+            wave += [branch] if branch.source else []
         self._deliver()
-        if wave:
+        if wave := [branch for branch in wave if branch in self._scheduler.running]:
             try:
-                self._evaluate(wave, [Part(call.slot.id, 0, call.source) for call in wave], encode=True)
-                for call in wave:
-                    call.output.progress(len(call.source))
+                self._evaluate(wave, [Part(each.slot.id, 0, each.source) for each in wave], encode=True)
+                for branch in wave:
+                    branch.output.progress(len(branch.source))
             except Exception as error:
-                self._fail(wave, error)
+                self._fail(map(_CALL, wave), error)
 
-    def _restore(self, call: _Call, match: Match) -> None:
-        """Make the call's slot hold the cached beginning of its prompt, and nothing else."""
-        context, slot, (source, length) = self._context, call.slot, match
-        slot.tokens, slot.adapter, slot.prompt_length = [], call.adapter, call.prompt_length
-        if isinstance(source, Checkpoint):
-            context.set_state(slot.id, source.state)
-        elif source is not None and source is not slot:
-            context.copy_sequence(source.id, slot.id)
-        slot.tokens = call.tokens[:length]
-        self._trim(call)
-        call.output.cached = call.cells(len(slot.tokens))
-        call.output.progress(call.output.cached)
-
-    def _trim(self, call: _Call) -> None:
-        """Drop the cells past the slot's tokens; or all, if a sliding window has lost some that they need."""
-        slot = call.slot
-        if not self._context.removeTokenCellsFromSequence(slot.id, call.position(len(slot.tokens)), -1):
-            self._context.disposeSequence(slot.id)
-            slot.tokens = []
-
-    def _step(self, chunks: list[Chunk[_Call]]) -> None:
+    def _step(self, chunks: list[Chunk[_Branch]]) -> None:
         """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
-        calls = list(map(_TASK, chunks))
+        branches, scheduler = list(map(_TASK, chunks)), self._scheduler
         try:
-            speculator = self._speculator if len(self._scheduler.running) == 1 else None
+            speculator = self._speculator if len(scheduler.running) == 1 else None
             draft = _draft(speculator, chunks[0]) if speculator else []
-            is_everyone = not speculator and len(chunks) == len(self._scheduler.running)
-            steps = min(map(_steps_unattended, chunks)) if is_everyone else 1
+            is_everyone = not speculator and len(chunks) == len(scheduler.running)
+            is_awaited = scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
+            steps = min(map(_steps_unattended, chunks)) if is_everyone and not is_awaited else 1
             parts = []
             for chunk in chunks:
-                call, start = chunk.task, chunk.start
-                span = call.spans.get(start)
-                inputs: Any = span.rows() if span else call.tokens[start : chunk.end] + draft
-                position = call.position(start) if call.spans else start
-                parts.append(
-                    Part(call.slot.id, position, inputs, chunk.rows + len(draft), call.sampler, call.halts)
-                )
+                branch, start = chunk.task, chunk.start
+                span = branch.spans.get(start)
+                inputs: Any = span.rows() if span else branch.tokens[start : chunk.end] + draft
+                position = branch.position(start) if branch.spans else start
+                rows, halts = chunk.rows + len(draft), branch.output.halts
+                parts.append(Part(branch.slot.id, position, inputs, rows, branch.sampler, halts))
             started = time.perf_counter()
-            results = self._evaluate(calls, parts, steps=steps)
+            results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:
-            self._fail(calls, error)
-            self._forget_emptied()
+            self._fail(map(_CALL, branches), error)
+            self._memory.forget_emptied()
             return
         if not draft:
             taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
-            self._scheduler.observe(chunks, (time.perf_counter() - started) / taken)
+            scheduler.observe(chunks, (time.perf_counter() - started) / taken)
         for chunk, sampled in zip(chunks, results, strict=True):
             try:
                 self._advance(chunk, sampled, draft)
+                self._pass_on(chunk.task)
             except Exception as error:
-                self._fail([chunk.task], error)
-            self._report(chunk.task)
+                self._fail([chunk.task.call], error)
 
     def _evaluate(
-        self, calls: list[_Call], parts: list[Part], encode: bool = False, steps: int = 1
+        self, branches: list[_Branch], parts: list[Part], encode: bool = False, steps: int = 1
     ) -> list[list[int] | Exception]:
-        self._begin_batch(calls)
-        adapter = calls[0].adapter
+        self._begin_batch(list(map(_CALL, branches)))
+        adapter = branches[0].adapter
         if adapter != self._adapter:
             chosen = [adapter] if isinstance(adapter, Adapter) else []
             self._context.setLoras([one.lora for one in chosen], [one.scale for one in chosen])
@@ -155,50 +197,49 @@ class Decoding(Runner[_Call]):
             raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
         return results
 
-    def _advance(self, chunk: Chunk[_Call], sampled: list[int] | Exception, draft: list[int]) -> None:
-        call, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows
-        slot, output = call.slot, call.output
+    def _advance(self, chunk: Chunk[_Branch], sampled: list[int] | Exception, draft: list[int]) -> None:
+        branch, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows
+        slot, output = branch.slot, branch.output
         followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # guessed right, or stepped on from
-        slot.tokens += call.tokens[start:end] + followed
+        slot.tokens += branch.tokens[start:end] + followed
         if draft and self._speculator:
-            self._trim(call)
+            self._memory.trim(branch)
             self._speculator.observe(len(draft), len(followed))
         if isinstance(sampled, Exception):
             raise sampled
-        if start < call.prompt_length:
-            output.progress(call.cells(min(end, call.prompt_length)))
-        if end in call.pauses:
-            self._cache.add_checkpoint(slot, self._context.get_state(slot.id))
-        if isinstance(output, Answer) and sampled and not call.cancelled:
-            if output.logprobs is not None:
-                chosen = [token for token in sampled if token >= 0]
-                output.logprobs += [
-                    score for score, _ in self._context.score(slot.id, rows + len(draft), chosen)
-                ]
-            call.tokens += output.take(sampled)
-        elif isinstance(output, Scores) and rows:
-            first = end - rows + 1 - call.prompt_length
+        if start < branch.prompt_length:
+            output.progress(branch.cells(min(end, branch.prompt_length)))
+            if end in branch.pauses:
+                self._memory.pause(branch)
+        if not rows or branch.call.cancelled or branch.call.output.outcome is not None:
+            return
+        if branch.may_be_stored:
+            self._memory.store(branch)
+            branch.may_be_stored = False
+        if isinstance(output, Answer):
+            branch.tokens += output.take(sampled or output.sample(self._context.last_logits(slot.id)))
+        elif isinstance(output, Row):
+            output.outcome = self._context.last_logits(slot.id)
+        elif isinstance(output, Scores):
+            first = end - rows + 1 - branch.prompt_length
+            if output.keeps_row:
+                output.last_row = self._context.last_logits(slot.id)
             output.take(first, self._context.score(slot.id, rows, output.continuation[first : first + rows]))
 
-    def _forget_emptied(self) -> None:
-        """After a failed batch, each sequence is unchanged or empty. A running one then starts over."""
-        for slot in self._cache.slots:
-            if self._context.getSequenceKvCacheMaxPosition(slot.id) < 0:
-                slot.tokens = []
 
-
-def _draft(speculator: Speculator, chunk: Chunk[_Call]) -> list[int]:
-    call, output = chunk.task, chunk.task.output
+def _draft(speculator: Speculator, chunk: Chunk[_Branch]) -> list[int]:
+    branch, output = chunk.task, chunk.task.output
     # A matcher's mask is computed in Python, one token at a time.
-    if not isinstance(output, Answer) or output.matcher or call.spans or chunk.start + 1 != len(call.tokens):
+    if not isinstance(output, Answer) or output.matcher or not branch.sampler or branch.spans:
         return []
-    return speculator.draft(cast("list[int]", call.tokens), output.room - 1)
+    is_streaming = chunk.start + 1 == len(branch.tokens)
+    return speculator.draft(cast("list[int]", branch.tokens), output.room - 1) if is_streaming else []
 
 
-def _steps_unattended(chunk: Chunk[_Call]) -> int:
-    """How many steps a call can take in one native call. Its first token is never kept waiting."""
-    call, output = chunk.task, chunk.task.output
-    is_streaming = call.prompt_length <= chunk.start == len(call.tokens) - 1
-    if is_streaming and isinstance(output, Answer) and output.logprobs is None:
+def _steps_unattended(chunk: Chunk[_Branch]) -> int:
+    """How many steps a branch can take in one native call. Its first token is never kept waiting."""
+    branch, output = chunk.task, chunk.task.output
+    is_streaming = branch.prompt_length <= chunk.start == len(branch.tokens) - 1
+    if is_streaming and branch.sampler and isinstance(output, Answer):
         return min(output.room, _MOST_STEPS_AT_ONCE)
     return 1

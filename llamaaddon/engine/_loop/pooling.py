@@ -37,6 +37,7 @@ class Pooling(Runner[_Call]):
         while cells <= self._batch_size and (text := next(call.unread, None)):
             call.ready.append(text)
             cells += cells_of(text)
+        call.output.prompt_size += cells
         super().submit(call)
         return cells > self._batch_size
 
@@ -54,6 +55,8 @@ class Pooling(Runner[_Call]):
             return False
         calls = [call for call, _ in batch]
         self._begin_batch(calls)
+        for call in calls:
+            call.output.has_begun = True
         try:
             inputs = [text.rows() if isinstance(text, Span) else text for _, text in batch]
             rows = self._context.pool(inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,15 +25,18 @@ class Slot:
     prompt_length: int = 0  # of the request that filled it
     last_used: int = 0
     busy: bool = False
+    floor: int = 0  # the shortest beginning that can be continued, besides the whole
+    family: int | None = None  # of the request that filled it
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    """A recurrent model's saved state, since its sequences cannot be rewound."""
+    """A saved state: from the disk, or of a model whose sequences cannot always be rewound."""
 
     tokens: list[Item]
     adapter: Hashable
     state: bytes
+    floor: int
 
 
 class Match(NamedTuple):
@@ -40,7 +44,7 @@ class Match(NamedTuple):
     length: int
 
 
-def common_length(a: Sequence[Item], b: Sequence[Item]) -> int:
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     """How many tokens the two begin with. Compares by halves, since slices compare at the speed of C."""
     low, high = 0, min(len(a), len(b))
     while low < high:
@@ -50,26 +54,34 @@ def common_length(a: Sequence[Item], b: Sequence[Item]) -> int:
 
 
 class PrefixCache:
-    def __init__(self, sequences: int, rewinds: bool) -> None:
-        self.slots = [Slot(number) for number in range(sequences)]
+    def __init__(self, sequences: int, rewinds: bool, window: int = 0) -> None:
+        self.slots = [Slot(number, floor=0 if rewinds else sys.maxsize) for number in range(sequences)]
         self.checkpoints: list[Checkpoint] = []  # least recently used first
         self.rewinds = rewinds
+        self.window = window if rewinds else 0
         self._clock = 0
 
     def match(self, prefix: list[Item], adapter: Hashable) -> Match:
         """The longest usable start of `prefix`; on a tie, from an idle slot."""
-        best = Match(None, 0)
-        for source in self._sources(adapter):
+        return self.longest(prefix, self._sources(adapter), Match(None, 0))
+
+    @staticmethod
+    def longest(prefix: list[Item], sources: Sequence[Slot | Checkpoint], best: Match) -> Match:
+        for source in sources:
             length = common_length(source.tokens, prefix)
-            if length > best.length and (self.rewinds or length == len(source.tokens)):
+            if length > best.length and length >= min(source.floor, len(source.tokens)):
                 best = Match(source, length)
         return best
+
+    def can_rewind(self, length: int) -> bool:
+        """Whether every beginning of a sequence this long can be continued."""
+        return self.rewinds and length <= (self.window or length)
 
     def seen_length(self, prefix: list[Item], adapter: Hashable) -> int:
         """The longest start of `prefix` that has been evaluated before, usable or not."""
         return max((common_length(source.tokens, prefix) for source in self._sources(adapter)), default=0)
 
-    def claim(self, match: Match) -> tuple[Slot, Match]:
+    def claim(self, match: Match, family: int | None = None) -> tuple[Slot, Match]:
         """Take an idle slot for a prompt. Returns it, and the match if that is worth using."""
         source, length = match
         # A next turn or a retry takes over its own slot. Anything else spares the source's history.
@@ -77,25 +89,31 @@ class PrefixCache:
             slot = source
         else:
             idle = (slot for slot in self.slots if not slot.busy)
-            slot = min(idle, key=lambda slot: (bool(slot.tokens), slot.last_used))
-        if isinstance(source, Checkpoint):
+            is_own = family is not None  # a sibling's slot goes first, so that a search evicts no more
+            slot = min(
+                idle, key=lambda it: (not (is_own and it.family == family), bool(it.tokens), it.last_used)
+            )
+        if isinstance(source, Checkpoint) and source in self.checkpoints:
             self.checkpoints.remove(source)
             self.checkpoints.append(source)
-        elif source is not None and source is not slot and length < _COPY_COST * len(source.tokens):
+        elif isinstance(source, Slot) and source is not slot and length < _COPY_COST * len(source.tokens):
             match = Match(None, 0)
-        slot.busy = True
+        slot.busy, slot.family = True, family
         return slot, match
 
     def release(self, slot: Slot) -> None:
         self._clock += 1
         slot.busy, slot.last_used = False, self._clock
 
-    def add_checkpoint(self, slot: Slot, state: bytes) -> None:
-        kept = self.checkpoints
-        kept.append(Checkpoint(list(slot.tokens), slot.adapter, state))
+    def add_checkpoint(self, slot: Slot, state: bytes) -> Checkpoint:
+        kept, length = self.checkpoints, len(slot.tokens)
+        kept.append(
+            Checkpoint(list(slot.tokens), slot.adapter, state, 0 if self.can_rewind(length) else length)
+        )
         del kept[: -_CHECKPOINTS_PER_SEQUENCE * len(self.slots)]
         while len(kept) > 1 and sum(len(checkpoint.state) for checkpoint in kept) > _CHECKPOINT_BYTES:
             del kept[0]
+        return kept[-1]
 
     def _sources(self, adapter: Hashable) -> list[Slot | Checkpoint]:
         sources: list[Slot | Checkpoint] = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ from operator import attrgetter
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamaaddon._core.context import Context
+from llamaaddon._core.lifetime import CLOSED
 from llamaaddon._core.worker import Job, worker_of
 from llamaaddon.engine._output.outputs import Output
 from llamaaddon.engine.results import Event
@@ -21,6 +23,7 @@ Waiter: TypeAlias = tuple[Callable[[list[Any]], None], Any]
 # Takes a call's new events, and its result or exception if it has ended. Returns who is to be woken.
 Listener: TypeAlias = Callable[[list[Event], Any], list[Waiter]]
 
+_GATHERING = 0.003  # seconds that an idle worker waits for requests which came together with its first
 _CANCELLED = attrgetter("cancelled")
 
 
@@ -55,16 +58,21 @@ class Runner(ABC, Generic[C]):
         self._lock = threading.RLock()  # re-entrant: a collected stream cancels from any point
         self._in_batch: Sequence[C] = ()
         self._queued = False
+        self._thread: int | None = None
+        self.expected: set[int] = set()  # the arrivals that are being prepared
 
     def arrive(self) -> int:
         """A place in the queue, which a request keeps however long it then takes to prepare."""
         self._context.check_process()
         self.refuse_if_closed()
-        return next(self._arrivals)
+        if threading.get_ident() == self._thread:
+            raise RuntimeError("a logits_processor cannot wait for its own Engine, which waits for it")
+        self.expected.add(arrival := next(self._arrivals))
+        return arrival
 
     def refuse_if_closed(self) -> None:
         if self._context.disposed:
-            raise DisposedError("the Engine has been closed")
+            raise DisposedError(CLOSED)
 
     @abstractmethod
     def call_for(self, request: Any, arrival: int, listener: Listener) -> C: ...
@@ -97,23 +105,28 @@ class Runner(ABC, Generic[C]):
 
     def _run(self) -> None:
         with self._lock:
-            self._queued = False
+            self._queued, self._thread = False, threading.get_ident()
+        deadline = time.monotonic() + _GATHERING
+        while self.expected and time.monotonic() < deadline:
+            time.sleep(_GATHERING / 30)
         busy = True
         while busy or self._inbox:
             self._context.set_interrupted(False)
-            while self._inbox:
-                call = self._inbox.popleft()
-                if call.cancelled or call.output.outcome is not None:
-                    self._fail([call], RuntimeError("the request was cancelled"))
-                else:
-                    self._add(call)
             try:
+                while self._inbox:
+                    call = self._inbox.popleft()
+                    if call.cancelled or call.output.outcome is not None:
+                        self._fail([call], RuntimeError("the request was cancelled"))
+                    else:
+                        self._add(call)
                 busy = self._turn()
-            except Exception as error:  # not one request's fault, so none can go on
-                self._fail(self._calls(), error)
+            except BaseException as error:  # not one request's fault, so none can go on
+                self._fail(
+                    self._calls(), error if isinstance(error, Exception) else RuntimeError(repr(error))
+                )
             self._deliver()
         with self._lock:
-            self._in_batch = ()
+            self._in_batch, self._thread = (), None
 
     def _begin_batch(self, calls: Sequence[C]) -> None:
         """From now on, evaluation stops as soon as all of these have been cancelled."""
@@ -123,7 +136,7 @@ class Runner(ABC, Generic[C]):
 
     def _fail(self, calls: Iterable[C], error: Exception) -> None:
         if self._context.disposed:
-            error = DisposedError("the Engine has been closed")
+            error = DisposedError(CLOSED)
         for call in calls:
             if call.output.outcome is None:
                 call.output.outcome = error.with_traceback(None) if call.cancelled else error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
@@ -32,6 +32,9 @@ class Task:
         self.adapter = adapter
         self.source = source or []  # an encoder-decoder's input
         self.scores = False  # wants the logits of every token from the prompt's last, not only of the last
+        self.family: int | None = None  # the same for the branches of one call
+        self.may_be_stored = False  # on disk
+        self.marks: Sequence[int] = ()  # lengths at which later prompts are likely to leave this one
         self.pauses: list[int] = []  # lengths at which to take a checkpoint
 
     def cells(self, count: int) -> int:
@@ -91,8 +94,13 @@ class Scheduler(Generic[T]):
             self.running.remove(task)
             self.cache.release(task.slot)
 
-    def admit(self) -> Iterator[tuple[T, Match]]:
-        """Give idle slots to waiting tasks, in order. The caller fills each slot before taking the next."""
+    def admit(
+        self, better: Callable[[T, Match], Match | None] = lambda task, match: match
+    ) -> Iterator[tuple[T, Match]]:
+        """Give idle slots to waiting tasks, in order. The caller fills each slot before taking the next.
+
+        `better` may replace a task's match, or make the task wait.
+        """
         room = self.limits.batch
         wave = not self.running
         passed_over: list[T] = []  # each keeps a slot free for itself
@@ -104,17 +112,34 @@ class Scheduler(Generic[T]):
                 room -= len(task.source)
                 if not wave or room < 0 or any(other.adapter != task.adapter for other in self.running):
                     return
-            match = self.cache.match(task.reusable, task.adapter)
-            if self.cache.rewinds and any(_is_ahead(other, task, match.length) for other in self.running):
+            known = self.cache.match(task.reusable, task.adapter)
+            waits = any(self._is_ahead(other, task, known.length) for other in self.running)
+            waits = waits or any(_are_siblings(other, task) for other in passed_over)
+            if waits or (match := better(task, known)) is None:
                 passed_over.append(task)
                 continue
-            if not self.cache.rewinds:  # where a retry resumes, and where this prompt leaves the known ones
-                lengths = {len(task.reusable), self.cache.seen_length(task.reusable, task.adapter)}
-                task.pauses = sorted(length for length in lengths if length > match.length)
-            task.slot, match = self.cache.claim(match)
+            if not self.cache.can_rewind(task.prompt_length):
+                task.pauses = sorted(
+                    at for at in self._pauses(task) if match.length < at < task.prompt_length
+                )
+            task.slot, match = self.cache.claim(match, task.family)
             del self.waiting[task]
             self.running.append(task)
             yield task, match
+
+    def _pauses(self, task: T) -> set[int]:
+        """Where this prompt leaves the known ones, where later ones may, and where a retry resumes."""
+        lengths = {self.cache.seen_length(task.reusable, task.adapter), *task.marks}
+        # A window keeps what it has passed for a while, which is enough for a retry.
+        return lengths if self.cache.window and task.family is None else lengths | {len(task.reusable)}
+
+    def _is_ahead(self, other: Task, task: Task, cached: int) -> bool:
+        """Whether `other` is about to evaluate much more of this task's prompt than is cached now."""
+        shared = common_length(other.reusable, task.reusable) if other.adapter == task.adapter else 0
+        if not self.cache.rewinds:
+            shared = max((at for at in other.pauses if at <= shared), default=0)
+        worth = 1 if _are_siblings(other, task) else _WORTH_WAITING_FOR
+        return shared >= max(cached, len(other.slot.tokens)) + worth
 
     def plan(self) -> list[Chunk[T]]:
         """The next batch, all with one adapter. Streams come first, and prompts share what is left."""
@@ -201,7 +226,5 @@ class Packer(Generic[K]):
         return batch
 
 
-def _is_ahead(other: Task, task: Task, cached: int) -> bool:
-    """Whether `other` is about to evaluate much more of this task's prompt than is cached now."""
-    shared = common_length(other.reusable, task.reusable) if other.adapter == task.adapter else 0
-    return shared >= max(cached, len(other.slot.tokens)) + _WORTH_WAITING_FOR
+def _are_siblings(one: Task, other: Task) -> bool:
+    return one.family is not None and one.family == other.family

@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
+import copy
 from collections.abc import Sequence
+
+_FIRST_MARK = 0xD800  # decoding never gives a surrogate, so one can stand for a token that shows no text
 
 
 class TextStream:
-    """What `add` and `finish` return joins to the whole text, up to its first stop string."""
+    """What `add` and `finish` return joins to the whole text, up to its first stop string.
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    `unseen` are the spellings of control tokens. They show no text, but match where a stop string has them.
+    """
+
+    def __init__(self, stops: Sequence[str] = (), unseen: Sequence[str] = ()) -> None:
         self.stopped = False
-        self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._marks = {spelling: chr(_FIRST_MARK + index) for index, spelling in enumerate(unseen[:2048])}
+        self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
+        self._stops = sorted({*stops, *map(self._marked, stops)})
+        self._unfinished = b""  # the beginning of a character
         self._held = ""  # might be the beginning of a stop string
 
-    def add(self, data: bytes) -> str:
-        """The text that is now certain."""
-        text = self._held + self._decoder.decode(data)
+    def _marked(self, stop: str) -> str:
+        for spelling in sorted(self._marks, key=len, reverse=True):
+            stop = stop.replace(spelling, self._marks[spelling])
+        return stop
+
+    def fork(self) -> TextStream:
+        return copy.copy(self)
+
+    def add(self, data: bytes, unseen: str = "") -> str:
+        """The text that is now certain, after a token's bytes or its unseen spelling."""
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
         if not self._stops:
             return text
+        text = self._held + text + self._marks.get(unseen, "")
         if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        certain = next(starts, len(text))
-        self._held = text[certain:]
-        return text[:certain]
+            self.stopped, certain, self._held = True, min(found), ""
+        else:
+            certain = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))
+            self._held = text[certain:]
+        return text[:certain].translate(self._unmarked)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect.bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
     def finish(self) -> str:
         """What was held back for a stop string that never came. An unfinished character is left out."""
-        return self._held
+        return self._held.translate(self._unmarked)

@@ -247,6 +247,7 @@ cdef class _ContextBase(_Resource):
             "pass_size": llama.llama_n_ubatch(context),
             "pools": llama.llama_pooling_type(context) != llama.LLAMA_POOLING_TYPE_NONE,
             "position_limit": self._position_limit,
+            "window": llama.llama_model_n_swa(self._handle.get().model.get().model),
         }
 
 

@@ -29,6 +29,7 @@ inline int step(Context& context, const Batch& batch, bool encode, std::vector<D
                 const float* logits = llama_get_logits_ith(context.context, draw.index + int(row));
                 if (!logits) throw std::runtime_error("the model gave no logits");
                 const llama_token token = draw.sampler->sample(logits, draw.constraint, nullptr, false);
+                draw.sampler->rate(logits, token);
                 draw.tokens.push_back(token);
                 if (row == draw.draft.size() || token != draw.draft[row]) break;
             }

@@ -149,6 +149,8 @@ cdef extern from "llama.h" nogil:
     llama_token llama_vocab_eos(const llama_vocab* vocab)
     llama_token llama_vocab_eot(const llama_vocab* vocab)
     llama_token llama_vocab_sep(const llama_vocab* vocab)
+    const llama_token* llama_vocab_get_suppress_tokens(const llama_vocab* vocab, int32_t* count)
+    int32_t llama_model_n_swa(const llama_model* model)
     llama_token llama_vocab_nl(const llama_vocab* vocab)
     llama_token llama_vocab_fim_pre(const llama_vocab* vocab)
     llama_token llama_vocab_fim_mid(const llama_vocab* vocab)

@@ -80,8 +80,12 @@ cdef extern from "sampling/grammar.hpp" namespace "addon" nogil:
 
 
 cdef extern from "sampling/logits.hpp" namespace "addon" nogil:
+    cppclass Candidates:
+        vector[int32_t] ids
+        vector[float] logits
+
     float highest(const float* row, size_t size)
-    float log_probability(const float* row, size_t size, int32_t token) except +raise_in_python
+    double log_total(const float* row, size_t size) except +raise_in_python
 
 
 cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
@@ -116,13 +120,22 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         vector[int32_t] tokens
         vector[float] probabilities
 
+    cppclass Rating:
+        float logprob
+        Candidates rivals
+
     cppclass Sampler:
+        int rivals
+        vector[Rating] ratings
         Sampler(shared_ptr[Model] model) except +raise_in_python
         void configure(SamplerConfig& config) except +raise_in_python
         void seed(uint64_t seed)
         int32_t sample(const float* logits, Constraint&, Distribution*, cbool sorted) except +raise_in_python
         void remember(int32_t token) except +raise_in_python
         void undo(Constraint& constraint) except +raise_in_python
+        unique_ptr[Sampler] fork() except +raise_in_python
+        Candidates best(const float* logits, Constraint&, size_t count) except +raise_in_python
+        void rate(const float* logits, int32_t token) except +raise_in_python
 
 
 cdef extern from "context/context.hpp" namespace "addon" nogil:

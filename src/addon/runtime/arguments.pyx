@@ -83,7 +83,11 @@ cdef vector[int32_t] _tokens(values, str name, int vocabulary_size) except *:
 cdef bytes _text(value, str name):
     if not isinstance(value, str):
         raise _wrong_type(name, "a str", value)
-    return str.encode(value)
+    try:
+        return str.encode(value)
+    except UnicodeEncodeError as error:
+        error.reason = f"{name} has a lone surrogate, which is not text"
+        raise
 
 
 cdef bytes _c_text(value, str name, Py_ssize_t limit):

@@ -191,10 +191,10 @@ void apply_bitmask(float* row, size_t size, const uint32_t* bits) {
     }
 }
 
-float log_probability(const float* row, size_t size, int32_t token) {
+double log_total(const float* row, size_t size) {
     thread_local std::vector<float> weights;
     const float top = highest(row, size);
-    return float(row[token] - top - std::log(weigh(row, size, top, 1.0f, weights)));
+    return top + std::log(weigh(row, size, top, 1.0f, weights));
 }
 
 }  // namespace addon

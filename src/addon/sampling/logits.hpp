@@ -49,7 +49,7 @@ double weigh(const float* row, size_t size, float top, float temperature, std::v
 // Sets to -inf each logit whose bit is clear.
 void apply_bitmask(float* row, size_t size, const uint32_t* bits);
 
-// The natural logarithm of the token's share of the row's softmax.
-float log_probability(const float* row, size_t size, int32_t token);
+// What to subtract from a logit for the natural logarithm of its share of the row's softmax.
+double log_total(const float* row, size_t size);
 
 }  // namespace addon

@@ -29,6 +29,16 @@ std::vector<llama_token> sorted_tail(const std::deque<llama_token>& history, int
 
 Sampler::Sampler(std::shared_ptr<Model> model) : model_(model), size_(model->vocabulary_size) {}
 
+std::unique_ptr<Sampler> Sampler::fork() const {
+    auto other = std::make_unique<Sampler>(model_);
+    other->config_ = config_;
+    other->rivals = rivals;
+    other->penalised_ = penalised_;
+    other->dry_history_ = dry_history_;
+    if (dry_) other->dry_.reset(llama_sampler_clone(dry_.get()), llama_sampler_free);
+    return other;
+}
+
 void Sampler::configure(const SamplerConfig& config) {
     if (!same(config.dry, config_.dry)) {
         const DryConfig& dry = config.dry;
@@ -92,6 +102,20 @@ void Sampler::undo(const Constraint& constraint) {
     before_.reset();
 }
 
+const Candidates& Sampler::best(const float* logits, const Constraint& constraint, size_t count) {
+    select_exactly(adjust(logits, constraint.bitmask), count, constraint.grammar.get());
+    return candidates_;
+}
+
+void Sampler::rate(const float* logits, llama_token token) {
+    if (rivals < 0 || token == LLAMA_TOKEN_NULL) return;
+    const double total = log_total(logits, size_);
+    Rating rating{float(logits[token] - total), {}};
+    if (rivals > 0) select_best(logits, size_, rivals, rating.rivals);
+    for (float& logit : rating.rivals.logits) logit = float(logit - total);
+    ratings.push_back(std::move(rating));
+}
+
 // The row after biases, penalties and the bitmask; the logits themselves when there are none.
 const float* Sampler::adjust(const float* logits, const uint32_t* bitmask) {
     if (config_.bias_tokens.empty() && config_.penalty_window == 0 && !dry_ && !bitmask) return logits;
@@ -135,10 +159,7 @@ void Sampler::penalise_runs(float* row) const {
 
 llama_token Sampler::draw(const float* row, const Grammar* grammar, bool excluding) {
     if (greedy() && !excluding) {
-        if (!grammar || !select_best_allowed(row, 1, *grammar)) {
-            if (grammar) grammar->mask(writable(row));
-            select_best(grammar ? row_.data() : row, size_, 1, candidates_);
-        }
+        select_exactly(row, 1, grammar);
         return candidates_.size() ? candidates_.ids[0] : LLAMA_TOKEN_NULL;
     }
     if (grammar && !truncates() && !excluding) {
@@ -176,6 +197,13 @@ void Sampler::select(const float* row, const Grammar* grammar) {
     if (!by_share) return select_from(row, size_, floor, candidates_);
     select_nucleus(row, size_, config_.top_p, candidates_);
     if (floor != -INFINITY) candidates_.keep_if([&](size_t i) { return candidates_.logits[i] >= floor; });
+}
+
+// Fills `candidates_` with the best `count` that the grammar allows.
+void Sampler::select_exactly(const float* row, size_t count, const Grammar* grammar) {
+    if (grammar && select_best_allowed(row, count, *grammar) && candidates_.size() == count) return;
+    if (grammar) grammar->mask(writable(row));
+    select_best(grammar ? row_.data() : row, size_, count, candidates_);
 }
 
 // Tests only the likeliest tokens. False when that does not settle which of the best `count` allowed ones are kept.

@@ -48,9 +48,18 @@ struct Distribution {
     std::vector<float> probabilities;
 };
 
+// A token's log-probability under the model, and those of the likeliest tokens in its place.
+struct Rating {
+    float logprob;
+    Candidates rivals;
+};
+
 class Sampler {
 public:
     explicit Sampler(std::shared_ptr<Model> model);
+
+    // The same configuration and histories, which then go their own way.
+    std::unique_ptr<Sampler> fork() const;
 
     void configure(const SamplerConfig& config);
     void seed(uint64_t seed) { random_ = seed; }
@@ -62,6 +71,13 @@ public:
     void remember(llama_token token);
     // Takes back the last call of `sample`.
     void undo(const Constraint& constraint);
+    // The `count` highest logits that biases, penalties and the constraint leave, best first. Accepts none.
+    const Candidates& best(const float* logits, const Constraint& constraint, size_t count);
+    // Adds to `ratings`, unless `rivals` is negative.
+    void rate(const float* logits, llama_token token);
+
+    int rivals = -1;
+    std::vector<Rating> ratings;
 
 private:
     const float* adjust(const float* logits, const uint32_t* bitmask);
@@ -69,6 +85,7 @@ private:
     void penalise_repeats(float* row) const;
     void penalise_runs(float* row) const;
     void select(const float* row, const Grammar* grammar);
+    void select_exactly(const float* row, size_t count, const Grammar* grammar);
     bool select_best_allowed(const float* row, size_t count, const Grammar& grammar);
     void keep_allowed(const Grammar& grammar);
     bool is_cut_settled(size_t count, float ceiling);

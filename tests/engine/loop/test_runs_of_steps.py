@@ -22,7 +22,7 @@ def engine(request):
     "options", [{}, {"stop": ["e", "é"]}, {"grammar": "root ::= [a-z]{40}"}, {"max_tokens": 19}]
 )
 async def test_a_run_gives_what_single_steps_give_and_stops_where_they_do(engine, options, monkeypatch):
-    [slot] = engine._loaded.runner._cache.slots
+    [slot] = engine._loaded.runner._memory.cache.slots
     single = await engine.complete([65, 66], logprobs=True, **SEEDED | options)
     held, steps = list(slot.tokens), spy_on_steps(engine, monkeypatch)
     found = await engine.complete([65, 66], **SEEDED | options)
@@ -55,7 +55,8 @@ async def test_no_further_step_begins_after(change, tiny, monkeypatch):
     if change == "cancel":
         tasks[0].cancel()
     else:
-        tasks.append(asyncio.ensure_future(tiny.complete("c", max_tokens=1)))
+        await (late := tiny.complete("c", max_tokens=1)).accepted()
+        tasks.append(asyncio.ensure_future(late))
     await asyncio.sleep(0)
     changed.set()
     await asyncio.wait(tasks)

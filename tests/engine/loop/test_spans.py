@@ -19,7 +19,7 @@ def span_of(text, made):
 
 
 def complete(engine, items):
-    preparation = engine._loaded.inputs.generate(lambda: Prompt(items, [], False), 0, OPTIONS)
+    preparation = engine._loaded.inputs._generate(lambda: Prompt(items, [], False), OPTIONS, False)
     return Generation(engine._pending(preparation))
 
 

@@ -1,0 +1,43 @@
+"""From a request's `lora` to a loaded adapter."""
+
+from __future__ import annotations
+
+import math
+import os
+
+from llamaaddon._core import arguments
+from llamaaddon._core.model import Lora, Model, belongs_to, load_lora
+from llamaaddon._core.worker import worker_of
+from llamaaddon.engine._input.requests import Adapter
+
+
+class Adapters:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._by_path: dict[str, Lora] = {}
+
+    def get(self, lora: object) -> Adapter | None:
+        """Blocks while a file is loaded, which happens once."""
+        if lora is None:
+            return None
+        source, scale = lora if isinstance(lora, tuple) else (lora, 1.0)
+        if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
+            raise ValueError(f"an adapter's scale must be a finite number, not {scale!r}")
+        if not isinstance(source, Lora):
+            source = os.path.realpath(arguments.path(source, "lora"))
+        loaded = self._known(source) or worker_of(self._model).call(
+            lambda: self._known(source) or self._load(source), [self._model]
+        )
+        return Adapter(loaded, scale)
+
+    def _known(self, source: Lora | str) -> Lora | None:
+        if isinstance(source, str):
+            return self._by_path.get(source)
+        return source if belongs_to(source, self._model) and not source.disposed else None
+
+    def _load(self, source: Lora | str) -> Lora:
+        if isinstance(source, str):
+            self._by_path[source] = self._load(Lora(self._model, source))
+            return self._by_path[source]
+        load_lora(self._model, source)  # or raises why it cannot be used
+        return source

@@ -1,0 +1,218 @@
+"""Prompts' cells on disk, where they outlive the Engine. The format is in docs/caching.md.
+
+Whatever goes wrong here is a miss. Only `Store`'s own threads touch the disk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import struct
+import time
+import zlib
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from llamaaddon._host import digests
+from llamaaddon._host.files import replacing
+from llamaaddon._host.logger import logger
+from llamaaddon.engine._input.requests import Adapter
+from llamaaddon.engine._loop.prefix_cache import Checkpoint, common_length
+
+WORTH_STORING = 32  # tokens
+_LOAD_COST = 1 / 50  # of evaluating the same tokens
+_MOST_UNWRITTEN = 1 << 30  # bytes
+_ABANDONED_AFTER = 600  # seconds
+
+_MAGIC, _VERSION = b"LLAPROMT", 1
+_HEADER = struct.Struct("<8sI32sIIQI")  # magic, version, key, tokens, floor, bytes of state, CRC-32
+_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.prompt|[0-9a-f]{32}\.digest")
+
+
+class _Entry(NamedTuple):
+    tokens: bytes
+    floor: int
+
+    def usable(self, prefix: bytes) -> int:
+        length = common_length(self.tokens, prefix) // 4
+        return length if length >= self.floor else 0
+
+
+class Found(NamedTuple):
+    checkpoint: Checkpoint | None = None  # if it is worth loading
+    usable: int = 0  # how much of the prompt the disk can give
+    seen: int = 0  # how much of it has been stored, usable or not
+
+
+class Store:
+    def __init__(self, folder: Path, size: int, identity: str) -> None:
+        """`identity` tells apart all that changes the cells, except the adapter."""
+        self._folder, self._size, self._identity = folder, size, identity
+        self._reader = ThreadPoolExecutor(1, "llamaaddon-cache")
+        self._writer = ThreadPoolExecutor(1, "llamaaddon-cache")
+        self._entries: dict[str, _Entry] = {}  # by file name; what is missing is read again
+        self._unwritten: dict[int, Checkpoint] = {}
+
+    def close(self) -> None:
+        """Waits for what is being written."""
+        self._reader.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+
+    def find(self, prefix: list[int], adapter: Hashable, cached: int) -> Future[Found]:
+        """The longest stored beginning of `prefix`, of which memory has `cached` tokens."""
+        try:
+            return self._reader.submit(self._find, _packed(prefix), adapter, cached)
+        except RuntimeError:  # the Engine is closing, or the interpreter is ending
+            (nothing := Future[Found]()).set_result(Found())
+            return nothing
+
+    def has_room(self) -> bool:
+        return sum(len(each.state) for each in list(self._unwritten.values())) < _MOST_UNWRITTEN
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        self._unwritten[id(checkpoint)] = checkpoint
+        with contextlib.suppress(RuntimeError):
+            self._writer.submit(self._write, checkpoint)
+
+    def _key(self, adapter: Hashable) -> bytes | None:
+        """None if the adapter's file is no longer the one that was loaded."""
+        facts = [str(_VERSION), self._identity]
+        if isinstance(adapter, Adapter):
+            if (digest := digests.of(digests.stamp_of(adapter.lora), self._folder)) is None:
+                return None
+            facts += [digest, repr(float(adapter.scale))]
+        return hashlib.sha256(" ".join(facts).encode()).digest()
+
+    def _find(self, prefix: bytes, adapter: Hashable, cached: int) -> Found:
+        unwritten = [_entry(each) for each in list(self._unwritten.values()) if each.adapter == adapter]
+        if (key := self._key(adapter)) is None:
+            return Found()
+        start = prefix[: 4 * WORTH_STORING]
+        related = {name: entry for name, entry in self._scan(key).items() if entry.tokens.startswith(start)}
+        seen = max((common_length(entry.tokens, prefix) // 4 for entry in related.values()), default=0)
+        coming = max((entry.usable(prefix) for entry in unwritten), default=0)
+        for name in sorted(
+            related, key=lambda name: (-related[name].usable(prefix), len(related[name].tokens))
+        ):
+            entry, path = related[name], self._folder / name
+            usable, count = entry.usable(prefix), len(entry.tokens) // 4
+            try:
+                is_worth_it = usable - cached > _LOAD_COST * count
+                state = _read(path, key, with_state=True)[1] if is_worth_it else b""
+            except (OSError, ValueError, MemoryError) as error:
+                self._discard(path, error)
+                continue
+            if usable > _LOAD_COST * count:
+                with contextlib.suppress(OSError):
+                    _touch(path)
+            tokens = [*struct.unpack(f"<{count}i", entry.tokens)]
+            checkpoint = Checkpoint(tokens, adapter, state, entry.floor) if is_worth_it else None
+            return Found(checkpoint, max(usable, coming), seen)
+        return Found(None, coming, seen)
+
+    def _scan(self, key: bytes) -> dict[str, _Entry]:
+        """The files for this key, of which other processes may have added or removed some."""
+        try:
+            names = os.listdir(self._folder)
+        except OSError:
+            names = []
+        known = self._entries
+        entries = {name: known[name] for name in names if name in known}
+        ours = [name for name in names if name.startswith(f"{key[:8].hex()}-") and _NAME.fullmatch(name)]
+        for name in set(ours) - entries.keys():
+            try:
+                entries[name] = _read(self._folder / name, key, with_state=False)[0]
+            except (OSError, ValueError) as error:
+                self._discard(self._folder / name, error)
+        self._entries = entries
+        return {name: entries[name] for name in ours if name in entries}
+
+    def _discard(self, path: Path, error: Exception) -> None:
+        if isinstance(error, ValueError):
+            logger.warning("removing %s from the prompt cache: %s", path, error)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        entry, state = _entry(checkpoint), checkpoint.state
+        size = _HEADER.size + len(entry.tokens) + len(state)
+        try:
+            if size > self._size or (key := self._key(checkpoint.adapter)) is None:
+                return
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_room(size)
+            facts = _MAGIC, _VERSION, key, len(checkpoint.tokens), entry.floor, len(state)
+            header = _HEADER.pack(*facts, _checksum(_HEADER.pack(*facts, 0), entry.tokens, state))
+            path = self._folder / _name(key, entry.tokens)
+            with replacing(path) as partial, partial.open("wb") as file:
+                partial.chmod(0o600)
+                file.writelines([header, entry.tokens, state])
+            _touch(path)
+            self._entries = self._entries | {path.name: entry}
+            for name, older in self._entries.items():
+                is_within = older.tokens != entry.tokens and entry.tokens.startswith(older.tokens)
+                if is_within and entry.floor == 0 and name == _name(key, older.tokens):
+                    (self._folder / name).unlink(missing_ok=True)
+            self._make_room(0)  # another process may have written meanwhile
+        except OSError as error:
+            logger.warning("cannot store a prompt in %s: %s", self._folder, error)
+        finally:
+            del self._unwritten[id(checkpoint)]
+
+    def _make_room(self, size: int) -> None:
+        """Remove the least recently used files, and what killed processes left. Others' files stay."""
+        import shutil
+
+        files = []
+        for path in self._folder.iterdir():
+            name, is_partial, _ = path.name.partition(".partial-")
+            with contextlib.suppress(FileNotFoundError):
+                status = path.lstat()
+                if _NAME.fullmatch(name) and not is_partial:
+                    files.append((name.endswith(".digest"), status.st_mtime_ns, status.st_size, path))
+                elif _NAME.fullmatch(name) and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                    shutil.rmtree(path, ignore_errors=True)
+        excess = size + sum(taken for _, _, taken, _ in files) - self._size
+        for _, _, taken, path in sorted(files):
+            if excess > 0:
+                path.unlink(missing_ok=True)
+                excess -= taken
+
+
+def _packed(tokens: Sequence[object]) -> bytes:
+    return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+def _entry(checkpoint: Checkpoint) -> _Entry:
+    return _Entry(_packed(checkpoint.tokens), checkpoint.floor)
+
+
+def _name(key: bytes, tokens: bytes) -> str:
+    return f"{key[:8].hex()}-{hashlib.sha256(tokens).hexdigest()[:32]}.prompt"
+
+
+def _touch(path: Path) -> None:
+    os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock is coarse
+
+
+def _checksum(header: bytes, tokens: bytes, state: bytes) -> int:
+    return zlib.crc32(state, zlib.crc32(tokens, zlib.crc32(header[:-4])))
+
+
+def _read(path: Path, key: bytes, with_state: bool) -> tuple[_Entry, bytes]:
+    """Raises `ValueError` if the file is damaged, and `OSError` if it is not ours to read."""
+    with digests.open_our_own(path) as file:
+        header = file.read(_HEADER.size).ljust(_HEADER.size)
+        magic, version, its_key, count, floor, size, checksum = _HEADER.unpack(header)
+        if (magic, version, its_key) != (_MAGIC, _VERSION, key):
+            raise ValueError("it is not a prompt for this model")
+        if _HEADER.size + 4 * count + size != os.fstat(file.fileno()).st_size:
+            raise ValueError("its length is wrong")
+        tokens, state = file.read(4 * count), file.read(size if with_state else 0)
+    if path.name != _name(key, tokens) or (with_state and checksum != _checksum(header, tokens, state)):
+        raise ValueError("its checksum is wrong")
+    return _Entry(tokens, floor), state

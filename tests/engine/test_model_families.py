@@ -1,0 +1,122 @@
+"""Where some families of models need the Engine to do something of their own."""
+
+import gguf
+import numpy as np
+import pytest
+from engines import GREEDY, spy_on_steps
+from tiny_swa import END, HEAD_SIZE, HEADS, HIDDEN, WIDTH, WINDOW, add_byte_tokenizer, write_gguf
+
+from llamaaddon import AddonContext, AddonModel, Engine
+
+SHARED = [index * 7 % 256 for index in range(10 * WINDOW)]
+OPTIONS = {"max_tokens": 4, "logprobs": True, "ignore_eos": True, **GREEDY}
+GAP = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+
+
+def write_phi(path, controls=(), suppressed=()):
+    """Phi-3's architecture, whose RoPE has other factors past 256 tokens."""
+    writer, size = gguf.GGUFWriter(path, "phi3"), END + 1 + len(controls)
+    writer.add_context_length(4096)
+    writer.add_rope_scaling_orig_ctx_len(256)
+    writer.add_block_count(1)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS)
+    writer.add_layer_norm_rms_eps(1e-6)
+    add_byte_tokenizer(writer, controls)
+    if suppressed:
+        writer.add_array("tokenizer.ggml.suppress_tokens", list(suppressed))
+    for name, factor in ("short", 1), ("long", 9):
+        writer.add_tensor(f"rope_factors_{name}.weight", np.full(HEAD_SIZE // 2, factor, np.float32))
+    shapes = {"token_embd": (size, WIDTH), "output_norm": (WIDTH,), "output": (size, WIDTH)}
+    shapes |= {"blk.0.attn_norm": (WIDTH,), "blk.0.ffn_norm": (WIDTH,), "blk.0.attn_output": (WIDTH, WIDTH)}
+    shapes |= {"blk.0.attn_qkv": (3 * WIDTH, WIDTH), "blk.0.ffn_up": (2 * HIDDEN, WIDTH)}
+    shapes |= {"blk.0.ffn_down": (WIDTH, HIDDEN)}
+    write_gguf(writer, {f"{name}.weight": shape for name, shape in shapes.items()}, seed=0)
+    return path
+
+
+async def alone(path, prompt):
+    async with Engine(path, sequences=1, context_size=2048) as engine:
+        return pytest.approx((await engine.complete(prompt, **OPTIONS)).logprobs, abs=0.01)
+
+
+async def test_a_sliding_window_reuses_a_prefix_that_it_has_passed_and_keeps_the_source(swa_path):
+    async with Engine(swa_path, sequences=2, context_size=2048) as engine:
+        first = await engine.complete(one := SHARED + [1] * 3 * WINDOW, **OPTIONS)
+        second = await engine.complete(other := SHARED + [2] * 3 * WINDOW, **OPTIONS)
+        assert (second.usage.cached_tokens, second.logprobs) == (len(SHARED), await alone(swa_path, other))
+        later = await engine.complete(longer := [*one, *first.tokens, 5], **OPTIONS)
+        assert later.usage.cached_tokens >= len(one) and later.logprobs == await alone(swa_path, longer)
+
+
+async def test_a_window_whose_cells_are_overwritten_gets_a_checkpoint(swa_path):
+    async with Engine(swa_path, sequences=2, context_size=2048) as engine:
+        prompts = [SHARED + [ending] * 1500 for ending in (1, 2, 3)]
+        results = [await engine.complete(prompt, **OPTIONS) for prompt in prompts]
+    assert [result.usage.cached_tokens for result in results] == [0, 0, len(SHARED)]
+    assert results[2].logprobs == await alone(swa_path, prompts[2])
+
+
+async def test_short_requests_get_short_rope_factors_at_any_number_of_sequences(tmp_path):
+    path, expected = write_phi(tmp_path / "phi.gguf"), {}
+    async with AddonModel(path) as model:
+        for size in 256, 512:
+            async with AddonContext(model, contextSize=size) as context:
+                context.initBatch(len(SHARED))
+                context.addToBatch(0, 0, SHARED, [len(SHARED) - 1])
+                await context.decodeBatch()
+                expected[size] = context.getLogits() - np.logaddexp.reduce(context.getLogits())
+    assert abs(expected[256] - expected[512]).max() > 0.1
+    for size, sequences in (256, 1), (256, 4), (512, 4):
+        async with Engine(path, context_size=size, sequences=sequences) as engine:
+            result = await engine.complete(SHARED, max_tokens=1, n=2, top_logprobs=258, ignore_eos=True)
+        for [found] in (each.top_logprobs for each in result.candidates):
+            assert [found[token] for token in range(258)] == pytest.approx(expected[size], abs=0.01)
+
+
+async def test_tokens_that_the_model_suppresses_are_never_chosen(tmp_path):
+    async with Engine(write_phi(tmp_path / "phi.gguf", suppressed=[65, 66])) as engine:
+        biases = {65: 100, 66: 100, 67: 50}
+        for options in {}, {"beams": 2}:
+            assert (await engine.complete("a", logit_bias=biases, max_tokens=3, **options)).text == "CCC"
+
+
+async def test_a_suffix_makes_a_prompt_of_the_models_own_tokens(tmp_path, tiny):
+    prompts = []
+    async with Engine(write_phi(tmp_path / "phi.gguf", GAP)) as engine:
+        for suffix in f"b{GAP[2]}", "":
+            await engine.complete(
+                "a<end>",
+                suffix=suffix,
+                max_tokens=1,
+                logits_processor=lambda tokens, _: prompts.append(tokens),
+            )
+    before, after, gap = range(END + 1, END + 4)
+    assert prompts == [
+        [before, *b"a<end>", after, *b"b<|fim_middle|>", gap],
+        [before, *b"a<end>", after, gap],
+    ]
+    with pytest.raises(ValueError, match="fill-in-the-middle tokens"):
+        tiny.complete("a", suffix="b")
+
+
+async def test_a_recurrent_model_resumes_before_a_generation_prompt_that_the_history_lacks(
+    rwkv_path, monkeypatch
+):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}[assistant](thinking){% endif %}"
+    )
+    messages = [{"role": "user", "content": "Hello there. " * 10}]
+    async with Engine(rwkv_path, chat_template=template, context_size=512) as engine:
+        history = len(
+            (await engine.render(messages, template_variables={"add_generation_prompt": False})).tokens
+        )
+        await engine.chat(messages, max_tokens=3)
+        messages += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Again"}]
+        steps = spy_on_steps(engine, monkeypatch)
+        usage = (await engine.chat(messages, max_tokens=1)).usage
+    assert usage.cached_tokens == history
+    assert sum(size for step in steps for size in step.values()) == usage.prompt_tokens - history
