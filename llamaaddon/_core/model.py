@@ -12,7 +12,7 @@ from llamaaddon import _addon
 from llamaaddon._addon import AddonModel as Model
 from llamaaddon._addon import AddonModelLora as Lora
 from llamaaddon._core import devices, runtime
-from llamaaddon._host import backends, llama_log, model_file, system
+from llamaaddon._host import backends, digests, llama_log, model_file, system
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ContextOptions, StrPath
@@ -37,6 +37,7 @@ def read(model: Model, report: Callable[[float], object] | None = None) -> _addo
     if not model._needs_reading():
         return model._staged
     parts = model_file.check(model._file)
+    digests.note(model, parts)
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
     with contextlib.closing(place(model)) as placement:
@@ -108,7 +109,7 @@ def load_lora(model: Model, lora: Lora) -> None:
     """Does nothing if it is loaded. Raises if it was created for another model."""
     if not lora._needs_reading(model):
         return
-    model_file.check(lora._file, adapter=True)
+    digests.note(lora, model_file.check(lora._file, adapter=True))
     with _addon._Transcript() as transcript:
         is_read = lora._read()
     if not is_read:

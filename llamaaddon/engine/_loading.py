@@ -113,7 +113,6 @@ def _store(context: Context, options: ContextOptions, settings: Settings) -> Sto
 
 def _model(path: Path, options: ModelOptions, owner: Owner) -> AddonModel:
     model = owner.keep(AddonModel(path, options))
-    digests.note(model, model_file.check(str(path)))
     worker_of(model).call(lambda: models.load(model), [model])
     models.warn_of_an_unused_gpu(model)
     return model

@@ -131,7 +131,8 @@ class Engine(_Base):
     def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> Request[NDArray[np.float32]]:
         """One unit vector for each text, as rows; a single text gives a single vector.
 
-        A text longer than `context_size` raises `ContextFullError`, unless `truncate` allows cutting it.
+        A text longer than `context_size` raises `ContextFullError`, unless `truncate` allows cutting it:
+        at the model's `max_seq_length`, unless `context_size` was given.
         """
         return Request(
             self._pending(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
@@ -141,7 +142,10 @@ class Engine(_Base):
     def rank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> Request[NDArray[np.float32]]:
-        """The relevance score of each document, in the order given. `truncate` cuts long documents."""
+        """The relevance score of each document, in the order given. `truncate` cuts long documents.
+
+        It is the model's raw logit; for Qwen3's rerankers, which end in a softmax, the probability of "yes".
+        """
         preparation = self._inputs(Pooled, "rank", "a reranker").rank(query, documents, truncate)
         return Request(self._pending(preparation))
 

@@ -56,18 +56,21 @@ class Pooled:
     def embed(self, given: str | Iterable[str], truncate: bool) -> Preparation[NDArray[np.float32]]:
         texts, width = _texts(given, "text"), self._model.getEmbeddingVectorSize()
         frame = _Frame(self._open, "", "", self._close)
-        return Preparation(lambda: self._pool(frame, texts, truncate, width), True)
+        return Preparation(
+            lambda: self._pool(frame, texts, truncate, width)._replace(is_one=isinstance(given, str))
+        )
 
     def rank(self, query: str, given: Iterable[str], truncate: bool) -> Preparation[NDArray[np.float32]]:
         if not isinstance(query, str):
             raise TypeError(f"query must be a str, not {type(query).__name__}")
         texts = _texts(given, "document")
-        return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None), True)
+        return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None))
 
     def _around_document(self, query: str) -> _Frame:
-        tokens, is_whole = self._beginning("", _readable(query, "query", False), "")
+        tokens, is_whole = self._beginning("", _readable(query, "query", False, self._limit), "")
         if not is_whole:
-            raise ContextFullError(f"the query has more than {self._limit} tokens, which is the limit")
+            message = f"the query has more than {self._limit} tokens, which is the limit"
+            raise ContextFullError(message, needed=len(tokens) - _UNSETTLED, available=self._limit)
         if self._pair_template is None:
             return _Frame([*self._open, *tokens, *self._between], "", "", self._close)
         first, _, second = self._pair_template.partition("{document}")
@@ -115,14 +118,17 @@ class Pooled:
         room = limit - len(head) - len(tail)
 
         def framed(number: int, text: str) -> Text:
-            text = _readable(text, f"{argument}[{number}]", truncate)
+            text = _readable(text, f"{argument}[{number}]", truncate, limit)
             body, is_whole = self._beginning(before, text, after)
             if len(body) > room:
                 if not truncate or limit <= framing:
-                    count = len(head) + len(body) + len(tail) if is_whole else f"more than {limit}"
+                    needed = len(head) + len(body) + len(tail) - (0 if is_whole else _UNSETTLED)
+                    count = needed if is_whole else f"more than {limit}"
                     advice = "" if truncate else "; pass truncate=True to cut it"
                     raise ContextFullError(
-                        f"{name} {number} has {count} tokens, and the limit is {limit}{advice}"
+                        f"{name} {number} has {count} tokens, and the limit is {limit}{advice}",
+                        needed=needed,
+                        available=limit,
                     )
                 body = body[: room - len(closing)] + closing
             if not (head or body or tail):
@@ -151,7 +157,7 @@ def _texts(given: str | Iterable[str], noun: str) -> list[str]:
     return texts
 
 
-def _readable(text: str, name: str, truncate: bool) -> str:
+def _readable(text: str, name: str, truncate: bool, limit: int) -> str:
     """`text` if it is valid and within the limit in bytes; with `truncate`, as much of it as is."""
     try:
         data = text[: MAX_TEXT_BYTES + 1].encode()
@@ -163,7 +169,8 @@ def _readable(text: str, name: str, truncate: bool) -> str:
         return text
     if not truncate:
         advice = "" if name == "query" else "; pass truncate=True to cut it"
-        raise ContextFullError(f"{name} has more than {MAX_TEXT_BYTES:,} bytes, which is the limit{advice}")
+        message = f"{name} has more than {MAX_TEXT_BYTES:,} bytes, which is the limit{advice}"
+        raise ContextFullError(message, needed=limit + 1, available=limit)
     return data[:MAX_TEXT_BYTES].decode(errors="ignore")
 
 

@@ -122,6 +122,7 @@ class Pool(NamedTuple):
     texts: Iterator[Text]
     size: int
     width: int | None  # of a unit vector; None for a reranker's score
+    is_one: bool = False  # the caller gave a text, not a list
 
 
 R = TypeVar("R")

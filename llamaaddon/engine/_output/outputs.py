@@ -31,7 +31,7 @@ class Output:
 class Vectors(Output):
     def __init__(self, request: Pool) -> None:
         super().__init__()
-        self._width = request.width
+        self._width, self._is_one = request.width, request.is_one
         self._rows = np.empty((request.size, request.width) if request.width else request.size, np.float32)
         self._filled = 0
         self.outcome = None if request.size else self._rows
@@ -40,7 +40,7 @@ class Vectors(Output):
         self._rows[self._filled] = row / max(float(np.linalg.norm(row)), 1e-12) if self._width else row[0]
         self._filled += 1
         if self._filled == len(self._rows):
-            self.outcome = self._rows
+            self.outcome = self._rows[0] if self._is_one else self._rows
 
 
 class Decoded(Output):
