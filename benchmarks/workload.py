@@ -16,7 +16,7 @@ from benchmarks import random_models, texts
 from benchmarks.environments import OURS
 from benchmarks.measuring import Contender
 from benchmarks.processes import Message, Setup
-from llamaaddon.engine._input.chat import ChatTemplate
+from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
@@ -87,7 +87,7 @@ class Workload:
 
     def chat(self, message: str) -> list[int]:
         template = ChatTemplate(self._vocabulary, self._vocabulary.getMetadata()["tokenizer.chat_template"])
-        return self._with_bos(template.tokenize([{"role": "user", "content": message}], {}))
+        return self._with_bos(template.tokenize(Conversation(message, None)))
 
     def setup(self, subject: str = OURS, **changes: Any) -> Setup:
         return replace(Setup(subject, self.path, self.threads), **changes)

@@ -5,7 +5,7 @@ from engines import GREEDY
 from models.tiny_llama import END, START
 
 from llamaaddon import AddonModel, Engine
-from llamaaddon.engine._input.chat import ChatTemplate
+from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 from llamaaddon.engine._input.prompts import Vocabulary
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -56,7 +56,9 @@ async def test_there_is_exactly_one_bos_where_the_model_wants_one(tiny_path, wan
     async with AddonModel(tiny_path, overridesList=[("tokenizer.ggml.add_bos_token", wanted)]) as model:
         vocabulary = Vocabulary(model)
         plain, with_bos = (
-            vocabulary.framed(ChatTemplate(model, start + "{{ messages[0].content }}").tokenize(HI, {}))
+            vocabulary.framed(
+                ChatTemplate(model, start + "{{ messages[0].content }}").tokenize(Conversation(HI, {}))
+            )
             for start in ("", "{{ bos_token }}")
         )
         assert plain == vocabulary.prompt("Hi").tokens == [START] * wanted + [*b"Hi"]
@@ -75,7 +77,7 @@ async def test_there_is_exactly_one_bos_where_the_model_wants_one(tiny_path, wan
     ],
 )
 def test_templates_render_as_in_transformers(model, source, expected):
-    assert ChatTemplate(model, source).render(HI, {}) == expected
+    assert ChatTemplate(model, source).render(Conversation(HI, {})).text == expected
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_templates_render_as_in_transformers(model, source, expected):
 )
 def test_templates_are_sandboxed_and_their_errors_are_explained(model, source, message):
     with pytest.raises(ValueError, match=message):
-        ChatTemplate(model, source).render(HI, {})
+        ChatTemplate(model, source).render(Conversation(HI, {}))
 
 
 async def test_a_model_without_a_template_needs_an_override(tiny_path, tmp_path):

@@ -1,0 +1,106 @@
+"""The arguments of a `chat` call, checked and copied when it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from llamaaddon.engine._input.chat.snapshot import MOST_BYTES, Snapshot, too_large
+
+MOST_MESSAGES = 100_000
+
+_STAND_FOR_CONTENT = ("function_call", "refusal", "reasoning_content", "reasoning", "thinking", "audio")
+
+
+class _Dumpable(Protocol):
+    def model_dump(self) -> dict[str, Any]: ...
+
+
+Messages: TypeAlias = str | Sequence[Mapping[str, Any] | _Dumpable]
+
+
+class Conversation:
+    """Quick enough for the event loop. `tools` are OpenAI's dicts."""
+
+    def __init__(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] | None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+    ) -> None:
+        checked, variables = _checked(messages), dict(variables or {})
+        if tools and variables.get("tools"):
+            raise ValueError("tools were given twice: as tools= and in template_variables")
+        if continue_final_message and variables.get("add_generation_prompt"):
+            raise ValueError("continue_final_message and add_generation_prompt exclude each other")
+        if any(isinstance(value, str) and len(value) > MOST_BYTES for value in variables.values()):
+            raise too_large()
+        if tools:
+            variables["tools"] = tools
+        self.count = len(checked)
+        self.offers_tools = bool(tools)
+        self.has_tools = variables.get("tools") is not None and variables["tools"] != []
+        self.continues = continue_final_message
+        self.snapshot = Snapshot()
+        self.messages = self.snapshot.take(checked, "messages")
+        self.variables = self.snapshot.take(variables, "tools" if tools else "template_variables")
+        self.size = len(self.messages) + len(self.variables)
+        if self.size > MOST_BYTES:
+            raise too_large()
+
+
+def _checked(messages: Messages) -> list[dict[str, Any]]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
+        raise TypeError(f"messages must be a str or a list of messages, not {type(messages).__name__}")
+    if not messages:
+        raise ValueError("messages is empty")
+    if len(messages) > MOST_MESSAGES:
+        raise ValueError(f"there are {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}")
+    return [_message(message, number) for number, message in enumerate(messages)]
+
+
+def _message(given: Any, number: int) -> dict[str, Any]:
+    message = given if type(given) is dict else _as_dict(given)
+    if message is None:
+        raise TypeError(f"message {number} must be a dict with a role and content, not {given!r:.60}")
+    if not isinstance(message.get("role"), str):
+        raise ValueError(f"message {number} has no role")
+    content = message.get("content")
+    if isinstance(content, str):
+        if len(content) > MOST_BYTES:
+            raise too_large()
+    elif isinstance(content, (list, tuple)):
+        texts = [_text_of(part, number) for part in content]
+        if sum(map(len, texts)) > MOST_BYTES:
+            raise too_large()
+        return {**message, "content": "".join(texts)}
+    elif content is not None:
+        raise TypeError(f"the content of message {number} must be text, not {type(content).__name__}")
+    elif not _may_be_silent(message):
+        raise ValueError(f"message {number} has no content")
+    return message
+
+
+def _may_be_silent(message: dict[str, Any]) -> bool:
+    is_reply = "content" in message and message["role"] in ("assistant", "tool", "function")
+    return is_reply or "tool_calls" in message or any(map(message.get, _STAND_FOR_CONTENT))
+
+
+def _as_dict(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.model_dump() if hasattr(value, "model_dump") else None
+
+
+def _text_of(given: object, number: int) -> str:
+    part = _as_dict(given) or {}
+    kind = part.get("type", "text")
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise ValueError(
+            f"message {number} has a part ({kind!s:.40}) with no text, and only text is supported"
+        )
+    return text

@@ -1,0 +1,274 @@
+"""Runs untrusted work in a few small processes, each job under a limit of time and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import markupsafe
+
+from llamaaddon._host.cancellation import stop_if_cancelled
+from llamaaddon._host.logger import logger
+from llamaaddon.engine._input.chat import serving
+from llamaaddon.errors import DisposedError
+
+MOST_PROCESSES = 4
+_TICK = 0.01  # seconds between looks for a cancel
+_PATIENCE = 0.1  # seconds to wait for a busy process, which is about what starting another takes
+_STALL = 60  # seconds beyond ten times its CPU limit, after which a job is taken to be blocked
+
+# Empty packages stand in for ours, whose __init__ files would load the extension.
+_BOOT = """
+import sys
+_, parent, name, folder, *libraries = sys.argv
+sys.path = [*filter(None, sys.path), *libraries]
+package = name
+while package:
+    sys.modules[package] = type(sys)(package)
+    sys.modules[package].__path__ = [folder]
+    package = package.rpartition(".")[0]
+__import__(name + ".jobs")
+sys.modules[name + ".serving"].serve(int(parent))
+"""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float  # of CPU time
+    memory: int  # bytes, beyond what the process started with
+
+
+class Crash(ValueError):
+    """The process died, which need not be the job's doing."""
+
+
+class _NoInterpreter(Exception):
+    pass
+
+
+class Helpers:
+    """For any thread. Each process gets a pickled copy of `shared` once, and keeps it between jobs."""
+
+    def __init__(self, shared: object) -> None:
+        self._shared = shared
+        self._changed = threading.Condition()
+        self._all: list[_Process] = []
+        self._idle: list[_Process] = []
+        self._end = weakref.finalize(self, _end_all, self._all, self._idle)
+        self._has_interpreter = True
+        with contextlib.suppress(_NoInterpreter, OSError):  # the first job meets it again
+            self._idle.append(self._start())
+
+    def run(
+        self,
+        job: Callable[..., Any],
+        arguments: tuple[object, ...],
+        limits: Limits,
+        answer: Callable[[Any], bytes] = lambda question: b"",
+    ) -> Any:
+        """`job(shared, *arguments)`, by way of JSON. `answer` serves its questions, on this thread.
+
+        `job` is a function of a module in this folder. Its errors, a limit and a crash raise `ValueError`.
+        """
+        if self._has_interpreter:
+            try:
+                return self._run_apart((job, arguments, limits.seconds, limits.memory), limits, answer)
+            except _NoInterpreter as error:
+                self._has_interpreter = False
+                _warn(str(error))
+        token = serving.asking.set(answer)
+        try:
+            return job(self._shared, *arguments)
+        except MemoryError:
+            raise ValueError("the chat template ran out of memory") from None
+        finally:
+            serving.asking.reset(token)
+
+    def close(self) -> None:
+        with self._changed:
+            self._end()
+            self._changed.notify_all()
+
+    def _run_apart(self, request: object, limits: Limits, answer: Callable[[Any], bytes]) -> Any:
+        process, kind = self._take(), None
+        try:
+            kind, value = process.run(self._shared, pickle.dumps(request), limits, answer)
+        except ValueError:
+            self._refuse_if_closed()
+            raise
+        finally:
+            self._give_back(process, is_sound=kind is not None)
+        if kind == "error":
+            raise ValueError(value)
+        return value
+
+    def _refuse_if_closed(self) -> None:
+        if not self._end.alive:
+            raise DisposedError("the Engine is closed") from None
+
+    def _start(self) -> _Process:
+        self._all.append(_Process())
+        return self._all[-1]
+
+    def _take(self) -> _Process:
+        since = time.monotonic()
+        while True:
+            stop_if_cancelled()
+            with self._changed:
+                self._refuse_if_closed()
+                while self._idle:
+                    if (process := self._idle.pop()).is_alive():
+                        return process
+                    self._give_back(process, is_sound=False)
+                if len(self._all) < (MOST_PROCESSES if time.monotonic() - since > _PATIENCE else 1):
+                    return self._start()
+                self._changed.wait(_TICK)
+
+    def _give_back(self, process: _Process, is_sound: bool) -> None:
+        with self._changed:
+            if is_sound and self._end.alive:
+                self._idle.append(process)
+            else:
+                process.end()
+                process.line.close()
+                self._all.remove(process)
+            self._changed.notify()
+
+
+def _end_all(processes: list[_Process], idle: list[_Process]) -> None:
+    for process in processes:
+        process.end()
+    for process in idle:  # the line of a busy one is closed by the thread that reads it
+        process.line.close()
+
+
+@functools.cache
+def _warn(reason: str) -> None:
+    logger.warning("Chat templates run in this process, with no limit on their time or memory: %s", reason)
+
+
+class _Process:
+    def __init__(self) -> None:
+        name = Path(sys.executable or "").name.lower()
+        if os.name != "posix" or getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
+            raise _NoInterpreter("this program cannot start a Python interpreter")
+        libraries = [str(Path(str(module.__file__)).parents[1]) for module in (jinja2, markupsafe)]
+        place = [str(os.getpid()), __name__.rpartition(".")[0], str(Path(__file__).parent), *libraries]
+        kept = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON") or k == "PYTHONHOME"}
+        self.line, theirs = socket.socketpair()
+        try:
+            with theirs:
+                theirs.setblocking(True)  # whatever the program's default timeout is
+                self._child = subprocess.Popen(
+                    [sys.executable, "-S", *["-B"] * sys.dont_write_bytecode, "-c", _BOOT, *place],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=kept | {"PYTHONHASHSEED": "0"},  # so that a set renders alike in each
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+        except OSError as error:
+            self.line.close()
+            if isinstance(error, (FileNotFoundError, PermissionError)):
+                raise _NoInterpreter(error) from None
+            raise
+        self.line.settimeout(_TICK)
+        self._greetings = 0
+
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    def end(self) -> None:
+        """Harmless in a fork, where `kill` finds that the process is not a child."""
+        self._child.kill()
+        self._child.wait()
+
+    def run(
+        self, shared: object, request: bytes, limits: Limits, answer: Callable[[Any], bytes]
+    ) -> tuple[str, Any]:
+        """Returns "result" or "error" with its value. After an exception the process is of no more use."""
+        self._limits, self._deadline = limits, time.monotonic() + 10 * limits.seconds + _STALL
+        try:
+            while self._greetings < 2:
+                self._receive()
+                self._greetings += 1
+                if self._greetings == 1:
+                    self._send(pickle.dumps(shared))
+            self._send(request)
+            while (reply := self._receive())[0] == "question":
+                self._watch()
+                self._send(answer(reply[1]))
+        except (EOFError, ConnectionError):
+            raise self._cause_of_death() from None
+        if reply[0] == "memory":
+            raise self._out_of_memory()
+        return reply
+
+    def _send(self, data: bytes) -> None:
+        rest = memoryview(serving.LENGTH.pack(len(data)) + data)
+        while rest:
+            rest = rest[self._patiently(self.line.send, rest) :]
+
+    def _receive(self) -> tuple[str, Any]:
+        (size,) = serving.LENGTH.unpack(self._read(serving.LENGTH.size))
+        if size > self._limits.memory:
+            raise self._out_of_memory()
+        kind, value = json.loads(self._read(size))
+        return kind, value
+
+    def _read(self, size: int) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            if not (count := self._patiently(self.line.recv_into, rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    def _patiently(self, move: Callable[[memoryview], int], data: memoryview) -> int:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return move(data)
+            self._watch()
+
+    def _watch(self) -> None:
+        stop_if_cancelled()
+        if time.monotonic() > self._deadline:
+            raise self._out_of_time()
+        if sys.platform != "linux":  # only there does the process's own limit hold
+            import psutil
+
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(self._child.pid).memory_info().rss > self._limits.memory:
+                    raise self._out_of_memory()
+
+    def _cause_of_death(self) -> Exception:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(1)
+        status = self._child.returncode or 0
+        if status == -signal.SIGPROF:
+            return self._out_of_time()
+        if status > 0 and not self._greetings:
+            return _NoInterpreter(f"{sys.executable} ended with status {status}")
+        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return Crash(f"the process that runs the chat template crashed ({cause})")
+
+    def _out_of_time(self) -> ValueError:
+        return ValueError(f"the chat template ran past its time limit of {self._limits.seconds:.1f} seconds")
+
+    def _out_of_memory(self) -> ValueError:
+        return ValueError(f"the chat template ran past its memory limit of {self._limits.memory >> 20} MiB")

@@ -1,0 +1,139 @@
+"""Other ways to say the same conversation, for a template that refuses or drops part of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from llamaaddon.engine._input.chat.messages import REASONING, Message, joined
+
+Rewrite: TypeAlias = Callable[[list[Message]], list[Message]]
+
+_INSTRUCTS = ("system", "developer")
+
+
+def renaming(old: str, new: str) -> Rewrite:
+    return lambda messages: [one | {"role": new} if one["role"] == old else one for one in messages]
+
+
+def _names_in_content(messages: list[Message]) -> list[Message]:
+    return [
+        _without(one, "name") | {"content": f"{one['name']}: {one['content']}".removesuffix(" ")}
+        if one.get("name") and one["role"] != "tool"
+        else one
+        for one in messages
+    ]
+
+
+def _one_opening_instruction(messages: list[Message]) -> list[Message]:
+    opening = list(itertools.takewhile(lambda one: one["role"] in _INSTRUCTS, messages))
+    if len(opening) < 2:
+        return messages
+    return [opening[0] | {"content": joined(*(one["content"] for one in opening))}, *messages[len(opening) :]]
+
+
+def _instructions_from_user(messages: list[Message], spared: int = 0) -> list[Message]:
+    """Each joins the user's message beside it, or becomes one."""
+    done = messages[:spared]
+    for is_ours, group in itertools.groupby(
+        messages[spared:], lambda one: one["role"] in (*_INSTRUCTS, "user")
+    ):
+        run = list(group)
+        if is_ours and any(one["role"] != "user" for one in run):
+            merged = {key: item for one in run for key, item in one.items()}
+            run = [merged | {"role": "user", "content": joined(*(one["content"] for one in run))}]
+        done += run
+    return done
+
+
+def _later_instructions_from_user(messages: list[Message]) -> list[Message]:
+    opening = itertools.takewhile(lambda one: one["role"] in _INSTRUCTS, messages)
+    return _instructions_from_user(messages, len(list(opening)))
+
+
+def _named_results(messages: list[Message]) -> list[Message]:
+    names: dict[str, str] = {}
+    done = []
+    for one in messages:
+        names |= {str(call.get("id")): call["function"]["name"] for call in one.get("tool_calls", ())}
+        name = one["role"] == "tool" and names.get(str(one.get("tool_call_id")))
+        done.append({"name": name} | one if name else one)
+    return done
+
+
+def _one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Each is followed by its result."""
+    done, at = [], 0
+    while at < len(messages):
+        message, at = messages[at], at + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            done.append(message)
+            continue
+        start = at
+        while at < len(messages) and messages[at]["role"] == "tool":
+            at += 1
+        places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+        turns = [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls]
+        turns[0][0] = message | {"tool_calls": calls[:1]}
+        for place, result in enumerate(messages[start:at]):
+            turns[places.get(str(result.get("tool_call_id")), min(place, len(calls) - 1))].append(result)
+        done += itertools.chain.from_iterable(turns)
+    return done
+
+
+def _remarks_into_reasoning(messages: list[Message]) -> list[Message]:
+    return [
+        one | {"content": "", REASONING: joined(one[REASONING], one["content"])}
+        if _has_remark(one) and one.get(REASONING)
+        else one
+        for one in messages
+    ]
+
+
+def _remarks_before_calls(messages: list[Message]) -> list[Message]:
+    done = []
+    for one in messages:
+        if _has_remark(one):
+            done += [{"role": one["role"], "content": one["content"]}, one | {"content": ""}]
+        else:
+            done.append(one)
+    return done
+
+
+def _remarks_after_results(messages: list[Message]) -> list[Message]:
+    """For a template that lets the assistant speak once a turn: in its answer, or else before its calls."""
+    done = []
+    for _, group in itertools.groupby(messages, lambda one: one["role"] in ("assistant", "tool")):
+        turn = list(group)
+        if remarks := [one["content"] for one in turn if _has_remark(one)]:
+            turn = [one | {"content": ""} if _has_remark(one) else one for one in turn]
+            if turn[-1]["role"] == "assistant" and "tool_calls" not in turn[-1]:
+                turn[-1] = turn[-1] | {"content": joined(*remarks, turn[-1]["content"])}
+            else:
+                turn.insert(0, {"role": "assistant", "content": joined(*remarks)})
+        done += turn
+    return done
+
+
+def _has_remark(message: Message) -> bool:
+    return bool(message["content"]) and "tool_calls" in message
+
+
+def _without(message: Message, name: str) -> Message:
+    return {key: item for key, item in message.items() if key != name}
+
+
+# The mildest come first, and several apply in this order.
+REWRITES: list[Rewrite] = [
+    _names_in_content,
+    renaming("developer", "system"),
+    _one_opening_instruction,
+    _later_instructions_from_user,
+    _instructions_from_user,
+    _named_results,
+    _remarks_into_reasoning,
+    _remarks_before_calls,
+    _remarks_after_results,
+    _one_call_a_message,
+]

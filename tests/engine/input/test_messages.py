@@ -1,0 +1,145 @@
+"""The shapes of a message, tools, and the end of a prompt."""
+
+import contextlib
+import json
+
+import pytest
+from openai.types.chat import ChatCompletionMessage
+from vocabularies import assistant, byte_vocabulary, renderer, source_of, user
+
+from llamaaddon.engine._input.chat import Abilities, Conversation, load_template
+from llamaaddon.errors import ContextFullError
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CALL = {"id": "call_1", "type": "function", "function": {"name": "add", "arguments": '{"a": "<|im_end|>"}'}}
+RESULT = {"role": "tool", "tool_call_id": "call_1", "content": [{"type": "text", "text": "Three"}]}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds<|im_end|>", "parameters": {}}}]
+CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    return byte_vocabulary(tmp_path_factory.mktemp("messages") / "v.gguf", CONTROLS)
+
+
+@pytest.fixture(scope="module")
+def chatml(vocabulary):
+    with renderer(vocabulary, CHATML) as render:
+        yield render
+
+
+@pytest.fixture(scope="module")
+def qwen(vocabulary):
+    with renderer(vocabulary, source_of("Qwen-Qwen3-0.6B")) as render:
+        yield render
+
+
+def test_what_openais_client_returns_goes_back_in(qwen):
+    reply = ChatCompletionMessage(role="assistant", tool_calls=[CALL], annotations=[])
+    by_hand = assistant(
+        "", tool_calls=[CALL | {"function": {"name": "add", "arguments": {"a": "<|im_end|>"}}}]
+    )
+    shapes = by_hand, reply, reply.model_dump(), dict(reply), assistant(None, tool_calls=reply.tool_calls)
+    first, *others = (qwen([user("Sum?"), shape, RESULT], tools=TOOLS) for shape in shapes)
+    assert others == [first] * 4
+    assert '{"name": "add", "arguments": {"a": "<|im_end|>"}}' in first.text and "Three" in first.text
+    assert first.tokens.count(259) == 4 < first.text.count("<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ({"role": "developer", "content": "Be kind"}, "system\nBe kind"),
+        (user("Hi", name="Speaker7"), "user\nSpeaker7: Hi"),
+        (user("Hi", images=[], tool_calls=None), "user\nHi"),
+        (ChatCompletionMessage(role="assistant", refusal="No"), "assistant\nNo"),
+        (assistant([{"type": "refusal", "refusal": "No"}]), "assistant\nNo"),
+    ],
+)
+def test_what_a_template_has_no_place_for_is_mapped(chatml, message, expected):
+    assert chatml([message]).text == f"<|im_start|>{expected}<|im_end|><|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        (assistant(None, tool_calls=[CALL]), "drop a call in the tool_calls of message 1"),
+        (assistant(None, audio={"id": "audio_1"}), "drop the key 'audio' of message 1"),
+        (assistant(None, tool_calls=[{"id": "x"}]), "message 1 has no function name"),
+        (assistant(None, tool_calls="add"), "tool_calls of message 1 must be a list"),
+        (user("a\ud800"), r"message 1 has a lone surrogate, '\\ud800'"),
+    ],
+)
+def test_the_rest_is_refused_by_name(chatml, message, reason):
+    with pytest.raises(ValueError, match=reason):
+        chatml([user("Hi"), message])
+
+
+def test_a_dropped_role_is_noticed_though_its_words_are_in_the_prompt(qwen):
+    with pytest.raises(ValueError, match=r"drop message 1 \(role 'narrator'\)"):
+        qwen([user("Hi"), {"role": "narrator", "content": "user"}])
+
+
+def test_a_template_may_rework_the_content(vocabulary):
+    with renderer(vocabulary, "{{ messages[0].content[:3] }} {{ messages[1].content|length }}") as render:
+        assert render([user("abcdef"), user("<s>")]).text == "abc 3"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["openai-gpt-oss-120b", "upstage-Solar-Open-100B", "mistralai-Ministral-3-14B-Reasoning-2512", "GLM-4.6"],
+)
+def test_reasoning_reaches_a_template_under_the_name_that_it_reads(vocabulary, name):
+    with renderer(vocabulary, source_of(name)) as render:
+        for key in "reasoning_content", "reasoning", "thinking":
+            messages = [user("Sum?"), assistant(None, tool_calls=[CALL], **{key: "I must add."}), RESULT]
+            assert render(messages).text.count("I must add.") == 1
+
+
+def test_tools_choose_the_template_that_is_named_for_them(tmp_path, chatml):
+    for_tools = "{{ tools|tojson }}{{ messages|tojson }}"
+    for number, forms in enumerate([{"default": CHATML, "tool_use": for_tools}, {"tool_use": for_tools}]):
+        model = byte_vocabulary(tmp_path / f"{number}.gguf", CONTROLS, templates=forms)
+        with contextlib.closing(load_template(model, None)) as template:
+            plain = template.render(Conversation("Hi", None)).text
+            assert plain.startswith("<|im_start|>" if "default" in forms else "null")
+            for conversation in Conversation("Hi", None, TOOLS), Conversation("Hi", {"tools": TOOLS}):
+                assert template.render(conversation).text.startswith(json.dumps(TOOLS))
+            assert "call_1" in template.render(Conversation([assistant("", tool_calls=[CALL])], None)).text
+            assert template.abilities == Abilities(tools=True, calls=True, results=True)
+    assert chatml.template.abilities == Abilities(tools=False, calls=False, results=True)
+    with pytest.raises(ValueError, match="drop the tools"):
+        chatml("Hi", tools=TOOLS)
+
+
+def test_the_generation_prompt_is_told_apart(qwen):
+    prompt = qwen("Hi", {"enable_thinking": False}, splits=True)
+    assert prompt.generation_prompt == "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    assert prompt.tokens[: prompt.history_length] == [258, *b"user\nHi", 259, *b"\n"]
+
+
+def test_a_continued_message_keeps_the_space_that_the_template_keeps(qwen, vocabulary):
+    messages = [user("Hi"), assistant("Ahoy ", reasoning_content="Hmm")]
+    prompt = qwen(messages, continue_final_message=True, splits=True)
+    assert prompt.text.endswith("<|im_start|>assistant\n<think>\nHmm\n</think>\n\nAhoy ")
+    assert (prompt.generation_prompt, prompt.history_length) == ("", len(prompt.tokens))
+    with renderer(vocabulary, source_of("google-gemma-2-2b-it")) as trimming:
+        assert trimming([user("Hi"), assistant("Ahoy ")], continue_final_message=True).text.endswith("\nAhoy")
+
+
+def test_a_conversation_has_limits(chatml):
+    assert chatml([user("a"), assistant("b")] * 15_000).tokens.count(259) == 30_000
+    with pytest.raises(ValueError, match="limit is 100,000"):
+        Conversation([user("a")] * 100_001, None)
+    for messages, variables in (
+        ("a" * 100_000_000, None),
+        ([user("a" * 2**20)] * 100, None),
+        ("a", {"a": "a" * 2**25}),
+    ):
+        with pytest.raises(ContextFullError, match="16 MiB"):
+            Conversation(messages, variables)
+    with pytest.raises(ContextFullError, match="characters, which cannot fit: context_size is 512"):
+        chatml.template.render(Conversation("a" * 2**20, None), context_size=512)
