@@ -143,3 +143,20 @@ def test_a_conversation_has_limits(chatml):
             Conversation(messages, variables)
     with pytest.raises(ContextFullError, match="characters, which cannot fit: context_size is 512"):
         chatml.template.render(Conversation("a" * 2**20, None), context_size=512)
+
+
+def test_a_long_talk_that_needs_many_rewrites_loses_nothing(vocabulary):
+    calls = [CALL, CALL | {"id": "call_2"}]
+    asking = assistant("See.", tool_calls=calls, reasoning_content="Hmm")
+    turn = [
+        user("Sum?", name="Speaker7"),
+        asking,
+        RESULT | {"tool_call_id": "call_2"},
+        RESULT,
+        assistant("Done"),
+    ]
+    opening = [{"role": "developer", "content": "Be kind"}, {"role": "system", "content": "Be brief"}]
+    with renderer(vocabulary, source_of("meta-llama-Llama-3.1-8B-Instruct")) as render:
+        text = render([*opening, *turn * 40]).text
+    words = "Be kind", "Be brief", "Speaker7: Sum?", "See.", '"add"', "Three"
+    assert [*map(text.count, words)] == [1, 1, 40, 40, 80, 80]

@@ -43,6 +43,7 @@ class Dialect:
         self._compiled, self._defaults = compiled, {**defaults, "tools": None}
         self.has_developer = "developer" in compiled.words
         self._wants_reasoning = False
+        self.no_tools: list[Message] | None  # some templates loop over it unasked
         tools: list[Message] | None
         for self._wants_parts, tools in itertools.product((False, True), (None, [])):
             if "sample_question" in self._try([_QUESTION], tools=tools):

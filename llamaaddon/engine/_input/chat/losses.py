@@ -26,19 +26,21 @@ class _Piece(NamedTuple):
     call: int = 0
 
 
-def lost_piece(messages: list[Message], text: str, render: Render, spares_remarks: bool) -> str | None:
-    """Names the first content, name or call that has no effect on `text`, which is what `render` gave.
-
-    One render with a tracer for each piece clears all but those that the template drops or reworks.
-    """
+def untraced(messages: list[Message], text: str, render: Render, spares_remarks: bool) -> list[_Piece]:
+    """The contents, names and calls that the template drops or reworks. `text` is what `render` gave."""
     if _is_plainly_there(messages, text):
-        return None
+        return []
     pieces = list(_pieces(messages, spares_remarks))
     seen: set[int] = set()
     with contextlib.suppress(ValueError):
         traced = render(_with(messages, {piece: f"{_TRACER}{n:07}" for n, piece in enumerate(pieces)}))
         seen = set(map(int, re.findall(_TRACER + r"(\d{7})", traced)))
-    for piece in [piece for n, piece in enumerate(pieces) if n not in seen][:_MOST_SUSPECTS]:
+    return [piece for n, piece in enumerate(pieces) if n not in seen]
+
+
+def lost_piece(messages: list[Message], text: str, render: Render, suspects: list[_Piece]) -> str | None:
+    """Names the first that has no effect on `text`."""
+    for piece in suspects[:_MOST_SUSPECTS]:
         if all(_gives(render, _with(messages, {piece: other}), text) for other in (_TRACER, "Some words.")):
             what = {"content": "", "name": "the name in ", "tool_calls": "a call in the tool_calls of "}
             return f"{what[piece.key]}message {piece.number} (role {messages[piece.number]['role']!r:.40})"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -18,7 +19,7 @@ from llamaaddon.engine._input.chat.rewrites import REWRITES, Rewrite, renaming
 from llamaaddon.engine._input.chat.stand_ins import Change, changed
 
 _END = f"{secrets.randbelow(10**20):020}"  # of a message that is continued
-_MOST_REWRITES = 4  # at once
+_MOST_REWRITES = 2  # to get past what a template raises
 
 
 class TooLong(Exception):
@@ -92,33 +93,46 @@ class Rendering:
         return text[shared:]
 
     def _fit(self) -> str:
-        dialect, messages = self._form.dialect, self._messages
-        spares_remarks = any("tool_calls" in one for one in messages) and dialect.remarks_are_reasoning
-        refusal, lost = None, None
-        for self._rewrites in self._choices():  # noqa: B020
-            try:
-                text = self._render(messages)
-            except ValueError as error:
-                refusal = refusal or error
-                continue
-            if not self._form.reads_content:  # a template that works from its variables alone
-                return text
-            piece = losses.lost_piece(messages, text, self._render, spares_remarks)
-            if piece is None:
-                if key := losses.lost_key(messages, text, self._render):
-                    raise ValueError(f"the chat template would drop {key}")
-                return text
-            lost = piece  # the last is the one that no rewrite could save
-        raise ValueError(f"the chat template would drop {lost}" if lost else str(refusal))
+        """Chooses the rewrites."""
+        messages, render, text = self._messages, self._render, self._accepted()
+        if not self._form.reads_content:  # a template that works from its variables alone
+            return text
+        spares = any("tool_calls" in one for one in messages) and self._form.dialect.remarks_are_reasoning
+        suspects = losses.untraced(messages, text, render, spares)
+        if losses.lost_piece(messages, text, render, suspects):
+            for rewrite in self._useful:
+                kept = self._rewrites
+                if not suspects or rewrite in kept:
+                    continue
+                self._rewrites = [one for one in self._useful if one is rewrite or one in kept]
+                with contextlib.suppress(ValueError):
+                    other = render(messages)
+                    if len(left := losses.untraced(messages, other, render, spares)) < len(suspects):
+                        kept, text, suspects = self._rewrites, other, left
+                self._rewrites = kept
+        if lost := losses.lost_piece(messages, text, render, suspects) or losses.lost_key(
+            messages, text, render
+        ):
+            raise ValueError(f"the chat template would drop {lost}")
+        return text
 
-    def _choices(self) -> Iterator[Sequence[Rewrite]]:
-        yield ()
+    def _accepted(self) -> str:
+        """Finds the fewest rewrites with which the template does not raise."""
+        try:
+            return self._render(self._messages)
+        except ValueError:
+            for count in range(1, _MOST_REWRITES + 1):
+                for self._rewrites in itertools.combinations(self._useful, count):  # noqa: B020
+                    with contextlib.suppress(ValueError):
+                        return self._render(self._messages)
+            raise
+
+    @functools.cached_property
+    def _useful(self) -> list[Rewrite]:
         rewrites = REWRITES
         if any(one["role"] == "tool" for one in self._messages):
             rewrites = [*REWRITES, renaming("tool", self._form.dialect.result_role)]
-        useful = [rewrite for rewrite in rewrites if rewrite(self._messages) != self._messages]
-        for count in range(1, _MOST_REWRITES + 1):
-            yield from itertools.combinations(useful, count)
+        return [rewrite for rewrite in rewrites if rewrite(self._messages) != self._messages]
 
     def _render(self, messages: list[Message], change: Change | None = None, **settings: bool) -> str:
         for rewrite in self._rewrites:
