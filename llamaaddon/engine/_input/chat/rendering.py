@@ -15,7 +15,7 @@ from llamaaddon.engine._input.chat.dialect import Dialect
 from llamaaddon.engine._input.chat.jinja import Compiled
 from llamaaddon.engine._input.chat.markers import looks_like_marker
 from llamaaddon.engine._input.chat.messages import REASONING, Message
-from llamaaddon.engine._input.chat.rewrites import REWRITES, Rewrite, renaming
+from llamaaddon.engine._input.chat.rewrites import REWRITES, Rewrite, remarks_into_reasoning, renaming
 from llamaaddon.engine._input.chat.stand_ins import Change, changed
 
 _END = f"{secrets.randbelow(10**20):020}"  # of a message that is continued
@@ -68,6 +68,8 @@ class Rendering:
             if "tool_calls" in messages[-1]:
                 raise ValueError("continue_final_message cannot continue a message with tool_calls")
             self._variables = variables | {"add_generation_prompt": False}
+        has_calls = any("tool_calls" in one for one in messages)
+        self._remarks_are_reasoning = has_calls and form.dialect.remarks_are_reasoning
         self._rewrites: Sequence[Rewrite] = ()
         self._text = self._fit()
 
@@ -97,7 +99,7 @@ class Rendering:
         messages, render, text = self._messages, self._render, self._accepted()
         if not self._form.reads_content:  # a template that works from its variables alone
             return text
-        spares = any("tool_calls" in one for one in messages) and self._form.dialect.remarks_are_reasoning
+        spares = self._remarks_are_reasoning
         suspects = losses.untraced(messages, text, render, spares)
         if losses.lost_piece(messages, text, render, suspects):
             for rewrite in self._useful:
@@ -129,9 +131,9 @@ class Rendering:
 
     @functools.cached_property
     def _useful(self) -> list[Rewrite]:
-        rewrites = REWRITES
+        rewrites = [remarks_into_reasoning, *REWRITES] if self._remarks_are_reasoning else [*REWRITES]
         if any(one["role"] == "tool" for one in self._messages):
-            rewrites = [*REWRITES, renaming("tool", self._form.dialect.result_role)]
+            rewrites.append(renaming("tool", self._form.dialect.result_role))
         return [rewrite for rewrite in rewrites if rewrite(self._messages) != self._messages]
 
     def _render(self, messages: list[Message], change: Change | None = None, **settings: bool) -> str:

@@ -82,7 +82,7 @@ def _one_call_a_message(messages: list[Message]) -> list[Message]:
     return done
 
 
-def _remarks_into_reasoning(messages: list[Message]) -> list[Message]:
+def remarks_into_reasoning(messages: list[Message]) -> list[Message]:
     return [
         one | {"content": "", REASONING: joined(one[REASONING], one["content"])}
         if _has_remark(one) and one.get(REASONING)
@@ -132,7 +132,6 @@ REWRITES: list[Rewrite] = [
     _later_instructions_from_user,
     _instructions_from_user,
     _named_results,
-    _remarks_into_reasoning,
     _remarks_before_calls,
     _remarks_after_results,
     _one_call_a_message,
