@@ -32,6 +32,18 @@ common_chat_templates_inputs inputs_of(const common_json& request, const common_
     return inputs;
 }
 
+// Many templates fail on schemas that their authors did not foresee. The parser and the grammar do not come from
+// the prompt, so it can do without the parameters.
+common_chat_params params_of(const common_chat_templates& templates, common_chat_templates_inputs& inputs) try {
+    return common_chat_templates_apply(&templates, inputs);
+} catch (const std::exception&) {
+    if (inputs.tools.empty()) throw;
+    std::vector<common_chat_tool> bare = inputs.tools;
+    for (common_chat_tool& tool : bare) tool.parameters = R"({"type": "object", "properties": {}, "required": []})";
+    inputs.chat_template_kwargs["tools"] = common_chat_tools_to_json_oaicompat(bare).dump();
+    return common_chat_templates_apply(&templates, inputs);
+}
+
 // How an answer with this reasoning and content begins, or nothing if the format cannot say.
 std::string sample_of(const common_chat_templates& templates, common_chat_templates_inputs inputs,
                       const common_json& sample) {
@@ -47,8 +59,8 @@ std::string sample_of(const common_chat_templates& templates, common_chat_templa
 common_json describe(const common_json& request) {
     const auto templates = compile(request);
     const common_json capabilities = common_chat_templates_get_caps(templates.get());
-    const auto inputs = inputs_of(request, capabilities);
-    const common_chat_params made = common_chat_templates_apply(templates.get(), inputs);
+    auto inputs = inputs_of(request, capabilities);
+    const common_chat_params made = params_of(*templates, inputs);
 
     common_json words = common_json::array(), patterns = common_json::array();
     for (const auto& trigger : made.grammar_triggers) {
