@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "errors types _moved",
     "_addon _host",
-    "_grammars",
+    "_grammars _formats",
     "_core",
     "binding",
     "models devices",

@@ -1,0 +1,1 @@
+"""How a model writes reasoning and tool calls: llama.cpp's description of it, read and steered. No model."""
