@@ -87,7 +87,11 @@ class Workload:
 
     def chat(self, message: str) -> list[int]:
         template = ChatTemplate(self._vocabulary, self._vocabulary.getMetadata()["tokenizer.chat_template"])
-        return self._with_bos(template.tokenize(Conversation(message, None)))
+        return self._with_bos(template.render(Conversation(message, None)).tokens)
+
+    def text(self, text: str, length: int) -> str:
+        """About `length` tokens of the text repeated."""
+        return self._vocabulary.detokenize(self.prompt(text, max(length, 1)))
 
     def setup(self, subject: str = OURS, **changes: Any) -> Setup:
         return replace(Setup(subject, self.path, self.threads), **changes)

@@ -4,13 +4,27 @@ from llamaaddon.engine.blocking import Stream, SyncEngine
 from llamaaddon.engine.engine import Engine
 from llamaaddon.engine.generation import Generation, Request
 from llamaaddon.engine.options import RequestOptions
-from llamaaddon.engine.results import Event, PromptProgress, Result, Score, Stats, TextDelta, Usage
+from llamaaddon.engine.results import (
+    Event,
+    PromptProgress,
+    ReasoningDelta,
+    RenderedPrompt,
+    Result,
+    Score,
+    Stats,
+    TextDelta,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+)
 
 __all__ = [
     "Engine",
     "Event",
     "Generation",
     "PromptProgress",
+    "ReasoningDelta",
+    "RenderedPrompt",
     "Request",
     "RequestOptions",
     "Result",
@@ -19,5 +33,7 @@ __all__ = [
     "Stream",
     "SyncEngine",
     "TextDelta",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
 ]

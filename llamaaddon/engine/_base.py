@@ -25,6 +25,8 @@ from llamaaddon.types import Kernels, StrPath
 R = TypeVar("R")
 S = TypeVar("S", Generative, Pooled)
 
+_KINDS = {"generative": "a generative model", "embedding": "an embedding model", "reranker": "a reranker"}
+
 
 class _Base:
     def __init__(
@@ -99,6 +101,11 @@ class _Base:
         """The most tokens that a prompt and its answer may have together."""
         return self._open().context_size
 
+    @property
+    def kind(self) -> Literal["generative", "embedding", "reranker"]:
+        """Whether the model is for `chat` and `complete`, for `embed`, or for `rank`."""
+        return self._open().kind
+
     def stats(self) -> Stats:
         """How many requests are running and waiting now, and the totals so far. It does not block."""
         return self._tally.stats()
@@ -142,10 +149,12 @@ class _Base:
             )
         return loaded
 
-    def _inputs(self, inputs: type[S], action: str, needed: Kind = "a generative model") -> S:
+    def _inputs(self, inputs: type[S], action: str, needed: Kind = "generative") -> S:
         loaded = self._open()
         if loaded.kind != needed or not isinstance(loaded.inputs, inputs):
-            raise ValueError(f"{action} needs {needed}, but {self._settings.model} is {loaded.kind}")
+            raise ValueError(
+                f"{action} needs {_KINDS[needed]}, but {self._settings.model} is {_KINDS[loaded.kind]}"
+            )
         return loaded.inputs
 
     def _ticket(self, preparation: Preparation[R]) -> Ticket[R]:

@@ -32,7 +32,7 @@ from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 _BATCH_SIZE = 512
 _DEFAULT_CONTEXT_LIMIT = 4096
 
-Kind = Literal["a generative model", "an embedding model", "a reranker"]
+Kind = Literal["generative", "embedding", "reranker"]
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
 
         cut = None if settings.context_size else text_length(settings.model, path, model.getMetadata())
         inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
-        return Loaded(model, "a reranker" if ranks else "an embedding model", size, inputs, Pooling(context))
+        return Loaded(model, "reranker" if ranks else "embedding", size, inputs, Pooling(context))
 
     generative = Generative(model, size, load_template(model, settings.chat_template))
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)
     runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner), store)
-    return Loaded(model, "a generative model", size, generative, runner)
+    return Loaded(model, "generative", size, generative, runner)
 
 
 def _store(context: Context, options: ContextOptions, settings: Settings) -> Store | None:

@@ -229,11 +229,11 @@ class SyncEngine(_Base):
 
     def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Engine.embed`."""
-        return self._result(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
+        return self._result(self._inputs(Pooled, "embed", "embedding").embed(texts, truncate))
 
     def rank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Engine.rank`."""
-        return self._result(self._inputs(Pooled, "rank", "a reranker").rank(query, documents, truncate))
+        return self._result(self._inputs(Pooled, "rank", "reranker").rank(query, documents, truncate))
 
     def _generate(self, preparation: Preparation[Result], stream: bool) -> Result | Stream:
         return (

@@ -134,9 +134,7 @@ class Engine(_Base):
         A text longer than `context_size` raises `ContextFullError`, unless `truncate` allows cutting it:
         at the model's `max_seq_length`, unless `context_size` was given.
         """
-        return Request(
-            self._pending(self._inputs(Pooled, "embed", "an embedding model").embed(texts, truncate))
-        )
+        return Request(self._pending(self._inputs(Pooled, "embed", "embedding").embed(texts, truncate)))
 
     @like_a_coroutine_function
     def rank(
@@ -146,7 +144,7 @@ class Engine(_Base):
 
         It is the model's raw logit; for Qwen3's rerankers, which end in a softmax, the probability of "yes".
         """
-        preparation = self._inputs(Pooled, "rank", "a reranker").rank(query, documents, truncate)
+        preparation = self._inputs(Pooled, "rank", "reranker").rank(query, documents, truncate)
         return Request(self._pending(preparation))
 
     def _pending(self, preparation: Preparation[R]) -> _Pending[R]:

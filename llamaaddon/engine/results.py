@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property
@@ -20,17 +21,66 @@ class PromptProgress:
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """A piece of the output. The pieces join to `Result.text`, and their tokens to `Result.tokens`."""
+    """A piece of `Result.text`. The tokens of all kinds of delta join to `Result.tokens`."""
 
     text: str
     """Whole characters. It is empty only in the last piece."""
     tokens: list[int]
-    """Those generated since the last piece, with control tokens and others that show no text."""
+    """Those generated since the last delta, with control tokens and others that show no text."""
     candidate: int = 0
     """With `n`, the index of the answer that it belongs to."""
+    logprobs: list[float] | None = None
+    """Those of `tokens`, if they were asked for."""
+    top_logprobs: list[dict[int, float]] | None = None
 
 
-Event: TypeAlias = PromptProgress | TextDelta
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """A piece of `Result.reasoning`. The other fields are as in `TextDelta`."""
+
+    text: str
+    tokens: list[int]
+    candidate: int = 0
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A piece of a call. The last fields are as in `TextDelta`."""
+
+    index: int
+    """Of the call, among those of this answer."""
+    id: str
+    name: str
+    arguments: str
+    """The pieces of one call join to its arguments as JSON, unless the call is cut short."""
+    tokens: list[int]
+    candidate: int = 0
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+Event: TypeAlias = PromptProgress | TextDelta | ReasoningDelta | ToolCallDelta
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of one of the tools that were offered."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RenderedPrompt:
+    """What the model would read."""
+
+    text: str
+    tokens: list[int]
+    dropped: list[int]
+    """As `Result.dropped`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +100,7 @@ class Result:
     """Without the stop string, and without a character that the token limit cut in half."""
     tokens: list[int]
     """What was generated, without the token that ended it."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     """It is "length" when `max_tokens` or the context ran out."""
     usage: Usage
     logprobs: list[float] | None = None
@@ -59,6 +109,11 @@ class Result:
     """With `top_logprobs`, for each token the same of the likeliest token ids in its place, best first."""
     dropped: list[int] = field(default_factory=list)
     """With `overflow="drop_oldest"`, the indexes of the messages that the model did not see."""
+    reasoning: str = ""
+    """What the model thought before it answered. It is no part of `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    unfinished_call: str | None = None
+    """The raw text of a last call that was cut short, or that cannot be read. It is not in `tool_calls`."""
     # These are no fields, so that `dataclasses.asdict` gives plain data, yet `replace` keeps them.
     _reader: InitVar[Callable[[str], Any] | None] = None
     _candidates: InitVar[list[Result] | None] = None
@@ -74,6 +129,26 @@ class Result:
     def candidates(self) -> list[Result]:
         """The `n` samples, or what `beams` found, best first. This is the first, with the usage of all."""
         return list(vars(self)["_candidates"] or [self])
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as OpenAI's assistant message, ready to append to the history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {
+                        "name": call.name,
+                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                    },
+                }
+                for call in self.tool_calls
+            ]
+        return message
 
     @cached_property
     def value(self) -> Any:

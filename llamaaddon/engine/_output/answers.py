@@ -126,10 +126,21 @@ class Answer(Decoded):
             self._finish("stop")
 
     def _show(self, text: str) -> None:
-        self._pieces.append(piece := TextDelta(text, self.tokens[self._shown :]))
+        self._pieces.append(
+            piece := TextDelta(text, self.tokens[self._shown :], 0, *self._rated(self._shown))
+        )
         self._shown = len(self.tokens)
         if self.read == self.prompt_size:
             self.events.append(piece)
+
+    def _rated(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        """The log-probabilities and the rivals of the tokens from `start` on, where they were asked for."""
+        if not self.request.logprobs:
+            return None, None
+        ratings = self._ratings[start : len(self.tokens)]
+        return [own for own, _ in ratings], [
+            rest for _, rest in ratings
+        ] if self.request.lists_rivals else None
 
     def _finish(self, reason: Literal["stop", "length"], cut_by: str | None = None) -> None:
         tokens, request = self.tokens, self.request
@@ -139,14 +150,12 @@ class Answer(Decoded):
             self.events += self._pieces
         if reason == "length":
             cut_by = "the token limit (max_tokens or the context size)"
-        ratings = self._ratings[: len(tokens)]
         self.outcome = Result(
             "".join(piece.text for piece in self._pieces),
             tokens,
             reason,
             self.usage,
-            logprobs=[logprob for logprob, _ in ratings] if request.logprobs else None,
-            top_logprobs=[rivals for _, rivals in ratings] if request.lists_rivals else None,
+            *self._rated(0),
             dropped=list(self.prompt.dropped),
             _reader=request.constraint.reader(cut_by) if request.constraint else None,
         )

@@ -157,12 +157,6 @@ cdef extern from "llama.h" nogil:
     llama_token llama_vocab_fim_suf(const llama_vocab* vocab)
     cbool llama_vocab_get_add_bos(const llama_vocab* vocab)
     cbool llama_vocab_get_add_eos(const llama_vocab* vocab)
-    int32_t llama_tokenize(
-        const llama_vocab* vocab, const char* text, int32_t length, llama_token* tokens, int32_t capacity,
-        cbool add_special, cbool parse_special) except +raise_in_python
-    int32_t llama_detokenize(
-        const llama_vocab* vocab, const llama_token* tokens, int32_t count, char* text, int32_t capacity,
-        cbool remove_special, cbool unparse_special) except +raise_in_python
 
     uint32_t llama_n_ctx(const llama_context* context)
     uint32_t llama_n_ctx_seq(const llama_context* context)
