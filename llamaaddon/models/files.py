@@ -10,7 +10,8 @@ from llamaaddon._host.model_file import parts, read_head
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
-    r"|sentence_bert_config|\d+_Pooling/config)\.json|chat_template\.jinja"
+    r"|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config)\.json"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 _SIDE_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-|imatrix")  # drafts, and importance matrices
 _QUANTIZED = re.compile(r"(?i)[-_.]i?q\d")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +14,7 @@ from llamaaddon._core.model import Model
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input.requests import Pool, Preparation, Span, Text
 from llamaaddon.errors import ContextFullError
+from llamaaddon.models import text_prompts
 
 if TYPE_CHECKING:
     from llamaaddon.models.segments import SegmentEmbeddings
@@ -44,6 +46,7 @@ class Pooled:
         self._limit = limit
         self._cut = min(cut or limit, limit)
         self._segments = segments
+        self._prompts = text_prompts.in_metadata(model.getMetadata())
         self._pair_template = model.getMetadata().get("tokenizer.chat_template.rerank")
         if model.getVocabularyType() == _WORDPIECE:
             self._open, self._close = _present(model.tokenBos()), _present(model.sepToken())
@@ -53,9 +56,15 @@ class Pooled:
             self._close = _present(model.tokenEos()) if model.shouldAppendEosToken() else []
             self._between = self._close + _present(model.sepToken())
 
-    def embed(self, given: str | Iterable[str], truncate: bool) -> Preparation[NDArray[np.float32]]:
+    def embed(
+        self,
+        given: str | Iterable[str],
+        truncate: bool,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> Preparation[NDArray[np.float32]]:
         texts, width = _texts(given, "text"), self._model.getEmbeddingVectorSize()
-        frame = _Frame(self._open, "", "", self._close)
+        frame = _Frame(self._open, self._prompt(prompt_name, prompt), "", self._close)
         return Preparation(
             lambda: self._pool(frame, texts, truncate, width)._replace(is_one=isinstance(given, str))
         )
@@ -65,6 +74,23 @@ class Pooled:
             raise TypeError(f"query must be a str, not {type(query).__name__}")
         texts = _texts(given, "document")
         return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None))
+
+    def _prompt(self, name: str | None, given: str | None) -> str:
+        """What goes before each text: the prompt that is given, or the model's own."""
+        for argument, value in (("prompt_name", name), ("prompt", given)):
+            if not isinstance(value, str | None):
+                raise TypeError(f"{argument} must be a str, not {type(value).__name__}")
+        if given is not None:
+            if name is not None:
+                raise ValueError("give prompt or prompt_name, not both")
+            return _readable(given, "prompt", False, self._limit)
+        prompt = (self._prompts or text_prompts.Prompts({}, None)).choose(name)
+        if self._prompts is None and name is not None:
+            advice = "pass its text as prompt=, or convert the model again"
+            warnings.warn(
+                f"the model's file names no prompts, so no {name} prompt is used: {advice}", stacklevel=4
+            )
+        return prompt
 
     def _around_document(self, query: str) -> _Frame:
         tokens, is_whole = self._beginning("", _readable(query, "query", False, self._limit), "")
@@ -168,7 +194,7 @@ def _readable(text: str, name: str, truncate: bool, limit: int) -> str:
     if len(data) <= MAX_TEXT_BYTES:
         return text
     if not truncate:
-        advice = "" if name == "query" else "; pass truncate=True to cut it"
+        advice = "" if name in ("query", "prompt") else "; pass truncate=True to cut it"
         message = f"{name} has more than {MAX_TEXT_BYTES:,} bytes, which is the limit{advice}"
         raise ContextFullError(message, needed=limit + 1, available=limit)
     return data[:MAX_TEXT_BYTES].decode(errors="ignore")

@@ -1,6 +1,7 @@
 """Choosing the converter for a source, and running it.
 
-A converter for Hugging Face folders is a module that fits `_Converter`, listed in `_CONVERTERS`.
+A converter for Hugging Face folders is a module that fits `_Converter`, listed in `_CONVERTERS`. Most are
+a few lines over `decoder` or `encoder`.
 """
 
 import contextlib
@@ -13,7 +14,19 @@ from gguf import GGUFWriter
 
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models.cache import model_name
-from llamaaddon.models.conversion.architectures import bert, llama, rwkv, t5
+from llamaaddon.models.conversion.architectures import (
+    bert,
+    distilbert,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    roberta,
+    rwkv,
+    t5,
+)
 from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.numbers import check_numbers
 from llamaaddon.models.conversion.pth import open_checkpoint
@@ -34,11 +47,21 @@ class _Converter(Protocol):
 
 
 _CONVERTERS: dict[str, _Converter] = {
-    "LlamaForCausalLM": llama,
-    "BertModel": bert,
-    "BertForMaskedLM": bert,
-    "BertForSequenceClassification": bert,
-    "T5ForConditionalGeneration": t5,
+    architecture: converter
+    for converter, architectures in (
+        (bert, "BertModel BertForMaskedLM BertForSequenceClassification"),
+        (distilbert, "DistilBertModel DistilBertForMaskedLM"),
+        (gemma3, "Gemma3ForCausalLM Gemma3ForConditionalGeneration"),
+        (gpt2, "GPT2LMHeadModel"),
+        (llama, "LlamaForCausalLM"),
+        (mistral, "MistralForCausalLM MistralModel"),
+        (qwen2, "Qwen2ForCausalLM Qwen2Model"),
+        (qwen3, "Qwen3ForCausalLM Qwen3Model"),
+        (roberta, "RobertaModel RobertaForMaskedLM RobertaForSequenceClassification"),
+        (roberta, "XLMRobertaModel XLMRobertaForMaskedLM XLMRobertaForSequenceClassification"),
+        (t5, "T5ForConditionalGeneration"),
+    )
+    for architecture in architectures.split()
 }
 
 

@@ -28,8 +28,18 @@ class Folder:
 
     @cached_property
     def config(self) -> Json:
-        """config.json without its nulls, which mean "use the default"."""
-        return {key: value for key, value in self.json("config.json").items() if value is not None}
+        """config.json without its nulls, which mean "use the default". A `text_config` is merged into it."""
+        whole = _without_nulls(self.json("config.json"))
+        text = _without_nulls(whole.get("text_config", {}))
+        return whole | {key: value for key, value in text.items() if key != "architectures"}
+
+    @cached_property
+    def tokenizer(self) -> Json:
+        """tokenizer.json."""
+        tokenizer: Json = self.json("tokenizer.json", {})
+        if not tokenizer:
+            raise Unsupported("a tokenizer without tokenizer.json")
+        return tokenizer
 
     def text(self, name: str) -> str | None:
         """A file's text without a byte-order mark or carriage returns, or None if it is absent."""
@@ -66,6 +76,10 @@ class Folder:
             model_file.check_download(self.path / shard)
             tensors |= _safetensors(self.path / shard)
         return Weights(tensors)
+
+
+def _without_nulls(settings: Json) -> Json:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _safetensors(path: Path) -> dict[str, Tensor]:

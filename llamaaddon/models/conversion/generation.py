@@ -1,4 +1,4 @@
-"""A model's advice on generating: its chat template and its sampling defaults."""
+"""A model's advice on generating: its chat templates and its sampling defaults."""
 
 from gguf import GGUFWriter
 
@@ -6,14 +6,9 @@ from llamaaddon.models.conversion.folder import Folder
 
 
 def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
-    """Add the chat template, and generation_config.json's sampling settings as `general.sampling.*`."""
-    template = (
-        folder.text("chat_template.jinja")
-        or folder.json("chat_template.json", {}).get("chat_template")
-        or folder.json("tokenizer_config.json", {}).get("chat_template")
-    )
-    if template:
-        writer.add_chat_template(template)
+    """Add the chat templates, and generation_config.json's sampling settings as `general.sampling.*`."""
+    if templates := _chat_templates(folder):
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
     settings = folder.json("generation_config.json", {})
     if settings.get("do_sample") is False:
@@ -28,3 +23,19 @@ def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
     ):
         if settings.get(key) is not None:
             add(float(settings[key]))
+
+
+def _chat_templates(folder: Folder) -> dict[str, str]:
+    """The templates by name, such as "default" and "tool_use". A file of its own wins over the settings."""
+    given = folder.json("chat_template.json", {}).get("chat_template")
+    given = given or folder.json("tokenizer_config.json", {}).get("chat_template")
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    templates = given if isinstance(given, dict) else {"default": given}
+    paths = {path.stem: path for path in sorted(folder.path.glob("additional_chat_templates/*.jinja"))}
+    for name, path in (paths | {"default": folder.path / "chat_template.jinja"}).items():
+        templates[name] = folder.text(path.relative_to(folder.path).as_posix()) or templates.get(name)
+    for name, text in templates.items():
+        if not isinstance(text, str | None):
+            raise ValueError(f"the chat template {name!r} must be text, not {type(text).__name__}")
+    return {name: text for name, text in templates.items() if text}

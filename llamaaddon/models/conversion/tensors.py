@@ -94,6 +94,9 @@ class Weights:
     def rename(self, change: Callable[[str], str]) -> None:
         self._tensors = {change(name): tensor for name, tensor in self._tensors.items()}
 
+    def transpose(self, pattern: str) -> None:
+        self._tensors |= {name: self._tensors[name].transpose() for name in self.matching(pattern)}
+
     def refuse_remaining(self) -> None:
         if names := sorted(self._tensors):
             more = f" (and {len(names) - 3} more)" if len(names) > 3 else ""

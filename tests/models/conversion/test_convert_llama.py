@@ -149,13 +149,13 @@ def test_byte_order_marks_and_crlf_change_nothing(convert, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"config": {"architectures": ["GPT2LMHeadModel"]}}, "architecture 'GPT2LMHeadModel'"),
+        ({"config": {"architectures": ["OPTForCausalLM"]}}, "architecture 'OPTForCausalLM'"),
         ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 2}}}, "RoPE scaling 'yarn'"),
         ({"config": {"hidden_act": "relu"}}, "activation 'relu'"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, "quantization 'awq'"),
         ({"tokenizer_changes": {"model": BPE | {"byte_fallback": True}}}, "SentencePiece"),
         ({"tokenizer_changes": {"model": {"type": "WordLevel"}}}, "tokenizer 'WordLevel'"),
-        ({"tokenizer_changes": {"normalizer": {"type": "NFC"}}}, "normalizer NFC"),
+        ({"tokenizer_changes": {"normalizer": {"type": "NFKC"}}}, "normalizer NFKC"),
         ({"tokenizer_changes": {"pre_tokenizer": split("x+")}}, r"pre-tokenizer \[Split x\+"),
         (
             {"tokenizer_changes": {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}},

@@ -8,7 +8,7 @@ from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.generation import add_generation_settings
 from llamaaddon.models.conversion.refusal import require
 from llamaaddon.models.conversion.tensors import Tensor, Weights
-from llamaaddon.models.conversion.vocabulary import add_unigram
+from llamaaddon.models.conversion.vocabulary import add_tokenizer
 
 
 def default_type(folder: Folder) -> str:
@@ -33,7 +33,7 @@ def metadata(folder: Folder) -> GGUFWriter:
     writer.add_layer_norm_rms_eps(config.get("layer_norm_epsilon", 1e-6))
     writer.add_relative_attn_buckets_count(config.get("relative_attention_num_buckets", 32))
     writer.add_decoder_start_token_id(config.get("decoder_start_token_id", 0))
-    add_unigram(writer, folder)
+    add_tokenizer(writer, folder, config["vocab_size"], "Unigram")
     add_generation_settings(writer, folder)
     return writer
 
