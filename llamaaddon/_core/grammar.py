@@ -6,19 +6,21 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from llamaaddon import _addon
 from llamaaddon._addon import AddonModel, AddonSampler
-from llamaaddon._grammars import gbnf
+from llamaaddon._grammars import compiling, gbnf, schema_text
 from llamaaddon.errors import DisposedError, GrammarError
 from llamaaddon.types import GrammarOptions, StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from llamaaddon._grammars.choices import ChoiceMatcher, Choices
     from llamaaddon._grammars.guidance import Language, Matcher
     from llamaaddon._grammars.guidance_vocabulary import Vocabulary
 
@@ -49,22 +51,27 @@ class AddonGrammar(_addon.AddonGrammar):
             )
         if not isinstance(root, str):
             raise TypeError(f"rootRuleName must be a str, not {type(root).__name__}")
-        self._compile(root=root, **gbnf.check(text, root)._asdict())
+        compiling.run("grammar", lambda: self._compile(root=root, **gbnf.check(text, root)._asdict()))
 
     @classmethod
     def fromJsonSchema(
-        cls, schema: Mapping[str, Any] | str | bool | type[Any], flexibleWhitespace: bool = True
+        cls, schema: Any, flexibleWhitespace: bool = True, *, strict: bool = True
     ) -> AddonGrammar:
-        """JSON that is valid under a schema: a mapping, JSON text, or a Pydantic model class.
+        """JSON that is valid under a schema: a mapping, JSON text, or any type that Pydantic accepts.
 
-        Each keyword is enforced, or `GrammarError` names it. Properties come in the schema's order, and
-        unlisted ones only where the schema asks for them. Whitespace is optional and bounded; without
-        `flexibleWhitespace`, there is one space after each comma and colon and none elsewhere.
+        Each assertion is enforced, or `GrammarError` names it. With `strict=False`, and for a type, one that
+        cannot be is left for you to validate. Properties come in the schema's order, and unlisted ones only
+        where the schema asks for them. Whitespace is optional and bounded; without `flexibleWhitespace`,
+        there is one space after each comma and colon and none elsewhere.
         """
-        from llamaaddon._grammars import guidance, json_schema
+        from llamaaddon._grammars import guidance
 
         flexible = _addon._checked_flag(flexibleWhitespace, "flexibleWhitespace")
-        return cls._of(guidance.schema_language(json_schema.as_text(schema), flexible))
+        strict = _addon._checked_flag(strict, "strict") and isinstance(schema, str | Mapping | bool)
+        language = guidance.schema_language(schema_text.as_text(schema), flexible, strict)
+        for warning in language.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return cls._of(language)
 
     @classmethod
     def fromRegex(cls, pattern: str) -> AddonGrammar:
@@ -79,19 +86,26 @@ class AddonGrammar(_addon.AddonGrammar):
         return cls._of(guidance.regex_language(pattern))
 
     @classmethod
-    def _of(cls, language: Language) -> AddonGrammar:
+    def _of(cls, language: Language | Choices) -> AddonGrammar:
         grammar = cls.__new__(cls)
         grammar._language = language
         return grammar
 
-    def _new_matcher(self, model: AddonModel) -> Matcher:
-        language: Language = self._language
+    def _new_matcher(self, model: AddonModel) -> Matcher | ChoiceMatcher:
+        language: Language | Choices = self._language
         return language.start(_vocabulary_of(model))
 
 
 @functools.lru_cache(maxsize=64)
 def compile_gbnf(text: str, root: str = "root") -> AddonGrammar:
     return AddonGrammar(text, rootRuleName=root)
+
+
+def compile_choices(texts: tuple[str, ...]) -> AddonGrammar:
+    """For sampling only: it has no `isTextCompatible`."""
+    from llamaaddon._grammars.choices import Choices
+
+    return AddonGrammar._of(Choices(texts))
 
 
 def after_a_space(grammar: AddonGrammar) -> AddonGrammar:
@@ -105,10 +119,13 @@ def after_a_space(grammar: AddonGrammar) -> AddonGrammar:
 class Position(_addon.AddonGrammarEvaluationState):
     """A position in a grammar, where any of the tokens `ends` ends the text."""
 
-    def __init__(self, model: AddonModel, grammar: AddonGrammar, ends: Collection[int]) -> None:
-        super().__init__(model, grammar)
-        self.matcher: Matcher | None = self._matcher  # None under GBNF
+    def __init__(self, model: AddonModel, start: AddonGrammar | Position, ends: Collection[int]) -> None:
+        super().__init__(*((start,) if isinstance(start, Position) else (model, start)))
+        self.matcher: Matcher | ChoiceMatcher | None = self._matcher  # None under GBNF
         self._tokenizer, self._ends = model, list(ends)
+
+    def copy(self) -> Position:
+        return Position(self._tokenizer, self, self._ends)
 
     def may_end(self) -> bool:
         return any(AddonSampler.canBeNextTokenForGrammarEvaluationState(self, token) for token in self._ends)
@@ -151,9 +168,9 @@ def _read(model: AddonModel) -> Vocabulary:
     reference = weakref.ref(model)
 
     def tokenize(text: str) -> list[int]:
-        with contextlib.suppress(DisposedError):  # an exception would become a panic inside llguidance
+        with contextlib.suppress(DisposedError):
             if (alive := reference()) is not None:
-                return [int(token) for token in alive.tokenize(text)]
+                return list(alive.tokenize(text).tolist())
         return []
 
     return Vocabulary(pieces, ends, tokenize)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from llamaaddon._grammars.gbnf_rules import Rule, Symbol, check_rules
 from llamaaddon._host import text_files
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import GrammarError
 
 MAX_CHARACTERS = 1 << 20
@@ -135,6 +136,10 @@ class _Parser:
 
     def definition(self) -> None:
         name = self.match(_NAME)
+        if not name and self.text.startswith("|", self.at):
+            raise self.error(
+                "a line cannot begin with |: wrap the rule in parentheses, or end the line before with |"
+            )
         if not name:
             raise self.expected("a rule name")
         rule = self.rule_named(name)
@@ -158,6 +163,7 @@ class _Parser:
         last = 0  # where the item that a repetition would apply to starts
         weight = 1  # llama.cpp's measure of what repeating that item costs
         while True:
+            stop_if_cancelled()
             start, rules_before = self.at, len(self.rules)
             if (item := self.item(name, depth)) is not None:
                 last, weight = len(symbols), max(len(self.rules) - rules_before, 1)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import GrammarError
 
 MAX_CHAIN = 256  # rules entered one inside another; llama.cpp's own limit
@@ -80,6 +81,7 @@ def _leaves_first(edges: _Edges, strict: bool) -> list[Rule]:
     """The rules, each after those that it can begin with. Unless `strict`, plain loops are let through."""
     done: dict[Rule, None] = {}
     for start in edges:
+        stop_if_cancelled()
         # For each rule on the path, how many steps on the way to it left something on the parser's stack.
         path = {start: 0}
         stack = [(start, iter(edges[start]))]

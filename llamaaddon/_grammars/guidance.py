@@ -1,56 +1,108 @@
-"""Schemas and regexes as languages that llguidance matches, in the shape that the native classes call.
-
-llguidance never raises: it enters an error state and then allows only the end. Every call here checks.
-"""
+"""Schemas and regexes as languages that llguidance matches, in the shape that the native classes call."""
 
 from __future__ import annotations
 
+import copy
+import ctypes
 import functools
 import json
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from llguidance import LLMatcher
-
-from llamaaddon._grammars import json_schema, patterns
+from llamaaddon._grammars import compiling, json_schema, patterns
+from llamaaddon._grammars.guidance_library import RefusalError
 from llamaaddon._grammars.guidance_vocabulary import Vocabulary, bytes_vocabulary
+from llamaaddon._grammars.own_tokens import Words
+from llamaaddon._grammars.schema_keywords import Rigour
 from llamaaddon.errors import GrammarError
 
 _CACHED_LANGUAGES = 128
 _FLEXIBLE = {"whitespace_pattern": r" |\r?\n[ \t]{0,40}"}
 _FIXED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ADVICE = "; with strict=False it is checked afterwards instead"
+# What llguidance says, and what that means to someone who wrote a schema or a pattern.
+_REASONS = {
+    "recursion limit": "is nested too deeply",
+    "nest limit": "is nested too deeply",
+    "maximum number of nested": "is nested too deeply",
+    "schema too large": "is past llguidance's limit of 50,000 parts, counting each use in 'allOf' or a union",
+    "symbols.len()": "is past llguidance's limit of 65,000 symbols: it has too many properties or branches",
+    "fuel exhausted": "is too intricate for llguidance's limit on work",
+    "lexer_fuel": "is too intricate for llguidance's limit on work",
+    "Too many items": "is too intricate for llguidance's limit on work",
+    "too many expressions": "is too intricate for llguidance's limit on work",
+    "stack level exceeded": "combines a recursive '$ref' with other keywords" + _ADVICE,
+    "circular references": "combines a recursive '$ref' with other keywords" + _ADVICE,
+    "disjoint": "has 'patternProperties' that one key might both match" + _ADVICE,
+    "min/maxProperties only": "has 'minProperties' or 'maxProperties' beside optional properties" + _ADVICE,
+    "Unable to determine if regex": "has a 'pattern' or 'format' too intricate for its lengths" + _ADVICE,
+}
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 @functools.lru_cache(_CACHED_LANGUAGES)
-def schema_language(text: str, flexible_whitespace: bool) -> Language:
-    schema, compares_keys = json_schema.rewrite(text)
-    # With \u escapes, a free key could spell a listed one and so get around that key's schema.
-    escapes = (
-        {"json_allowed_escapes": 'bfnrt"\\'}
-        if compares_keys
-        else {"json_allow_general_unicode_escapes": True}
-    )
-    schema["x-guidance"] = {**(_FLEXIBLE if flexible_whitespace else _FIXED), **escapes}
-    return Language("schema", json.dumps({"grammars": [{"json_schema": schema}]}))
+def schema_language(text: str, flexible_whitespace: bool, strict: bool = True) -> Language:
+    def build(rigour: Rigour) -> Language:
+        rewritten = json_schema.rewrite(text, rigour)
+        # With \u escapes, a free key could spell a listed one and so get around that key's schema.
+        escapes = (
+            {"json_allowed_escapes": 'bfnrt"\\'}
+            if rewritten.compares_keys
+            else {"json_allow_general_unicode_escapes": True}
+        )
+        options = {**(_FLEXIBLE if flexible_whitespace else _FIXED), **escapes}
+        grammars = [{"json_schema": rewritten.schema | {"x-guidance": options}}]
+        return Language("schema", grammars, rewritten.words, rewritten.warnings)
+
+    def loosely() -> Language:
+        try:
+            return build(Rigour.LOOSE)
+        except GrammarError as error:
+            if not str(error).endswith(_ADVICE):
+                raise
+        return build(Rigour.BARE)
+
+    return compiling.run("schema", functools.partial(build, Rigour.STRICT) if strict else loosely)
 
 
 @functools.lru_cache(_CACHED_LANGUAGES)
 def regex_language(pattern: str) -> Language:
-    return Language("pattern", LLMatcher.grammar_from_regex(patterns.translate(pattern, anchored=True)))
+    def build() -> Language:
+        lark = f"start: /{patterns.translate(pattern, anchored=True).text or '(?:)'}/"
+        return Language("pattern", [{"lark_grammar": lark}])
+
+    return compiling.run("pattern", build)
 
 
 class Language:
-    """A set of texts that is known to compile and not to be empty."""
+    """A set of texts that is known to compile and not to be empty. `words` are as for `Words`, and sorted."""
 
-    def __init__(self, kind: str, grammar: str) -> None:
-        self._kind = kind
-        self._grammar = grammar
+    def __init__(
+        self, kind: str, grammars: list[Any], words: Sequence[bytes] = (), warnings: Sequence[str] = ()
+    ) -> None:
+        self.kind, self.warnings = kind, warnings
+        self._words = list(words)
+        self._words_over: weakref.WeakKeyDictionary[Vocabulary, Words] = weakref.WeakKeyDictionary()
+        try:
+            self._grammar = json.dumps({"grammars": grammars}, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise GrammarError(f"the {kind} holds a lone surrogate, in {near!r}") from None
         self.start(bytes_vocabulary())
 
     @functools.cached_property
     def after_a_space(self) -> Language:
         """The same texts, each with a space before it."""
-        [rest] = json.loads(self._grammar)["grammars"]
-        grammars = [{"lark_grammar": 'start: " " @rest'}, rest | {"name": "rest"}]
-        return Language(self._kind, json.dumps({"grammars": grammars}))
+
+        def build() -> Language:
+            [rest] = json.loads(self._grammar)["grammars"]
+            grammars = [{"lark_grammar": 'start: " " @rest'}, rest | {"name": "rest"}]
+            return Language(self.kind, grammars, self._words)
+
+        return compiling.run(self.kind, build)
 
     def matches(self, text: str) -> bool:
         """Whether the whole text belongs to the language."""
@@ -58,9 +110,23 @@ class Language:
 
     def start(self, vocabulary: Vocabulary) -> Matcher:
         """A new position at the start."""
-        matcher = Matcher(self._kind, vocabulary, vocabulary.compile(self._grammar).deep_copy())
-        matcher.mask()  # a dead end at the very start is best reported now
-        return matcher
+        words = None
+        if self._words and vocabulary is not bytes_vocabulary():
+            words = self._words_over.setdefault(vocabulary, Words(self._words, weakref.proxy(vocabulary)))
+        return Matcher(self.kind, vocabulary, self._grammar, words)
+
+
+def _explained(method: Callable[Concatenate[Matcher, _P], _T]) -> Callable[Concatenate[Matcher, _P], _T]:
+    """Turns whatever llguidance refuses, and its panics, into `GrammarError`."""
+
+    @functools.wraps(method)
+    def explained(self: Matcher, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        try:
+            return method(self, *arguments, **options)
+        except RefusalError as refusal:
+            raise GrammarError(self._explain(str(refusal))) from None
+
+    return explained
 
 
 class Matcher:
@@ -68,92 +134,89 @@ class Matcher:
 
     _BYTES_AT_A_TIME = 1024  # llguidance holds the GIL while it reads
 
-    def __init__(self, kind: str, vocabulary: Vocabulary, state: LLMatcher) -> None:
-        self._kind = kind
-        self._vocabulary = vocabulary
-        self._state = state
-        self._can_undo = False
-        self._check()
+    @_explained
+    def __init__(self, kind: str, vocabulary: Vocabulary, grammar: bytes, words: Words | None) -> None:
+        self._kind, self._vocabulary, self._words = kind, vocabulary, words
+        self._parser = vocabulary.start(grammar)
+        self._written: bytes | None = None  # the text since the last quote, while it may begin a word
+        self._before: tuple[bytes | None] | None = None  # for `undo`
+        self.mask()  # a dead end at the very start is best reported now
 
+    @_explained
     def copy(self) -> Matcher:
-        return Matcher(self._kind, self._vocabulary, self._state.deep_copy())
+        twin = copy.copy(self)
+        twin._parser, twin._before = self._parser.copy(), None
+        return twin
 
     def mask(self) -> bytes:
-        """One bit for each token, set if it may be sampled. Of forced text, only the usual tokens may."""
-        self._check_spelling()
-        mask = self._state.compute_bitmask()
-        self._check()
-        return mask
+        """One bit for each token, set if it may be sampled. Of fixed text, only the usual tokens may."""
+        mask = ctypes.create_string_buffer(self._vocabulary.mask_size)
+        self.fill(ctypes.addressof(mask), len(mask))
+        return mask.raw
 
+    @_explained
     def fill(self, address: int, size: int) -> None:
         """Write the mask into `size` bytes of memory."""
-        self._check_spelling()
-        self._state.unsafe_compute_mask_ptr(address, size)
-        self._check()
+        self._parser.fill(address, size)
+        if self._words and self._written is not None:
+            for token in self._words.strays(self._written, ctypes.string_at(address, size)):
+                ctypes.c_uint8.from_address(address + (token >> 3)).value &= ~(1 << (token & 7))
 
+    @_explained
     def allows(self, token: int) -> bool:
         if token in self._vocabulary.ends:
-            allowed = self._state.is_accepting()
-        else:
-            allowed = not self._state.is_stopped() and self._state.validate_tokens([token]) == 1
-        self._check()
-        return allowed
+            return self._parser.is_accepting()
+        return not self._parser.is_stopped() and self._parser.allows([token])
 
+    @_explained
     def accept(self, token: int) -> None:
         """Advance by a token. A refused one raises `GrammarError` and changes nothing."""
         if not self.allows(token):
             raise GrammarError(f"the {self._kind} does not allow token {token} here")
-        self._can_undo = token not in self._vocabulary.ends
-        if self._can_undo:
-            self._state.consume_token(token)
-            self._check()
+        if token in self._vocabulary.ends:
+            self._before = None
+            return
+        self._parser.consume([token])
+        self._before = (self._written,)
+        if self._words:
+            _, quote, text = self._vocabulary.pieces[token].rpartition(b'"')
+            if quote or self._written is not None:
+                text = text if quote else (self._written or b"") + text
+                self._written = text if self._words.begin_with(text) else None
 
+    @_explained
     def undo(self) -> None:
         """Take back the last `accept`."""
-        if self._can_undo:
-            self._can_undo = False
-            self._state.rollback(1)
-            self._check()
+        if self._before:
+            [self._written], self._before = self._before, None
+            self._parser.take_back()
 
+    @_explained
     def forced(self) -> list[int]:
         """The tokens that must come next, as the model's tokenizer would write them. It does not advance."""
-        self._check_spelling()
-        tokens = [] if self._state.is_stopped() else self._state.compute_ff_tokens()
-        self._check()
-        return tokens
+        return [] if self._parser.is_stopped() else self._parser.forced()
 
+    @_explained
     def finished(self) -> bool:
         """Whether only an end token can follow."""
-        can_end = self._state.is_accepting()
-        self._check()
-        return can_end and (self._state.is_stopped() or self.mask() == self._vocabulary.only_ends)
+        parser = self._parser
+        return parser.is_accepting() and (parser.is_stopped() or self.mask() == self._vocabulary.only_ends)
 
+    @_explained
     def reads_to_the_end(self, data: bytes) -> bool:
         """Over the vocabulary of bytes: read `data`, and say whether the text can end there."""
         for start in range(0, len(data), self._BYTES_AT_A_TIME):
             part = list(data[start : start + self._BYTES_AT_A_TIME])
-            read = self._state.try_consume_tokens(part)
-            self._check()
-            if read < len(part):
+            if self._parser.is_stopped() or not self._parser.allows(part):
                 return False
-        return self._state.is_accepting()
+            self._parser.consume(part)
+        return self._parser.is_accepting()
 
-    def _check_spelling(self) -> None:
-        """llguidance takes for granted that any forced text can be tokenized."""
-        if self._vocabulary.lacks and not self._state.is_stopped():
-            needed = self._state.compute_ff_bytes()
-            if not self._vocabulary.lacks.isdisjoint(needed):
-                text = needed[:50].decode(errors="replace")
-                raise GrammarError(f"the model has no tokens for {text!r}, which the {self._kind} needs next")
-
-    def _check(self) -> None:
-        if not self._state.is_error():
-            return
-        reason = self._state.get_error().partition("\n")[0][:300]
-        if "recursion limit" in reason:
-            raise GrammarError(f"the {self._kind} is nested too deeply")
-        if "NoExtension" not in reason:
-            raise GrammarError(f"cannot enforce the {self._kind}: {reason}")
-        if self._vocabulary is bytes_vocabulary():
-            raise GrammarError(f"no text satisfies the {self._kind}")
-        raise GrammarError(f"the model has no token for the text that the {self._kind} needs next")
+    def _explain(self, refusal: str) -> str:
+        kind, reason = self._kind, refusal.partition("\n")[0][:300]
+        if "NoExtension" in reason:
+            if self._vocabulary is bytes_vocabulary():
+                return f"no text satisfies the {kind}"
+            return f"the model has no token for the text that the {kind} needs next"
+        known = (f"the {kind} {meaning}" for words, meaning in _REASONS.items() if words in refusal)
+        return next(known, f"cannot enforce the {kind}: {reason}")

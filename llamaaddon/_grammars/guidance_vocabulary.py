@@ -1,49 +1,78 @@
-"""Tokens as llguidance needs them, with the grammars compiled for them."""
+"""A model's tokens: how they spell a text, and the grammars compiled for them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llamaaddon._grammars import compiling
+from llamaaddon._grammars.guidance_library import Parser, Tokenizer
+from llamaaddon._host.cancellation import stop_if_cancelled
+from llamaaddon.errors import GrammarError
 
 _CACHED_GRAMMARS = 32
-_UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
-_LIMITS = LLParserLimits(verbose_errors=False)
+_CACHED_SPELLINGS = 1024
+_SPARE_PARSERS = 4
 
 
 class Vocabulary:
-    """`pieces` holds each token's text, empty for one that is not text. `compile` gives a shared start."""
+    """`pieces` holds each token's text, empty for one that is not text. No `tokenize` means no forcing."""
 
-    def __init__(self, pieces: list[bytes], ends: list[int], tokenize: Callable[[str], list[int]]) -> None:
-        tokenizer = LLTokenizer(TokenizerWrapper(_Speller(pieces, ends[0], tokenize)), eos_token=ends)
-        self.ends = frozenset(ends)
-        self.lacks = _UTF8_BYTES.difference(b"".join(pieces))  # bytes that are in no token
-        self.only_ends = sum(1 << end for end in ends).to_bytes((len(pieces) + 31) // 32 * 4, "little")
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(
-            functools.partial(LLMatcher, tokenizer, log_level=0, limits=_LIMITS)
-        )
+    def __init__(
+        self, pieces: list[bytes], ends: list[int], tokenize: Callable[[str], list[int]] | None
+    ) -> None:
+        self.pieces, self.ends = pieces, frozenset(ends)
+        self.mask_size = (len(pieces) + 31) // 32 * 4
+        self.only_ends = self.mask_of(ends)
+        speller = _Speller(pieces, tokenize or (lambda _: []))
+        self.spell = functools.lru_cache(_CACHED_SPELLINGS)(speller)
+        self.spell_each = functools.lru_cache(_CACHED_GRAMMARS)(speller.each)
+        self._index = _Index(pieces, ends, self.spell if tokenize else None)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._index.compile)
+
+    def mask_of(self, tokens: Iterable[int]) -> bytes:
+        mask = bytearray(self.mask_size)
+        for token in tokens:
+            mask[token >> 3] |= 1 << (token & 7)
+        return bytes(mask)
+
+    def start(self, grammar: bytes) -> Parser:
+        first, spares = self._compiled(grammar)
+        return first.restarted(spares)
 
 
 @functools.cache
 def bytes_vocabulary() -> Vocabulary:
     """Each byte as a token, for matching without a model."""
-    return Vocabulary([*(bytes([byte]) for byte in range(256)), b""], [256], lambda text: list(text.encode()))
+    return Vocabulary([*(bytes([byte]) for byte in range(256)), b""], [256], None)
+
+
+class _Index:
+    """llguidance's index of the tokens, built for the first grammar. Choices need none."""
+
+    def __init__(
+        self, pieces: list[bytes], ends: list[int], spell: Callable[[bytes], tuple[int, ...]] | None
+    ) -> None:
+        self._tokenizer = functools.cache(functools.partial(Tokenizer, pieces, ends, spell))
+        self._building = threading.Lock()
+
+    def compile(self, grammar: bytes) -> tuple[Parser, deque[Parser]]:
+        with self._building:
+            tokenizer = self._tokenizer()
+        stop_if_cancelled()
+        return compiling.run("grammar", lambda: tokenizer.compile(grammar)), deque(maxlen=_SPARE_PARSERS)
 
 
 class _Speller:
-    """The tokenizer that llguidance calls for forced text. The tokens must spell that text exactly."""
+    """The tokens that the model's tokenizer gives a text, but with no space added or lost."""
 
-    bos_token_id = None
-
-    def __init__(self, pieces: list[bytes], end: int, tokenize: Callable[[str], list[int]]) -> None:
-        self.tokens = [piece or b"\xff<[%d]>" % token for token, piece in enumerate(pieces)]
-        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
-        self.eos_token_id = end
+    def __init__(self, pieces: list[bytes], tokenize: Callable[[str], list[int]]) -> None:
         self._pieces = pieces
         self._tokenize = tokenize
 
-    def __call__(self, data: bytes) -> list[int]:
+    def __call__(self, data: bytes) -> tuple[int, ...]:
         # SentencePiece puts a space before a text, so it is also tried after a lead that is then cut off.
         for lead in ("", "\n", "="):
             tokens = self._tokenize(lead + data.decode(errors="ignore"))
@@ -53,12 +82,20 @@ class _Speller:
                 length += len(self._pieces[tokens[start]])
             spelling = [self._pieces[token] for token in tokens[start:]]
             if all(spelling) and b"".join(spelling) == data:
-                return tokens[start:]
+                return tuple(tokens[start:])
         return self._longest_first(data)
 
-    def _longest_first(self, data: bytes) -> list[int]:
-        """For text that the tokenizer normalises away. It stops where no token fits."""
-        by_piece, longest = self._index
+    def each(self, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
+        """The spellings, sorted."""
+        spellings = []
+        for text in texts:
+            stop_if_cancelled()
+            spellings.append(self(text.encode()))
+        return sorted(spellings)
+
+    def _longest_first(self, data: bytes) -> tuple[int, ...]:
+        """For text that the tokenizer normalises away."""
+        by_piece, longest = self._by_piece
         tokens = []
         start = 0
         while start < len(data):
@@ -66,11 +103,12 @@ class _Speller:
             while end > start and data[start:end] not in by_piece:
                 end -= 1
             if end == start:
-                break
+                text = data[start : start + 50].decode(errors="replace")
+                raise GrammarError(f"the model has no tokens for {text!r}, which the output needs")
             tokens.append(by_piece[data[start:end]])
             start = end
-        return tokens
+        return tuple(tokens)
 
     @functools.cached_property
-    def _index(self) -> tuple[dict[bytes, int], int]:
+    def _by_piece(self) -> tuple[dict[bytes, int], int]:
         return {piece: token for token, piece in enumerate(self._pieces)}, max(map(len, self._pieces))

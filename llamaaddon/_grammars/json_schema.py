@@ -1,57 +1,39 @@
 """Rewrites a JSON Schema into one that llguidance enforces exactly, or refuses it by keyword.
 
-llguidance skips keywords that it does not know and approximates a few that it does. The rewritten schema may
-allow less than the original, never more.
+llguidance approximates a few keywords, and lacks others. A strictly rewritten schema may allow less than the
+original, never more.
 """
 
 from __future__ import annotations
 
-import difflib
 import enum
 import json
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, NamedTuple
 
-from llamaaddon._grammars import patterns
+from llamaaddon._grammars import patterns, schema_cost
 from llamaaddon._grammars.schema_formats import BASE64, FORMATS
+from llamaaddon._grammars.schema_keywords import COMBINERS, COUNTS, Reader, Rigour, refusal, types_of
 from llamaaddon._grammars.schema_numbers import EXACT, bounds
-from llamaaddon._grammars.schema_proofs import TYPES, Schema, can_end, overlapping
+from llamaaddon._grammars.schema_proofs import Schema, Source, can_end, separate
+from llamaaddon._grammars.schema_references import References
+from llamaaddon._grammars.schema_text import check_size
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import GrammarError
 
-_ANNOTATIONS = frozenset({
-    "$anchor", "$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description",
-    "discriminator", "example", "examples", "externalDocs", "id", "markdownDescription", "readOnly",
-    "title", "writeOnly",
-})  # fmt: skip
-_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+MAX_WORDS = 5_000  # with more fixed strings, enums are not kept to their own tokens
+
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ITEMS = ("items", "prefixItems", "additionalItems")
 _FREE_KEYS = ("additionalProperties", "patternProperties")
-_NUMBER = (int, float)
-_SUBSCHEMA = (dict, bool)
-# Every keyword that can be enforced, with the JSON types that its value may have.
-_KEYWORDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("$ref", "pattern", "format", "contentEncoding"), (str,)),
-    **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), (list,)),
-    **dict.fromkeys(("properties", "patternProperties"), (dict,)),
-    **dict.fromkeys(("additionalProperties", "additionalItems"), _SUBSCHEMA),
-    **dict.fromkeys((*_COUNTS, "minimum", "maximum", "multipleOf"), _NUMBER),
-    **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), (*_NUMBER, bool)),
-    "const": (*_NUMBER, *_SUBSCHEMA, str, list, type(None)),
-    "items": (*_SUBSCHEMA, list),
-    "type": (str, list),
-}
-_UNSUPPORTED = frozenset({
-    "$dynamicAnchor", "$dynamicRef", "$recursiveAnchor", "$recursiveRef", "$vocabulary", "contains",
-    "contentMediaType", "contentSchema", "dependencies", "dependentRequired", "dependentSchemas", "else",
-    "if", "maxContains", "minContains", "not", "nullable", "propertyNames", "then", "unevaluatedItems",
-    "unevaluatedProperties", "uniqueItems", "x-guidance",
-})  # fmt: skip
-_SAYS_NOTHING = (("uniqueItems", False), ("nullable", False), ("propertyNames", {"type": "string"}))
+_NEVER_REACHED = 2**31  # characters, items or properties
+
+
+class Rewritten(NamedTuple):
+    schema: dict[str, Any]
+    compares_keys: bool  # whether any of its objects tells keys apart by their spelling
+    words: list[bytes]  # its fixed strings, sorted, if its enums can be kept to their own tokens
+    warnings: list[str]
 
 
 class _Role(enum.Enum):
@@ -62,173 +44,210 @@ class _Role(enum.Enum):
     SHARED = enum.auto()  # no, and neither may they: another schema describes the same values
 
 
-def as_text(schema: object) -> str:
-    """The JSON text of a schema in any accepted form, with its properties in their order."""
-    if isinstance(schema, str):
-        return schema.removeprefix("\ufeff")
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        from llamaaddon._grammars.schema_pydantic import schema_of
-
-        schema = schema_of(schema)
-    if not isinstance(schema, Mapping | bool):
-        kind = schema.__name__ if isinstance(schema, type) else type(schema).__name__
-        raise TypeError(f"the schema must be a mapping, JSON text or a Pydantic model class, not {kind}")
+def rewrite(text: str, rigour: Rigour) -> Rewritten:
     try:
-        return json.dumps(schema, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise GrammarError(f"the schema is not JSON: {error}") from None
-
-
-def _plain(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds {value!r}")
-    return dict(value)
-
-
-def rewrite(text: str) -> tuple[dict[str, Any], bool]:
-    """The schema for llguidance, and whether any of its objects tells keys apart by their spelling."""
-    try:
-        rewriter = _Rewriter(json.loads(text))
-        return rewriter.run(), rewriter.compares_keys
-    except GrammarError:
-        raise
-    except RecursionError:
-        raise GrammarError("the schema is nested too deeply") from None
+        root = json.loads(text)
     except ValueError as error:
         raise GrammarError(f"the schema is not valid JSON: {error}") from None
-
-
-def _refusal(path: str, keyword: str, problem: str) -> GrammarError:
-    return GrammarError(f"the schema's {keyword!r} at {path} {problem}")
-
-
-def _keywords(schema: object, path: str) -> dict[str, Any]:
-    """A subschema's keywords without its annotations, each known and of the right type."""
-    if not isinstance(schema, dict):
-        raise GrammarError(
-            f"the schema at {path} must be an object or a boolean, not {json.dumps(schema)[:50]}"
-        )
-    if path != "#" and not str(schema.get("$id", "#")).startswith("#") and '"$ref"' in json.dumps(schema):
-        raise _refusal(path, "$id", "changes what the references below it mean, which is not supported")
-    kept = {}
-    for keyword, value in schema.items():
-        if keyword in _KEYWORDS:
-            if type(value) not in _KEYWORDS[keyword] or (type(value) is float and not math.isfinite(value)):
-                raise _refusal(path, keyword, f"cannot be {json.dumps(value)[:50]}")
-            kept[keyword] = value
-        elif keyword in _UNSUPPORTED:
-            if (keyword, value) not in _SAYS_NOTHING:
-                raise _refusal(path, keyword, "cannot be enforced while generating")
-        elif keyword not in _ANNOTATIONS and not keyword.startswith("x-"):
-            nearest = difflib.get_close_matches(keyword, [*_KEYWORDS, *_ANNOTATIONS, *_UNSUPPORTED], 1, 0.75)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else "start an annotation's name with 'x-'"
-            raise _refusal(path, keyword, f"is not a JSON Schema keyword: {advice}")
-    if not all(isinstance(name, str) for name in kept.get("required", ())):
-        raise _refusal(path, "required", "must list property names")
-    return kept
+    check_size(root)
+    return _Rewriter(root, Reader(References(root, "ref" in text), rigour)).run()
 
 
 class _Rewriter:
-    def __init__(self, root: Any) -> None:
-        self.root = root
-        self.references: dict[tuple[str, _Role], str] = {}
-        self.pending: list[tuple[str, _Role]] = []
+    def __init__(self, root: Any, reader: Reader) -> None:
+        self.root, self.reader, self.resolve = root, reader, reader.references.resolve
+        by_pydantic = isinstance(root, dict) and root.get("x-patterns") == "pydantic"
+        self.dialect: patterns.Dialect = "pydantic" if by_pydantic else "ecma"
+        self.references: dict[tuple[int, _Role, str | None], str] = {}
+        self.pending: list[tuple[str, str, _Role, str | None]] = []
         self.choices: list[tuple[str, Schema, list[Schema], list[Schema]]] = []
-        self.compares_keys = False
+        self.translated: dict[str, patterns.Translation] = {}
+        self.words: set[str] = set()
+        self.compares_keys = self.has_enum = self.has_union = self.has_pattern = False
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Rewritten:
         top = self.subschema(self.root, "#", _Role.WHOLE)
         targets: dict[str, Schema] = {}
         while self.pending:
-            pointer, role = key = self.pending.pop()
-            targets[self.references[key]] = self.subschema(self.resolve(pointer), pointer, role)
+            name, reference, role, tag = self.pending.pop()
+            targets[name] = self.subschema(self.resolve(reference), reference, role, tag)
+        ours, theirs = Source(targets.__getitem__, lambda schema: schema), Source(self.resolve, self.as_given)
         for path, outer, rewritten, originals in self.choices:
-            if pair := overlapping(outer, rewritten, targets.__getitem__, originals, self.resolve):
+            if pair := separate(outer, rewritten, ours, originals, theirs):
                 problem = f"has alternatives {pair[0]} and {pair[1]} that one value might both match"
                 advice = "use 'anyOf', or tell them apart by type or by a required constant"
-                raise _refusal(path, "oneOf", f"{problem}: {advice}")
+                self.reader.give_up(path, "oneOf", f"{problem}: {advice}")
+        copied = {name for (_, role, _), name in self.references.items() if role is not _Role.WHOLE}
+        schema_cost.check(top, targets, copied, dict(self.translated.values()))
         if not can_end(top, targets):
             raise GrammarError(
                 "no finite value satisfies the schema: it is false, or a '$ref' must recur forever"
             )
         definitions = {reference.rpartition("/")[2]: target for reference, target in targets.items()}
-        return {**(top if isinstance(top, dict) else {}), "$defs": definitions}
+        schema = {**(top if isinstance(top, dict) else {}), "$defs": definitions}
+        return Rewritten(schema, self.compares_keys, self.spelled_words(), self.reader.warnings)
 
-    def resolve(self, reference: str) -> Any:
-        document, _, pointer = reference.partition("#")
-        if document not in ("", self.root.get("$id")) or pointer[:1] not in ("", "/"):
-            raise GrammarError(
-                f"the schema's '$ref' {reference!r} is not a pointer into it, like '#/$defs/name'"
-            )
-        target = self.root
-        try:
-            for step in unquote(pointer).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
-            raise GrammarError(f"the schema's '$ref' {reference!r} points to nothing") from None
-        return target
+    def spelled_words(self) -> list[bytes]:
+        """Where a union may offer a pattern beside an enum, a word's beginning may be the pattern's too."""
+        if not self.has_enum or (self.has_union and self.has_pattern) or len(self.words) > MAX_WORDS:
+            return []
+        return sorted(
+            json.dumps(word, ensure_ascii=False)[1:-1].encode(errors="replace") for word in self.words
+        )
 
-    def members(self, schema: object, path: str, seen: set[str]) -> Iterator[dict[str, Any]]:
+    def as_given(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """What a validator is sure to ask. Up to draft 7, it skips what stands beside `$ref`."""
+        keywords = self.reader.keywords(schema, "#")
+        if "$ref" in keywords and self.reader.references.draft <= 7:
+            return {"$ref": keywords["$ref"]}
+        if "pattern" not in keywords:
+            return keywords
+        translated = self.translated.get(keywords["pattern"])
+        return keywords | {"pattern": translated.text if translated else ""}
+
+    def members(self, schema: object, path: str) -> list[dict[str, Any]]:
         """The subschema and all that it combines: everything that describes the same value."""
-        if isinstance(schema, bool):
-            return
-        keywords = _keywords(schema, path)
-        yield keywords
-        if (reference := keywords.get("$ref")) is not None and reference not in seen:
-            seen.add(reference)
-            yield from self.members(self.resolve(reference), reference, seen)
-        for combiner in ("allOf", "anyOf", "oneOf"):
-            for index, member in enumerate(keywords.get(combiner, ())):
-                yield from self.members(member, f"{path}/{combiner}/{index}", seen)
+        found, seen, todo = [], set(), [(schema, path)]
+        while todo:
+            schema, path = todo.pop()
+            if isinstance(schema, bool):
+                continue
+            found.append(keywords := self.reader.keywords(schema, path))
+            if keywords.keys().isdisjoint(COMBINERS):
+                continue
+            stop_if_cancelled()
+            for combiner in ("oneOf", "anyOf", "allOf"):
+                todo += reversed(
+                    [(one, f"{path}/{combiner}/{at}") for at, one in enumerate(keywords.get(combiner, ()))]
+                )
+            if (reference := keywords.get("$ref")) is not None and reference not in seen:
+                seen.add(reference)
+                todo.append((self.resolve(reference), reference))
+        return found
 
-    def subschema(self, schema: object, path: str, role: _Role) -> Schema:
+    def has_type(self, schema: object, types: set[str], path: str, depth: int = 3) -> bool:
+        """Whether a subschema is sure to give one of these types."""
+        if not isinstance(schema, dict) or not depth:
+            return False
+        keywords = self.reader.keywords(schema, path)
+        if "type" in keywords:
+            return types.issuperset(types_of(keywords))
+        return self.combines_type(keywords, types, path, depth - 1)
+
+    def combines_type(self, keywords: dict[str, Any], types: set[str], path: str, depth: int = 3) -> bool:
+        stop_if_cancelled()
+        if (reference := keywords.get("$ref")) is not None:
+            return self.has_type(self.resolve(reference), types, reference, depth)
+        return any(
+            enough(
+                self.has_type(one, types, f"{path}/{name}/{at}", depth)
+                for at, one in enumerate(keywords[name])
+            )
+            for name, enough in (("allOf", any), ("anyOf", all), ("oneOf", all))
+            if name in keywords
+        )
+
+    def simplified(self, schema: object, path: str) -> dict[str, Any]:
+        """The keywords, less those that llguidance need not, or when bare cannot, combine with the others."""
+        given = self.reader.keywords(schema, path)
+        if combiners := [keyword for keyword in given if keyword in COMBINERS]:
+            if self.reader.rigour is Rigour.BARE:
+                return self.bare(given, combiners[0])
+            if "type" in given and len(given) == 2 and self.combines_type(given, set(types_of(given)), path):
+                return {combiners[0]: given[combiners[0]]}
+        elif self.reader.rigour is Rigour.BARE:
+            return self.bare(given, None)
+        return given
+
+    def bare(self, given: dict[str, Any], combiner: str | None) -> dict[str, Any]:
+        if combiner and "properties" not in given:
+            return {combiner: given[combiner][:1] if combiner == "allOf" else given[combiner]}
+        dropped = {*COMBINERS, "patternProperties", "minProperties", "maxProperties"}
+        if given.keys() & {"pattern", "format", "contentEncoding"}:
+            dropped |= {
+                "minLength",
+                "maxLength",
+                *({"format", "contentEncoding"} if "pattern" in given else ()),
+            }
+        kept = {keyword: value for keyword, value in given.items() if keyword not in dropped}
+        if keyed := list(given.get("patternProperties", {}).values()):
+            kept["additionalProperties"] = {"anyOf": keyed}
+        elif combiner:
+            kept.setdefault("additionalProperties", True)
+        return kept
+
+    def subschema(self, schema: object, path: str, role: _Role, tag: str | None = None) -> Schema:
+        """`tag` is a property that a discriminator needs, even where it has a default and so is optional."""
         if isinstance(schema, bool):
             return schema
-        given = _keywords(schema, path)
-        combiners = [keyword for keyword in given if keyword in _COMBINERS]
+        given, tag = self.simplified(schema, path), _tag(schema) or tag
+        combiners = [keyword for keyword in given if keyword in COMBINERS]
         delegates = (
             len(combiners) == 1 and len(given.keys() - {"type"}) == 1 and len(given.get("allOf", "")) < 2
         )
-        members = [] if delegates else list(self.members(schema, path, set()))
+        members = [] if delegates else self.members(schema, path) if combiners else [given]
         if role is _Role.SHARED or _overlap(members):
             beside = below = _Role.SHARED
         else:
             beside, below = role if delegates else _Role.PART, _Role.WHOLE
+        if tag and not delegates:
+            given = given | {"required": list(dict.fromkeys([*given.get("required", ()), tag]))}
+            members = [*members, {"required": [tag]}]
+        _check_properties(members, path)
 
         result: dict[str, Any] = {}
-        extras = [_bounds(given, path), _tag(schema)]
+        extras = [self.bounds(given, path)]
         for keyword, value in given.items():
             if keyword == "$ref":
-                if (value, beside) not in self.references:
-                    self.references[value, beside] = f"#/$defs/{len(self.references)}"
-                    self.pending.append((value, beside))
-                result[keyword] = self.references[value, beside]
-            elif keyword in _COMBINERS:
-                result[keyword] = self.each(value, f"{path}/{keyword}", beside)
+                result[keyword] = self.reference(value, beside, tag if delegates else None)
+            elif keyword in COMBINERS:
+                result[keyword] = self.each(value, f"{path}/{keyword}", beside, tag if delegates else None)
+                self.has_union |= keyword != "allOf" and sum(one != {"type": "null"} for one in value) > 1
             elif keyword in ("properties", *_FREE_KEYS, *_ITEMS):
                 result[keyword] = self.children(keyword, value, path, below)
             elif keyword in ("format", "contentEncoding"):
-                extras.append(_format(keyword, value, path))
-            elif keyword not in _BOUNDS:
-                result[keyword] = _assertion(keyword, value, path)
+                extras.append(FORMATS[value] if keyword == "format" else BASE64)
+                self.has_pattern = True
+            elif keyword == "pattern":
+                if "string" in types_of(given) and (text := self.pattern(keyword, value, path)) is not None:
+                    result[keyword] = text
+            elif keyword not in _BOUNDS and self.can_assert(keyword, value, path):
+                result[keyword] = int(value) if keyword in COUNTS else value
+        if len(result.get("patternProperties", ())) < len(given.get("patternProperties", ())):
+            result["additionalProperties"] = True  # for the keys of a pattern that was left out
         if "oneOf" in result:
-            branches = result.pop("oneOf")
-            self.choices.append((path, {"allOf": [dict(result), *extras]}, branches, given["oneOf"]))
-            extras.append({"anyOf": branches})
+            extras.append({"anyOf": self.one_of(result, extras, given["oneOf"], path)})
 
         closed = role is _Role.WHOLE and _close(result, members)
         self.compares_keys |= "patternProperties" in given
         if role is not _Role.PART and not closed:
             self.compares_keys |= any(map(_mixes_keys, members))
         if not closed and given.get("minProperties", 0) > len(set(given.get("required", ()))) + 1:
-            raise _refusal(path, "minProperties", "cannot be enforced: free keys might repeat")
+            self.reader.give_up(path, "minProperties", "cannot be enforced: free keys might repeat")
+        listed = len(result.get("properties", ()))
+        if closed and "patternProperties" not in result and result.get("maxProperties", -1) >= listed:
+            del result["maxProperties"]
+        _order_items(result)
         for extra in extras:
             result |= {"allOf": [*result.get("allOf", ()), extra]} if extra.keys() & result.keys() else extra
         return result
 
-    def each(self, schemas: list[Any], path: str, role: _Role) -> list[Schema]:
-        return [self.subschema(schema, f"{path}/{index}", role) for index, schema in enumerate(schemas)]
+    def reference(self, reference: str, role: _Role, tag: str | None) -> str:
+        key = id(self.resolve(reference)), role, tag
+        if key not in self.references:
+            self.references[key] = f"#/$defs/{len(self.references)}"
+            self.pending.append((self.references[key], reference, role, tag))
+        return self.references[key]
+
+    def one_of(self, result: dict[str, Any], extras: list[Any], given: list[Any], path: str) -> list[Schema]:
+        """Takes `oneOf` out of `result`, and gives its branches, which `run` then keeps apart."""
+        branches: list[Schema] = result.pop("oneOf")
+        if self.reader.rigour is Rigour.STRICT:
+            self.choices.append((path, {"allOf": [dict(result), *extras]}, branches, given))
+        return branches
+
+    def each(self, schemas: list[Any], path: str, role: _Role, tag: str | None = None) -> list[Schema]:
+        return [self.subschema(schema, f"{path}/{index}", role, tag) for index, schema in enumerate(schemas)]
 
     def children(self, keyword: str, value: Any, path: str, role: _Role) -> Any:
         inside = f"{path}/{keyword}"
@@ -238,11 +257,81 @@ class _Rewriter:
             return self.subschema(value, inside, role)
         named = {name: self.subschema(child, f"{inside}/{name}", role) for name, child in value.items()}
         if keyword == "properties":
+            self.words.update(named)
             return named
-        translated = {_pattern(keyword, name, path): child for name, child in named.items()}
-        if len(translated) < len(named):
-            raise _refusal(path, keyword, "has two patterns that mean the same")
-        return translated
+        self.has_union = True  # of listed keys and free ones
+        keys = [self.pattern(keyword, name, path) for name in named]
+        if len(set(keys)) < len(keys):
+            self.reader.give_up(path, keyword, "has two patterns that mean the same")
+        return {key: child for key, child in zip(keys, named.values(), strict=True) if key is not None}
+
+    def pattern(self, keyword: str, pattern: str, path: str) -> str | None:
+        self.has_pattern = True
+        try:
+            if pattern not in self.translated:
+                self.translated[pattern] = patterns.translate(pattern, anchored=False, dialect=self.dialect)
+            return self.translated[pattern].text
+        except patterns.UnsupportedError as error:
+            self.reader.give_up(path, keyword, f"is refused: {error}")
+            return None
+        except GrammarError as error:
+            raise refusal(path, keyword, f"is refused: {error}") from None
+
+    def can_assert(self, keyword: str, value: Any, path: str) -> bool:
+        """Whether llguidance gets this keyword."""
+        if keyword in COUNTS:
+            if value < 0 or value != int(value):
+                raise refusal(path, keyword, f"must be a whole number, not {value}")
+            return keyword.startswith("min") or bool(value < _NEVER_REACHED)
+        if keyword == "enum" and not value:
+            raise refusal(path, keyword, "is empty")
+        if keyword == "multipleOf" and value <= 0:
+            raise refusal(path, keyword, f"must be above 0, not {value}")
+        if keyword != "type" and not self.note_constants(value):
+            self.reader.give_up(
+                path, keyword, "holds a number beyond 2**53, which cannot be generated exactly"
+            )
+            return False
+        self.has_enum |= keyword in ("enum", "const")
+        return True
+
+    def note_constants(self, value: Any) -> bool:
+        """Collect the strings, and say whether llguidance can write the numbers exactly."""
+        if isinstance(value, str):
+            self.words.add(value)
+        elif isinstance(value, (dict, list)):
+            return all(
+                map(self.note_constants, [*value, *value.values()] if isinstance(value, dict) else value)
+            )
+        return not isinstance(value, (int, float)) or abs(value) <= EXACT
+
+    def bounds(self, given: dict[str, Any], path: str) -> dict[str, Any]:
+        try:
+            return {} if given.keys().isdisjoint(_BOUNDS) else bounds(given)
+        except OverflowError as error:
+            self.reader.give_up(path, error.args[0], "is beyond 2**53, which cannot be generated exactly")
+            return {}
+
+
+def _check_properties(members: list[dict[str, Any]], path: str) -> None:
+    if sum(len(member.get("properties", ())) + len(member.get("required", ())) for member in members) < 1000:
+        return
+    required = {name for member in members for name in member.get("required", ())}
+    optional = {name for member in members for name in member.get("properties", ())} - required
+    for what, count, limit in (
+        ("optional properties", len(optional), schema_cost.MAX_OPTIONAL),
+        ("properties", len(optional) + len(required), schema_cost.MAX_PROPERTIES),
+    ):
+        if count > limit:
+            raise GrammarError(f"the object at {path} has {count} {what}, more than the limit of {limit}")
+
+
+def _order_items(result: dict[str, Any]) -> None:
+    """At the sight of an older draft's keywords, llguidance would skip `prefixItems`."""
+    if not isinstance(result.get("items"), list):
+        result.pop("additionalItems", None)
+    elif "prefixItems" in result:
+        result["allOf"] = [*result.get("allOf", ()), {"prefixItems": result.pop("prefixItems")}]
 
 
 def _overlap(members: list[dict[str, Any]]) -> bool:
@@ -291,57 +380,7 @@ def _close(result: dict[str, Any], members: list[dict[str, Any]]) -> bool:
     return True
 
 
-def _pattern(keyword: str, pattern: str, path: str) -> str:
-    try:
-        return patterns.translate(pattern, anchored=False)
-    except GrammarError as error:
-        raise _refusal(path, keyword, f"is refused: {error}") from None
-
-
-def _format(keyword: str, name: str, path: str) -> dict[str, Any]:
-    known = FORMATS if keyword == "format" else {"base64": BASE64}
-    if name not in known:
-        raise _refusal(
-            path, keyword, f"is {name!r}, which cannot be enforced; these can: {', '.join(sorted(known))}"
-        )
-    return known[name]
-
-
-def _assertion(keyword: str, value: Any, path: str) -> Any:
-    if keyword == "pattern":
-        return _pattern(keyword, value, path)
-    if keyword in _COUNTS:
-        if value < 0 or value != int(value):
-            raise _refusal(path, keyword, f"must be a whole number, not {value}")
-        return int(value)
-    if keyword == "enum" and not value:
-        raise _refusal(path, keyword, "is empty")
-    if keyword == "type":
-        for name in [value] if isinstance(value, str) else value:
-            if name not in TYPES:
-                raise _refusal(path, keyword, f"is {name!r}, not one of {', '.join(TYPES)}")
-    elif keyword == "multipleOf" and value <= 0:
-        raise _refusal(path, keyword, f"must be above 0, not {value}")
-    elif not _is_exact(value):
-        raise _refusal(path, keyword, "holds a number beyond 2**53, which cannot be generated exactly")
-    return value
-
-
-def _is_exact(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, _NUMBER) or abs(value) <= EXACT
-
-
-def _bounds(given: dict[str, Any], path: str) -> dict[str, Any]:
-    try:
-        return bounds(given)
-    except OverflowError as error:
-        raise _refusal(path, error.args[0], "is beyond 2**53, which cannot be generated exactly") from None
-
-
-def _tag(schema: Any) -> dict[str, Any]:
-    """Pydantic needs a union's tag even where it has a default, which makes it optional in the schema."""
+def _tag(schema: Any) -> str | None:
     discriminator = schema.get("discriminator")
     name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-    return {"required": [name]} if isinstance(name, str) else {}
+    return name if isinstance(name, str) else None

@@ -7,13 +7,19 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import re
-import struct
 import sys
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from llamaaddon._grammars import code_points, ecma
+from llamaaddon._grammars.code_points import others, written
+from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import GrammarError
+
+MAX_CHARACTERS = 250_000
+MAX_NESTING = 100
+MAX_OPTIONAL_RUN = 500  # optional items in a row; llguidance's time is cubic in them
+MAX_SHORTEST = 100_000  # characters in the shortest match; llguidance works out forced text all at once
 
 _UNSUPPORTED = {
     "ASSERT": "a lookahead or lookbehind",
@@ -33,8 +39,20 @@ _CATEGORIES = {
     "CATEGORY_NOT_WORD": r"\W",
 }
 _ASKS_FOR_UNICODE = re.compile(r"\(\?[a-zA-Z]*u[a-zA-Z]*\)")
-_SURROGATES = range(0xD800, 0xE000)
-_BLOCK = 0x8000  # code points scanned at a time, so that other threads get their turn
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PLAIN = ("LITERAL", "RANGE")
+_TOO_DEEP = f"it is nested too deeply, past the limit of {MAX_NESTING} groups, alternatives and repetitions"
+
+Dialect: TypeAlias = Literal["python", "ecma", "pydantic"]
+
+
+class Translation(NamedTuple):
+    text: str
+    shortest: int  # characters in the shortest match
+
+
+class UnsupportedError(GrammarError):
+    """A valid pattern that llguidance has no way to enforce."""
 
 
 def parse(pattern: str) -> tuple[Any, int]:
@@ -45,99 +63,106 @@ def parse(pattern: str) -> tuple[Any, int]:
     return parsed, parsed.state.flags
 
 
-def translate(pattern: str, *, anchored: bool) -> str:
-    """The pattern in llguidance's dialect. If `anchored`, it is for a whole text, and ^ and $ are dropped."""
+def translate(pattern: str, *, anchored: bool, dialect: Dialect = "python") -> Translation:
+    """The pattern in llguidance's dialect. If `anchored`, it is for a whole text, and ^ and $ are dropped.
+
+    "pydantic" is ECMA-262, but its shorthand classes keep to what ASCII and Unicode agree on.
+    """
     try:
-        parsed, flags = parse(pattern)
+        if len(pattern) > MAX_CHARACTERS:
+            raise ValueError(f"it is longer than the limit of {MAX_CHARACTERS} characters")
+        if found := _SURROGATE.search(pattern):
+            raise ValueError(f"it holds a lone surrogate at position {found.start()}")
+        parsed, flags = parse(pattern if dialect == "python" else ecma.to_python(pattern, dialect != "ecma"))
         flags &= ~(0 if _ASKS_FOR_UNICODE.match(pattern) else re.UNICODE)
-        return _sequence(parsed, flags, anchored, first=True, last=True)
+        text = _Writer(anchored).sequence(parsed, flags, first=True, last=True, depth=0)
+        return Translation(text, parsed.getwidth()[0])
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot use the pattern {pattern[:200]!r}: {error}") from None
+    except GrammarError:
+        raise
     except (re.error, OverflowError, ValueError) as error:
-        raise GrammarError(f"cannot use the pattern {pattern[:200]!r}: {error}") from None
+        # A position in the rewritten pattern would mislead.
+        reason = error.msg if isinstance(error, re.error) and dialect != "python" else error
+        raise GrammarError(f"cannot use the pattern {pattern[:200]!r}: {reason}") from None
     except RecursionError:
-        raise GrammarError(f"cannot use the pattern {pattern[:200]!r}: it is nested too deeply") from None
+        raise GrammarError(f"cannot use the pattern {pattern[:200]!r}: {_TOO_DEEP}") from None
 
 
-def _sequence(nodes: Any, flags: int, anchored: bool, first: bool, last: bool) -> str:
-    """`first` and `last` say that no text can come before, or after, these nodes."""
-    readers = [index for index, (kind, _) in enumerate(nodes) if kind.name != "AT"] or [len(nodes), -1]
-    return "".join(
-        _node(kind.name, value, flags, anchored, first and index <= readers[0], last and index >= readers[-1])
-        for index, (kind, value) in enumerate(nodes)
-    )
+class _Writer:
+    def __init__(self, anchored: bool) -> None:
+        self.anchored = anchored
+        self.size = self.optionals = 0
 
+    def sequence(self, nodes: Any, flags: int, first: bool, last: bool, depth: int) -> str:
+        """`first` and `last` say that no text can come before, or after, these nodes."""
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        if nodes.getwidth()[0] > MAX_SHORTEST:
+            raise ValueError(f"it demands a text longer than the limit of {MAX_SHORTEST} characters")
+        readers = [index for index, (kind, _) in enumerate(nodes) if kind.name != "AT"] or [len(nodes), -1]
+        parts, run_start = [], self.optionals
+        for at, (kind, value) in enumerate(nodes):
+            edges = first and at <= readers[0], last and at >= readers[-1]
+            parts.append(self.node(kind.name, value, flags, *edges, depth + 1))
+            if kind.name == "LITERAL" or nodes[at : at + 1].getwidth()[0]:
+                self.optionals = run_start
+            elif kind.name != "SUBPATTERN":
+                self.optionals += 1
+            if self.optionals - run_start > MAX_OPTIONAL_RUN:
+                raise ValueError(f"it has more optional items in a row than the limit of {MAX_OPTIONAL_RUN}")
+        return "".join(parts)
 
-def _node(kind: str, value: Any, flags: int, anchored: bool, first: bool, last: bool) -> str:
-    if kind == "BRANCH":
-        return f"(?:{'|'.join(_sequence(nodes, flags, anchored, first, last) for nodes in value[1])})"
-    if kind == "SUBPATTERN":
-        _, added, removed, nodes = value
-        removed |= re.ASCII | re.UNICODE if added & (re.ASCII | re.UNICODE) else 0
-        return f"(?:{_sequence(nodes, flags & ~removed | added, anchored, first, last)})"
-    if kind in ("MAX_REPEAT", "MIN_REPEAT"):
-        least, most, nodes = value
-        once = _sequence(nodes, flags, anchored, first and most <= 1, last and most <= 1)
-        return f"(?:{once}){{{least},{'' if repr(most) == 'MAXREPEAT' else most}}}"
-    if kind == "AT":
-        if "BOUNDARY" in value.name:
-            raise ValueError(r"a word boundary (\b or \B) is not supported")
-        begins = "BEGINNING" in value.name
-        if not (first if begins else last):
-            raise ValueError("an anchor (^ or $) is supported only at the start or the end")
-        return "" if anchored else "^" if begins else "$"
-    if kind == "ANY":
-        return "(?s:.)" if flags & re.DOTALL else r"[^\n]"
-    if kind in ("LITERAL", "NOT_LITERAL"):
-        return _characters([("NEGATE", None)] * (kind != "LITERAL") + [("LITERAL", value)], flags)
-    if kind == "IN":
-        return _characters([(member.name, operand) for member, operand in value], flags)
-    raise ValueError(f"{_UNSUPPORTED.get(kind, kind)} is not supported")
+    def node(self, kind: str, value: Any, flags: int, first: bool, last: bool, depth: int) -> str:
+        if kind == "BRANCH":
+            return f"(?:{'|'.join(self.sequence(nodes, flags, first, last, depth) for nodes in value[1])})"
+        if kind == "SUBPATTERN":
+            _, added, removed, nodes = value
+            removed |= re.ASCII | re.UNICODE if added & (re.ASCII | re.UNICODE) else 0
+            return f"(?:{self.sequence(nodes, flags & ~removed | added, first, last, depth)})"
+        if kind in ("MAX_REPEAT", "MIN_REPEAT"):
+            least, most, nodes = value
+            once = self.sequence(nodes, flags, first and most <= 1, last and most <= 1, depth)
+            return f"(?:{once}){{{least},{'' if repr(most) == 'MAXREPEAT' else most}}}"
+        if kind == "AT":
+            if "BOUNDARY" in value.name:
+                raise UnsupportedError(r"a word boundary (\b or \B) is not supported")
+            begins = "BEGINNING" in value.name
+            if not (first if begins else last):
+                raise UnsupportedError("an anchor (^ or $) is supported only at the start or the end")
+            return "" if self.anchored else "^" if begins else "$"
+        if kind == "ANY":
+            return "(?s:.)" if flags & re.DOTALL else r"[^\n]"
+        if kind in ("LITERAL", "NOT_LITERAL"):
+            return self.characters((("NEGATE", None),) * (kind != "LITERAL") + (("LITERAL", value),), flags)
+        if kind == "IN":
+            return self.characters(tuple((member.name, operand) for member, operand in value), flags)
+        raise UnsupportedError(f"{_UNSUPPORTED.get(kind, kind)} is not supported")
 
-
-def _characters(members: list[tuple[str, Any]], flags: int) -> str:
-    source, plain = "", not flags & re.IGNORECASE
-    for kind, value in members:
-        if kind == "NEGATE":
-            source += "^"
-        elif kind == "CATEGORY":
-            source, plain = source + _CATEGORIES[value.name], False
-        else:
-            low, high = value if kind == "RANGE" else (value, value)
-            source += _span(low, high)
-            plain = plain and low not in _SURROGATES and high not in _SURROGATES
-    if plain:
-        return f"[{source}]"
-    # What both the ASCII and the Unicode reading allow is valid under either, and is what people expect.
-    narrow = not flags & re.UNICODE and any(kind == "CATEGORY" for kind, _ in members)
-    return _written_out(f"[{source}]+", flags & (re.IGNORECASE | re.ASCII), narrow)
-
-
-def _span(low: int, high: int) -> str:
-    """Part of a character class, spelled so that both dialects read it alike."""
-    return rf"\U{low:08x}" if low == high else rf"\U{low:08x}-\U{high:08x}"
+    def characters(self, members: tuple[tuple[str, Any], ...], flags: int) -> str:
+        stop_if_cancelled()
+        text = _written_out(members, flags)
+        self.size += len(text)
+        if self.size > ecma.MAX_WRITTEN_OUT:
+            raise ValueError(ecma.TOO_LONG)
+        return text
 
 
 @functools.lru_cache(maxsize=1024)
-def _written_out(source: str, flags: int, narrow: bool) -> str:
-    wide, ascii_only = re.compile(source, flags), re.compile(source, flags | re.ASCII)
-    spans: list[list[int]] = []
-    for block in _blocks():
-        runs = wide.findall(block)
-        if narrow:
-            runs = [part for run in runs for part in ascii_only.findall(run)]
-        for run in runs:
-            low, high = ord(run[0]), ord(run[-1])
-            if spans and spans[-1][1] == low - 1:
-                low = spans.pop()[0]
-            spans.append([low, high])
-    return f"[{''.join(_span(*span) for span in spans)}]" if spans else r"[^\x00-\U0010ffff]"
-
-
-@functools.cache
-def _blocks() -> list[str]:
-    """Every character that UTF-8 can hold, in runs of consecutive code points."""
-    edges = sorted({*range(0, sys.maxunicode + 2, _BLOCK), _SURROGATES.start, _SURROGATES.stop})
-    return [
-        struct.pack(f"<{end - start}I", *range(start, end)).decode("utf-32-le")
-        for start, end in itertools.pairwise(edges)
-        if start not in _SURROGATES
-    ]
+def _written_out(members: tuple[tuple[str, Any], ...], flags: int) -> str:
+    negated = members[0][0] == "NEGATE"
+    runs = [value if kind == "RANGE" else (value, value) for kind, value in members if kind in _PLAIN]
+    if flags & re.IGNORECASE:
+        runs = code_points.in_any_case(runs, flags)
+    if shorthands := "".join(
+        sorted({_CATEGORIES[value.name] for kind, value in members if kind == "CATEGORY"})
+    ):
+        # What both the ASCII and the Unicode reading allow is valid under either, and is what people expect.
+        source, case = f"[{'^' * negated}{shorthands}]", flags & re.IGNORECASE
+        readings = [flags & (re.ASCII | re.UNICODE)] if flags & (re.ASCII | re.UNICODE) else [re.ASCII, 0]
+        refused = [run for one in readings for run in others(code_points.matched_by(source, case | one))]
+        runs += refused if negated else others(refused)
+    runs = others(runs) if negated else others(others(runs))
+    if len(runs) == 1 and runs[0][0] == runs[0][1]:
+        return written(runs)
+    return f"[{written(runs)}]" if runs else r"[^\x00-\U0010ffff]"

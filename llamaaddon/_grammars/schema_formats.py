@@ -19,32 +19,56 @@ _CALENDAR = f"(?:{_N}Y(?:{_N}M(?:{_N}D)?)?|{_N}M(?:{_N}D)?|{_N}D)"
 
 # Few and short enough that the whole stays within the 253 characters of a host name.
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,38}[A-Za-z0-9])?"
-_WORD = "[A-Za-z0-9_%+-]{1,20}"
+_ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]"
+_MAILBOX = rf"(?:{_ATOM}(?:\.?{_ATOM}){{0,31}}|{_ATOM}{{1,20}}(?:\.{_ATOM}{{1,20}}){{0,2}})"  # 64 at most
 _HEX = "[0-9A-Fa-f]"
-_SEGMENT = f"(?:[A-Za-z0-9._~!$&'()*+,;=@-]|%{_HEX}{{2}})*"
+_PLAIN = f"(?:[A-Za-z0-9._~!$&'()*+,;=-]|%{_HEX}{{2}})"
+_PATH = f"(?:/(?:{_PLAIN}|[:@])*)*"
+_RELATIVE = (
+    f"(?://{_PLAIN}*(?::[0-9]*)?{_PATH}|/(?:(?:{_PLAIN}|[:@])+{_PATH})?|(?:{_PLAIN}|@)+{_PATH})?"
+    rf"(?:\?(?:{_PLAIN}|[:@/?])*)?(?:#(?:{_PLAIN}|[:@/?])*)?"
+)
+_POINTER = "(?:/(?:[^/~]|~[01])*)*"
+_VARIABLE = r"[A-Za-z0-9_]+(?:\*|:[1-9][0-9]{0,2})?"
+_TEMPLATE = rf"(?:[A-Za-z0-9._~!$&()*+,;=:@/?#-]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+# Regular expressions that every dialect accepts: groups do not nest.
+_UNIT = (
+    r"(?:[^\\()\[\]{}|*+?^$]|\\[dDwWsS.\\/()\[\]{}|*+?^$]|\[\^?(?:a-z|A-Z|0-9|[A-Za-z0-9_. ]|\\[dws.-])+-?\])"
+)
+_TIMES = r"(?:[*+?]\??|\{[0-9]{1,3},?\}|\{[01],[1-9][0-9]{0,2}\})?"
+_REGEX = rf"(?:[|^$]|(?:{_UNIT}|\((?:\?:)?(?:[|^$]|{_UNIT}{_TIMES})*\)){_TIMES})*"
 _SIXBITS = "[A-Za-z0-9+/]"
 
 
-def _whole(pattern: str) -> dict[str, Any]:
+def whole(pattern: str) -> dict[str, Any]:
     return {"pattern": f"^(?:{pattern})$"}
 
 
-BASE64 = _whole(f"(?:{_SIXBITS}{{4}})*(?:{_SIXBITS}[AQgw]==|{_SIXBITS}{{2}}[AEIMQUYcgkosw048]=)?")
-NAIVE_DATETIME = _whole(f"{_DATE}T{_LOCAL_TIME}")
+BASE64 = whole(f"(?:{_SIXBITS}{{4}})*(?:{_SIXBITS}[AQgw]==|{_SIXBITS}{{2}}[AEIMQUYcgkosw048]=)?")
+# By Pydantic's `tz_constraint`.
+LOCAL_FORMATS = {
+    name: {"naive": whole(local), None: whole(f"{local}(?:Z|[+-]{_MINUTE})?")}
+    for name, local in (("time", _LOCAL_TIME), ("date-time", f"{_DATE}T{_LOCAL_TIME}"))
+}
+# A key's format has to be a pattern.
+KEY_FORMATS = {"uuid": whole(f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}")}
 
 FORMATS: dict[str, dict[str, Any]] = {
-    "date": _whole(_DATE),
-    "time": _whole(_TIME),
-    "date-time": _whole(f"{_DATE}T{_TIME}"),
-    "duration": _whole(f"P(?:{_CALENDAR}(?:{_CLOCK})?|{_CLOCK}|{_N}W)"),
-    "email": _whole(rf"{_WORD}(?:\.{_WORD}){{0,2}}@(?:{_LABEL}\.){{1,4}}[A-Za-z]{{2,20}}"),
-    "hostname": _whole(rf"{_LABEL}(?:\.{_LABEL}){{0,5}}"),
-    "json-pointer": _whole("(?:/(?:[^/~]|~[01])*)*"),
-    "uri-reference": {"anyOf": [{"format": "uri"}, _whole(f"/?(?:[A-Za-z0-9._~-]{_SEGMENT}/?)*")]},
+    "date": whole(_DATE),
+    "time": whole(_TIME),
+    "date-time": whole(f"{_DATE}T{_TIME}"),
+    "duration": whole(f"P(?:{_CALENDAR}(?:{_CLOCK})?|{_CLOCK}|{_N}W)"),
+    "email": whole(rf"{_MAILBOX}@(?:{_LABEL}\.){{1,4}}[A-Za-z]{{2,20}}"),
+    "hostname": whole(rf"{_LABEL}(?:\.{_LABEL}){{0,5}}"),
+    "json-pointer": whole(_POINTER),
+    "relative-json-pointer": whole(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
+    "uri-reference": {"anyOf": [{"format": "uri"}, whole(_RELATIVE)]},
+    "uri-template": whole(_TEMPLATE),
+    "regex": whole(_REGEX),
     **{name: {"format": name} for name in ("ipv4", "ipv6", "uri", "uuid")},
     # Pydantic's and OpenAPI's.
     **{
-        f"uuid{version}": _whole(
+        f"uuid{version}": whole(
             f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89ABab]{_HEX}{{3}}-{_HEX}{{12}}"
         )
         for version in range(1, 9)
@@ -52,5 +76,19 @@ FORMATS: dict[str, dict[str, Any]] = {
     "byte": BASE64,
     "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
     "int64": {"minimum": -(2**53), "maximum": 2**53},
-    **{name: {} for name in ("binary", "password", "path", "float", "double")},  # any value of the type
+    "base64": BASE64,
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+}
+# Of these, the part that is ASCII; and the names of draft 3.
+FORMATS |= {
+    name: FORMATS[same]
+    for name, same in {
+        "idn-email": "email",
+        "idn-hostname": "hostname",
+        "iri": "uri",
+        "iri-reference": "uri-reference",
+        "name-email": "email",
+        "host-name": "hostname",
+        "ip-address": "ipv4",
+    }.items()
 }

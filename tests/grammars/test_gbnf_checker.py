@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from addon.sampling.small_models import TINY_SIZE, tiny, tiny_path
-from hypothesis import given, settings
+from grammars.fuzzing import fuzzed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from addon.sampling import llama_chain
@@ -58,8 +59,7 @@ def grammars(draw):
     return text
 
 
-@settings(max_examples=600)
-@given(grammars())
+@fuzzed(grammars(), 600)
 def test_the_checker_gives_llama_cpps_verdict_and_nothing_reaches_stderr(capfd, text):
     llama_chain.vocabulary(tiny_path())
     model = tiny()
@@ -100,6 +100,7 @@ def test_left_recursion_is_refused_exactly_when_a_rule_can_begin_with_itself():
         ('root ::= ("a"\n  | "b"', r"line 2, .*expected '\)'"),
         ('root ::= "\\d"', r"line 1, .*invalid escape \\d"),
         ('root ::= my_rule\nmy_rule ::= "a"', "line 1, column 12"),
+        ('root ::= "a"\n  | "b"', "line 2, column 3: .*wrap the rule in parentheses"),
         ('root = "a"', "line 1, .*expected ::="),
         ("root ::= *", "nothing to repeat"),
         ('root ::= "a"{3,1}', "at least 3 and at most 1"),

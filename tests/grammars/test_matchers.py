@@ -19,6 +19,8 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 import llamaaddon
 from llamaaddon import AddonGrammar, AddonGrammarEvaluationState, DisposedError, GrammarError
+from llamaaddon._core.grammar import after_a_space, compile_choices
+from llamaaddon._grammars import guidance
 
 SCHEMA = record(first=BOOLEAN, größe=whole(10, 99))
 
@@ -127,13 +129,71 @@ def test_taking_a_token_back_restores_the_mask(model, name):
     random = np.random.default_rng(0)
     for _ in range(40):
         mask, forced = matcher.mask(), matcher.forced()
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
-        regretted, kept = random.choice(allowed, 2).tolist()
+        regretted, kept = random.choice(allowed_by(matcher), 2).tolist()
         matcher.accept(regretted)
         matcher.forced()
         matcher.undo()
         assert (matcher.mask(), matcher.forced()) == (mask, forced)
         matcher.accept(kept)
+
+
+def allowed_by(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")).tolist()
+
+
+def test_an_enum_is_sampled_in_its_own_tokens_but_a_pattern_beside_it_loses_nothing(model):
+    def first_tokens(kind):
+        matcher = matcher_for(model, AddonGrammar.fromJsonSchema(record(kind=kind), False))
+        for token in model.tokenize('{"kind": "').tolist():
+            matcher.accept(token)
+        return {spelled(model, [token]) for token in allowed_by(matcher)}
+
+    words = {"enum": ["Animal", "Plant", "Mineral"]}
+    assert first_tokens(words) == {spelled(model, model.tokenize(word)[:1]) for word in words["enum"]}
+    assert "A" in first_tokens({"anyOf": [words, {"type": "string", "pattern": r"^A\d$"}]})
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "SentencePiece", "RWKV", "Unigram"])
+@pytest.mark.parametrize("space", ["", " "])
+def test_each_choice_has_one_spelling_in_any_vocabulary(vocabularies, kind, space):
+    model, texts = vocabularies[kind], ("fir", "first", "first and", "Plant", "fir")
+    grammar = after_a_space(compile_choices(texts)) if space else compile_choices(texts)
+
+    def spellings(matcher, before):
+        if matcher.allows(model._end_tokens()[0]):
+            yield before
+        for token in filter(matcher.allows, set(range(model.getVocabularySize())) - set(model._end_tokens())):
+            after = matcher.copy()
+            after.accept(token)
+            yield from spellings(after, [*before, token])
+
+    found = list(spellings(matcher_for(model, grammar), []))
+    assert sorted(spelled(model, tokens) for tokens in found) == sorted({space + text for text in texts})
+    as_tokenized = [model.tokenize(text).tolist() for text in texts]
+    if spelled(model, as_tokenized[0]) == space + texts[0]:
+        assert all(tokens in found for tokens in as_tokenized)
+
+
+def test_a_reused_parser_starts_afresh(model):
+    grammar = AddonGrammar.fromJsonSchema(SCHEMAS["Customer"], False)
+
+    def masks(seed, steps):
+        matcher, random, seen = matcher_for(model, grammar), np.random.default_rng(seed), []
+        for _ in range(steps):
+            seen.append((matcher.mask(), matcher.forced()))
+            matcher.accept(int(random.choice(allowed_by(matcher))))
+        return seen
+
+    first = masks(0, 12)
+    for seed in range(1, 12):
+        masks(seed, seed)
+        assert masks(0, 12) == first
+
+
+def test_a_panic_in_llguidance_is_a_grammar_error(capfd):
+    with pytest.raises(GrammarError, match="panic"):  # it cuts its message in the middle of a character
+        guidance.Language("schema", [{"json_schema": {"type": "object", "required": [["a" + "é" * 60]]}}])
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_control_token_is_never_text(model):

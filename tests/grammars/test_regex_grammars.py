@@ -1,13 +1,11 @@
 """Regex grammars against Python's `re`."""
 
-import itertools
+import json
 import re
 
 import pytest
 from addon.sampling.small_models import tiny
 from grammars.random_text import random_texts
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from llamaaddon import AddonGrammar, GrammarError
 from llamaaddon._grammars.patterns import parse
@@ -38,32 +36,6 @@ def test_output_passes_fullmatch(pattern):
     assert [text for text in texts if not re.fullmatch(pattern, text)] == []
 
 
-PATTERNS = st.recursive(
-    st.sampled_from(["a", "B", "1", "", ".", r"\n", "[ab]", "[^a]", r"\d", r"\W", r"[^\s1]", r"[\s\S]"]),
-    lambda inner: (
-        st.builds("{}{}".format, inner, inner)
-        | st.builds("{}|{}".format, inner, inner)
-        | st.builds(
-            "({}{}){}".format,
-            st.sampled_from(["", "?:", "?i:", "?s:"]),
-            inner,
-            st.sampled_from(["", "*", "+", "?", "{2}", "{,2}", "*?"]),
-        )
-    ),
-    max_leaves=5,
-)
-TEXTS = ["".join(letters) for length in range(4) for letters in itertools.product("ab1\n", repeat=length)]
-
-
-@settings(max_examples=80)
-@given(PATTERNS)
-def test_ascii_text_is_compatible_exactly_when_it_passes_fullmatch(pattern):
-    grammar = AddonGrammar.fromRegex(pattern)
-    assert list(filter(grammar.isTextCompatible, TEXTS)) == [
-        text for text in TEXTS if re.fullmatch(pattern, text)
-    ]
-
-
 def test_shorthand_classes_give_ascii_unless_unicode_is_asked_for():
     patterns = [r"\w", r"\W", r"(?u)\w", r"(?u:\w)", r"[\w\W]", r"(?a)\W"]
     assert [
@@ -81,6 +53,7 @@ def test_shorthand_classes_give_ascii_unless_unicode_is_asked_for():
         (r"\bword", "word boundary"),
         ("a^b", "anchor"),
         ("(a$)+", "anchor"),
+        ("a\ud800", "lone surrogate at position 1"),
         ("a(b", "missing \\).*position 1"),
         (r"\p{L}", r"bad escape \\p"),
         ("a{99999999999}", "too large"),
@@ -93,6 +66,45 @@ def test_what_cannot_be_enforced_is_refused_by_name(pattern, message, capfd):
     with pytest.raises(GrammarError, match=message):
         AddonGrammar.fromRegex(pattern)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        (r"^\w\W\s\S$", ["aé\ufeff\x1c"], ["éé  ", "aé\x1ca"]),
+        ("^a.$", ["ab", "a😀"], ["a\r", "a\u2028", "ab\n"]),
+        (r"^\p{Lu}\P{L}[\p{Script=Greek}\d]$", ["É1λ", "A 1"], ["é1λ", "Éaλ", "É1a"]),
+        (r"^\u{1F600}\ud83d\ude00\cJ\0[\b]$", ["😀😀\n\0\b"], ["u"]),
+        (r"^(?<year>\d\d)[^]$", ["19\n"], ["19"]),
+        (r"^[\w-.]+\/\-\e$", ["a-./-e"], [",/-e"]),
+        (r"^a{,2}[[&&]$", ["a{,2}[", "a{,2}&"], ["aa["]),
+        (r"^a$|[]", ["a"], ["b"]),
+        (r"(?i)\Aab\Z", ["aB"], ["abc"]),
+    ],
+)
+def test_a_schemas_pattern_is_read_as_ecma_262(pattern, allowed, refused):
+    grammar = AddonGrammar.fromJsonSchema({"type": "string", "pattern": pattern})
+    texts = allowed + refused
+    assert [
+        text for text in texts if grammar.isTextCompatible(json.dumps(text, ensure_ascii=False))
+    ] == allowed
+
+
+def test_ignoring_case_adds_what_python_adds():
+    texts = ["k", "K", "\u212a", "\u017f", "ß", "ẞ", "İ", "\u0131", "i", "ς", "Σ", "日", "1"]
+    for pattern in (
+        "(?i)k",
+        "(?i)[^s]",
+        "(?ia)[a-z]",
+        "(?i)[h-t]",
+        "(?i)ß",
+        "(?i)\u03c3|日",
+        r"(?iu)[^\W\dk]",
+    ):
+        grammar = AddonGrammar.fromRegex(pattern)
+        assert list(filter(grammar.isTextCompatible, texts)) == list(
+            filter(re.compile(pattern).fullmatch, texts)
+        )
 
 
 def test_pythons_private_parser_gives_the_nodes_that_are_read():

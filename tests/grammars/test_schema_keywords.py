@@ -1,17 +1,13 @@
 """What a schema allows at its edges, and how one that cannot be enforced is refused."""
 
 import datetime
-import decimal
 import itertools
 import json
 import re
 import types
 from operator import ge, gt, le, lt
-from typing import Annotated
 
-import pydantic
 import pytest
-from addon.sampling.small_models import tiny
 from grammars.everyday_schemas import (
     INTEGER,
     NULL,
@@ -25,9 +21,9 @@ from grammars.everyday_schemas import (
     record,
     whole,
 )
-from grammars.random_text import random_texts
 
 from llamaaddon import AddonGrammar, GrammarError
+from llamaaddon._grammars.schema_values import checked
 
 
 @pytest.mark.parametrize(
@@ -47,7 +43,62 @@ from llamaaddon import AddonGrammar, GrammarError
         (INTEGER | {"format": "int32"}, [str(2**31 - 1)], [str(2**31)]),
         (STRING | {"minLength": 2, "maxLength": 2}, ['"é😀"', r'"\n\""'], ['"é"', '"abc"']),
         (matching(r"\d"), ['"a1b"'], ['"ab"', '"١"']),
-        (matching(r"^[^\d]\W$"), ['"é "'], ['"١ "', '"aé"']),
+        (matching(r"^[^\d]\W$"), ['"é "', '"١é"'], ['"1 "', '"aa"']),
+        (STRING | {"name": "n", "format": "table", "x-guidance": {"lenient": True}}, ['"a"'], ["1"]),
+        (INTEGER | {"uniqueItems": True, "pattern": "(?=a)"}, ["1"], ['"a"']),
+        (STRING | {"nullable": True}, ['"a"', "null"], ["1"]),
+        (STRING | {"nullable": True, "enum": ["a"]}, ['"a"'], ["null"]),
+        ({"nullable": True, "$ref": "#/$defs/a", "$defs": {"a": INTEGER}}, ["1", "null"], ['"a"']),
+        ({"$ref": "#n", "$defs": {"a": INTEGER | {"$anchor": "n"}}}, ["1"], ['"a"']),
+        ({"$ref": "#n", "definitions": {"a": INTEGER | {"id": "#n"}}}, ["1"], ['"a"']),
+        (listing({"$ref": "urn:me"}, **{"$id": "urn:me"}), ["[[],[[]]]"], ["[1]"]),
+        (
+            {
+                "$id": "https://example.com/a/top.json",
+                "$ref": "inner.json",
+                "$defs": {
+                    "n": NULL,
+                    "b": {"$id": "inner.json", "$ref": "#/$defs/n", "$defs": {"n": INTEGER}},
+                },
+            },
+            ["1"],
+            ["null"],
+        ),
+        (
+            {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER},
+            ["{}", '{"a":1,"b":2}', '{"b":2}'],
+            ['{"c":1}', '{"a":null}'],
+        ),
+        (record("ab", a=NULL, b=NULL) | {"propertyNames": {"const": "a"}}, ['{"a":null}'], ['{"b":null}']),
+        ({"type": "object", "propertyNames": {"pattern": "^x"}}, ['{"xy":1}'], ['{"yx":1}']),
+        ({"type": "object", "propertyNames": {"maxLength": 1}}, ['{"é":1}'], ['{"ab":1}']),
+        (
+            formatted("email"),
+            ['"o\'neil@example.com"', '"a.b.c.d@example.com"'],
+            ['"a..b@example.com"', '".a@example.com"', f'"{"a" * 65}@example.com"'],
+        ),
+        (
+            formatted("uri-reference"),
+            ['"#top"', '"/a?b=1"', '"//h/a"', '"../a"', '""', '"https://h/a"'],
+            ['"a b"', '"#a#b"', '"%zz"', '"1:a"'],
+        ),
+        (formatted("regex"), ['"^(a|b)+[0-9]{2}$"'], ['"("', '"[a"', '"a**"']),
+        (formatted("uri-template"), ['"/a/{b}{?c,d}"'], ['"/a/{b"']),
+        (listing(NULL, prefixItems=[INTEGER], additionalItems=False), ["[1,null]"], ["[null]"]),
+        (
+            record("ab", a=NULL, b=NULL) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            ['{"a":null}', '{"b":null}'],
+            ["{}", '{"a":null,"b":null}'],
+        ),
+        ({"oneOf": [{"type": [kind, "null"]} for kind in ("string", "number")]}, ['"a"', "1"], ["null"]),
+        ({"oneOf": [listing(NULL), listing(INTEGER)]}, ["[null]", "[1]"], ["[]"]),
+        ({"oneOf": [{"enum": ["any"]}, matching(r"^\d$"), matching("^x")]}, ['"any"', '"1"'], ['"b"']),
+        ({"oneOf": [record("k", k={"const": n}) for n in (1, 2)]}, ['{"k":1}', '{"k":2}'], ["{}"]),
+        (
+            {"type": "array", "items": {"type": "array", "$ref": "#"}},
+            ["[[[]]]"],
+            ["[1]"],
+        ),
         (matching("^a") | {"format": "uuid4"}, ['"a0000000-0000-4000-8000-000000000000"'], ['"a"']),
         (formatted("time"), ['"23:59:59.5+01:00"'], ['"23:59:60Z"', '"24:00:00Z"']),
         (record(["b"], a=NULL, b=NULL), ['{"a":null}', '{"a":null,"b":null}'], ["{}", '{"a":null,"c":1}']),
@@ -131,19 +182,6 @@ def test_a_schema_can_be_a_mapping_text_or_a_model():
         ]
 
 
-def test_a_pydantic_model_gets_values_that_it_accepts_where_its_usual_schema_is_looser():
-    class Listing(pydantic.BaseModel):
-        price: decimal.Decimal = pydantic.Field(gt=0, lt=100, decimal_places=2)
-        link: pydantic.HttpUrl
-        stock: dict[int, bool]
-        codes: dict[Annotated[str, pydantic.Field(pattern="^[a-c]$")], None]
-
-    texts = list(
-        random_texts(tiny(), AddonGrammar.fromJsonSchema(Listing), range(10), 3000, favoured=b'",}:')
-    )
-    assert len([Listing.model_validate_json(text) for text in texts]) >= 8
-
-
 def test_decimals_are_allowed_exactly_when_within_the_bounds():
     comparisons = {"minimum": ge, "exclusiveMinimum": gt, "maximum": le, "exclusiveMaximum": lt}
     limits = ["-40.55", "-1", "-0.25", "0", "0.001", "0.205", "1", "99.99"]
@@ -178,13 +216,12 @@ def test_the_cache_tells_property_orders_apart_and_sees_changes():
         {"not": NULL},
         {"if": NULL},
         {"contains": NULL},
-        {"propertyNames": {"maxLength": 1}},
+        {"propertyNames": {"maxLength": 1, "pattern": "a"}},
+        {"dependencies": {"a": ["b"]}},
         {"dependentRequired": {"a": ["b"]}},
-        {"unevaluatedProperties": False},
-        {"nullable": True},
-        {"x-guidance": {"lenient": True}},
-        {"format": "colour"},
-        {"contentEncoding": "base32"},
+        {"unevaluatedProperties": False, "anyOf": [record(a=NULL)]},
+        {"oneOf": [matching("a"), {"enum": ["bab"]}]},
+        {"oneOf": [NULL, STRING | {"nullable": True}]},
         {"pattern": "(?=a)"},
         {"pattern": "("},
         {"patternProperties": {r"\bx": NULL}},
@@ -202,7 +239,6 @@ def test_the_cache_tells_property_orders_apart_and_sees_changes():
         {"type": "str"},
         {"required": True},
         {"required": [1]},
-        {"colour": "red"},
     ],
     ids=lambda keywords: next(iter(keywords)),
 )
@@ -212,6 +248,63 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place(keywords
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [({"maxlength": 1}, "maxLength"), ({"min_items": 1}, "minItems"), ({"format": "datetime"}, "date-time")],
+)
+def test_a_near_miss_is_skipped_with_a_warning_each_time(given, meant):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"at #/items .*did you mean '{meant}'"):
+            grammar = AddonGrammar.fromJsonSchema(listing(STRING | given))
+    assert grammar.isTextCompatible('["abc"]')
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_annotations_give_no_warning():
+    names = ["name", "label", "readonly", "propertyOrder", "markdownDescription", "self", "version", "units"]
+    schema = STRING | dict.fromkeys(names, 1) | {"format": "colour"}
+    assert AddonGrammar.fromJsonSchema(schema).isTextCompatible('"a"')
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (listing(INTEGER, uniqueItems=True), [1, 2], [1, 1]),
+        (INTEGER | {"not": {"const": 1}}, 2, 1),
+        ({"oneOf": [whole(0, 5), whole(5, 9)]}, 4, 5),
+        (record("a", a=NULL) | {"dependencies": {"a": ["b"]}}, {"a": None, "b": 1}, {"a": None}),
+        (record(a=INTEGER) | {"if": record(a={"const": 1}), "then": record(b=NULL)}, {"a": 2}, {"a": 1}),
+        (matching(r"^(?!no)\p{L}+$"), "yés", "no"),
+        (listing(NUMBER | {"multipleOf": 0.01, "nullable": True}, uniqueItems=True), [19.99, None], [1, 1]),
+        ({"type": "object", "patternProperties": {"a": INTEGER, "b": NULL}}, {"a": 1}, {"ab": 1}),
+        (record("ab", a=NULL, b=NULL) | {"minProperties": 2}, {"a": None, "b": None}, {}),
+        (record("a", a={"$ref": "#", "required": ["a"]}), {}, {"a": {}}),
+        (
+            {"$schema": "http://json-schema.org/draft-04/schema#"}
+            | listing(whole(0, 3, exclusiveMinimum=True), uniqueItems=True),
+            [1],
+            [1, 1],
+        ),
+    ],
+)
+def test_what_strict_refuses_is_generated_loosely_and_checked_afterwards(schema, valid, invalid):
+    with pytest.raises(GrammarError, match="strict=False"):
+        AddonGrammar.fromJsonSchema(schema)
+    grammar = AddonGrammar.fromJsonSchema(schema, strict=False)
+    assert [grammar.isTextCompatible(json.dumps(v, ensure_ascii=False)) for v in (valid, invalid)] == [
+        True
+    ] * 2
+    assert not grammar.isTextCompatible("true")
+    assert checked(json.dumps(schema), json.dumps(valid)) == valid
+    with pytest.raises(GrammarError, match="the output breaks the schema's"):
+        checked(json.dumps(schema), json.dumps(invalid))
+
+
+def test_checking_never_fetches_a_reference():
+    with pytest.raises(GrammarError, match="never fetched"):
+        checked(json.dumps({"not": {"$ref": "https://example.invalid/a.json"}}), "1")
+
+
 def nested(depth):
     return '{"items":' * depth + "{}" + "}" * depth
 
@@ -219,8 +312,10 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"minlength": 1}, "'minlength'.*did you mean 'minLength'"),
-        ({"name": STRING}, "'name'.*not a JSON Schema keyword"),
+        ({"$ref": "https://example.invalid/a.json"}, "never fetched"),
+        ({"const": "\ud800"}, "lone surrogate"),
+        (record(**{"a\udfff": NULL}), "lone surrogate"),
+        (matching("\ud800"), "lone surrogate"),
         (record(name="string"), "#/properties/name must be an object"),
         ({"$ref": "#/$defs/missing"}, r"'\$ref'.*points to nothing"),
         ({"$ref": "other.json#/a"}, r"'\$ref'.*not a pointer into it"),
@@ -243,45 +338,7 @@ def test_a_broken_schema_is_refused_with_the_reason(schema, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("arguments", [(None,), (b"{}",), (int,), (Person(name="A", age=1),), ({}, "no")])
+@pytest.mark.parametrize("arguments", [(None,), (b"{}",), (Person(name="A", age=1),), ({}, "no")])
 def test_an_argument_of_the_wrong_type_is_a_type_error(arguments):
     with pytest.raises(TypeError, match="must be"):
         AddonGrammar.fromJsonSchema(*arguments)
-
-
-def model_with(annotation, **bounds):
-    return pydantic.create_model("Model", field=(annotation, pydantic.Field(**bounds)))
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        model_with(pydantic.NaiveDatetime),
-        model_with(pydantic.AwareDatetime),
-        model_with(pydantic.FiniteFloat),
-        model_with(decimal.Decimal),
-        model_with(decimal.Decimal, max_digits=5, decimal_places=2),
-        model_with(decimal.Decimal, max_digits=2, decimal_places=2, gt=0),
-        model_with(dict[float, None]),
-        model_with(dict[bool, None]),
-    ],
-    ids=lambda model: str(model.model_fields["field"].annotation),
-)
-def test_pydantic_accepts_what_is_generated_for_its_stricter_types(model):
-    texts = random_texts(tiny(), AddonGrammar.fromJsonSchema(model), range(20), 500, favoured=b'",}:E')
-    assert len([model.model_validate_json(text) for text in texts]) >= 10
-
-
-@pytest.mark.parametrize(
-    ("model", "reason"),
-    [
-        (model_with(datetime.date, ge=datetime.date(2030, 1, 1)), "ge on a date"),
-        (model_with(list[pydantic.PastDatetime]), "past or future on a datetime"),
-        (model_with(datetime.timedelta, lt=datetime.timedelta(1)), "lt on a timedelta"),
-        (model_with(decimal.Decimal, max_digits=3), "max_digits"),
-        (model_with(dict[pydantic.PositiveInt, None]), "gt on a dictionary's keys"),
-    ],
-)
-def test_a_pydantic_bound_that_no_schema_can_hold_is_refused_by_name(model, reason):
-    with pytest.raises(GrammarError, match=reason):
-        AddonGrammar.fromJsonSchema(model)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from llamaaddon._core.grammar import AddonGrammar, Position, after_a_space, compile_gbnf
-from llamaaddon._grammars import gbnf
+from llamaaddon._core import arguments
+from llamaaddon._core.grammar import AddonGrammar, Position, after_a_space, compile_choices, compile_gbnf
+from llamaaddon._grammars import choices, gbnf, schema_text
 from llamaaddon.engine._input.options import strings
 from llamaaddon.engine._input.prompts import Vocabulary
 from llamaaddon.engine._input.requests import Prompt
@@ -19,10 +22,11 @@ KINDS = ("grammar", "schema", "regex", "choices")
 
 
 class Wish(NamedTuple):
-    """A constraint as the caller gave it."""
+    """A constraint as it was when the call was made."""
 
     kind: str
     value: Any
+    strict: bool = True
 
 
 class Constraint:
@@ -32,11 +36,17 @@ class Constraint:
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Prompt, wish: Wish) -> None:
-        kind, value = wish
         self.spaced = vocabulary.opens_with_space(prompt)
-        grammar = after_a_space(_compile(kind, value)) if self.spaced else _compile(kind, value)
+        self._parse: Callable[[str], Any]
+        grammar, self._parse = _schema(wish) if wish.kind == "schema" else (_compile(wish), str)
+        grammar = after_a_space(grammar) if self.spaced else grammar
         self.position = Position(vocabulary.model, grammar, vocabulary.end_tokens)
-        self._parse = getattr(value, "model_validate_json", json.loads) if kind == "schema" else str
+
+    def copy(self) -> Constraint:
+        """An independent one at the same position."""
+        twin = copy.copy(self)
+        twin.position = self.position.copy()
+        return twin
 
     def reader(self, cut_by: str | None) -> Callable[[str], Any]:
         """What turns the output into `Result.value`."""
@@ -44,32 +54,55 @@ class Constraint:
 
 
 def chosen(options: Mapping[str, Any]) -> Wish | None:
-    """Which of the four the options have, if any."""
+    """Which of the four the options have, if any. Later changes to the caller's objects do not reach it."""
     kinds = [kind for kind in KINDS if kind in options]
     if len(kinds) > 1:
         raise ValueError(f"a request takes at most one of {', '.join(KINDS)}; got {' and '.join(kinds)}")
-    return Wish(kinds[0], options[kinds[0]]) if kinds else None
+    strict = arguments.flag(options.get("strict", True), "strict")
+    if not kinds:
+        return None
+    kind, value = kinds[0], options[kinds[0]]
+    snapshot: Callable[[Any], Any] | None = {"schema": schema_text.snapshot, "choices": _listed}.get(kind)
+    return Wish(kind, snapshot(value) if snapshot else value, strict)
 
 
-def _compile(kind: str, value: Any) -> AddonGrammar:
-    if kind == "schema":  # with fixed separators, most of the structure is forced and needs no sampling
-        return AddonGrammar.fromJsonSchema(value, flexibleWhitespace=False)
+def _listed(value: object) -> tuple[str, ...]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    texts = strings(itertools.islice(value, choices.MAX_CHOICES + 1) if is_list else value, "choices")  # type: ignore[call-overload]
+    if not is_list or not texts:
+        raise ValueError(f"choices must be a list of at least one text, not {value!r:.200}")
+    if len(texts) > choices.MAX_CHOICES:
+        raise GrammarError(f"there are more choices than the limit of {choices.MAX_CHOICES}")
+    return tuple(texts)
+
+
+def _schema(wish: Wish) -> tuple[AddonGrammar, Callable[[str], Any]]:
+    text, strict = wish.value, wish.strict
+    parse: Callable[[str], Any] = json.loads
+    if not isinstance(text, str):
+        from llamaaddon._grammars.schema_pydantic import Typed
+
+        parse = typed = Typed(wish.value)
+        text, strict = typed.text, False
+    elif not strict:
+        from llamaaddon._grammars.schema_values import checked
+
+        parse = functools.partial(checked, text)
+    # With fixed separators, most of the structure is forced and needs no sampling.
+    return AddonGrammar.fromJsonSchema(text, flexibleWhitespace=False, strict=strict), parse
+
+
+def _compile(wish: Wish) -> AddonGrammar:
+    kind, value, _ = wish
     if kind == "regex":
         return AddonGrammar.fromRegex(value)
     if kind == "choices":
-        choices = strings(value, "each of choices")
-        if isinstance(value, str) or not choices:
-            raise ValueError(f"choices must be a list of at least one text, not {value!r}")
-        return AddonGrammar.fromRegex("|".join(map(_literal, choices)))
+        return compile_choices(value)
     if isinstance(value, AddonGrammar):
         return value
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"grammar must be GBNF text, a Path or an AddonGrammar, not {type(value).__name__}")
     return compile_gbnf(value if isinstance(value, str) else gbnf.read(os.fspath(value)))
-
-
-def _literal(text: str) -> str:
-    return "".join(c if c.isalnum() or not c.isascii() else f"\\x{ord(c):02x}" for c in text)
 
 
 def _refuse(cut_by: str, text: str) -> NoReturn:

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import math
+import pickle
 import re
 from pathlib import Path
 from typing import Literal
@@ -13,7 +15,9 @@ import pydantic
 import pytest
 from engines import GREEDY, spy_on_steps
 
-from llamaaddon import AddonGrammar, GrammarError
+from llamaaddon import AddonGrammar, AddonSampler, Engine, GrammarError
+from llamaaddon.engine._input.constraints import Constraint, chosen
+from llamaaddon.engine._input.prompts import Vocabulary
 
 JSON_GRAMMAR = Path(__file__).parents[3] / "examples/json.gbnf"
 
@@ -103,6 +107,9 @@ async def test_a_finished_constraint_ends_even_with_ignore_eos(tiny):
         ({"schema": {"type": "array", "uniqueItems": True}}, GrammarError, "uniqueItems"),
         ({"regex": "("}, GrammarError, "regex|pattern"),
         ({"choices": []}, ValueError, "at least one"),
+        ({"choices": ["a", "b\ud800"]}, ValueError, r"choices\[1\] .*lone surrogate"),
+        ({"choices": map(str, itertools.count())}, GrammarError, "limit of 100000"),
+        ({"choices": ["a" * 1000] * 2001}, GrammarError, "limit of 2000000"),
         ({"choices": "yes"}, ValueError, "list"),
         ({"grammar": 3}, TypeError, "not int"),
     ],
@@ -122,6 +129,51 @@ async def test_a_grammar_that_is_complete_at_the_limit_was_not_cut_short(tiny):
     complete = await tiny.complete("Say", grammar='root ::= "ab"', max_tokens=2)
     assert (complete.finish_reason, complete.value) == ("stop", "ab")
     assert (await tiny.complete("Say", grammar='root ::= "a" "c"?', max_tokens=1)).finish_reason == "length"
+
+
+async def test_a_choice_or_an_enum_is_the_models_real_answer():
+    question, kinds = "Is a rose an Animal, Plant or Mineral?", ["Animal", "Plant", "Mineral"]
+    async with Engine("hf:HuggingFaceTB/SmolLM2-360M-Instruct", context_size=256) as llm:
+        for constraint in (
+            {"choices": kinds},
+            {"choices": kinds, "logprobs": True},
+            {"schema": {"enum": kinds}},
+        ):
+            result = await llm.chat(question, temperature=0, **constraint)
+            assert result.value == "Plant"
+            assert result.logprobs is None or len(result.logprobs) == len(result.tokens)
+
+
+async def test_choices_and_schemas_are_read_when_the_call_is_made(tiny):
+    choices, schema, calls = [], {}, []
+    for word in "abc":
+        choices[:], schema["const"] = [word], word
+        calls += [tiny.complete("x", choices=choices), tiny.complete("x", schema=schema)]
+    assert [result.value for result in await asyncio.gather(*calls)] == [*"aabbcc"]
+
+
+async def test_the_value_checks_what_was_left_out_also_after_pickling(tiny):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    passing = await tiny.complete("x", schema=schema | {"contains": {"const": 1}}, strict=False)
+    failing = await tiny.complete("x", schema=schema | {"uniqueItems": True}, strict=False)
+    typed = await tiny.complete("x", schema=tuple[Literal[1], Literal["a"]])
+    passing, failing, typed = pickle.loads(pickle.dumps([passing, failing, typed]))
+    assert (passing.value, failing.text, typed.value) == ([1, 1], "[1, 1]", (1, "a"))
+    with pytest.raises(GrammarError, match="uniqueItems"):
+        _ = failing.value
+
+
+@pytest.mark.parametrize(
+    "options", [{"choices": ["ab", "ac"]}, {"regex": "a[bc]"}, {"grammar": 'root ::= "a" [bc]'}]
+)
+async def test_a_copy_goes_its_own_way_from_the_same_position(tiny, options):
+    vocabulary = Vocabulary(tiny.model)
+    first = Constraint(vocabulary, vocabulary.prompt("x"), chosen(options))
+    AddonSampler.acceptGrammarEvaluationStateToken(first.position, ord("a"))
+    second = first.copy()
+    AddonSampler.acceptGrammarEvaluationStateToken(second.position, ord("b"))
+    assert (first.position.may_end(), second.position.must_end()) == (False, True)
+    AddonSampler.acceptGrammarEvaluationStateToken(first.position, ord("c"))
 
 
 async def test_a_result_is_plain_data(tiny):
