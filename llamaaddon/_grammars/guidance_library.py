@@ -35,7 +35,7 @@ class _TokenizerInit(ctypes.Structure):
         ("tokenize_fn", _Tokenize),
         ("use_approximate_greedy_tokenize_fn", c_bool),
         ("tokenize_user_data", c_void_p),
-        ("slices", c_void_p),
+        ("slices", ctypes.POINTER(c_char_p)),
         ("tok_eos_extra", c_char_p),
         ("tok_eos_extra_count", c_uint32),
     )
@@ -60,8 +60,10 @@ class _ParserInit(ctypes.Structure):
     )
 
 
-# Above llguidance's defaults, which refuse a union of 1,000 objects.
-_LIMITS = {
+_SETTINGS = {
+    "log_stderr_level": 0,
+    "verbose_errors": False,
+    # Above llguidance's defaults, which refuse a union of 1,000 objects.
     "max_items_in_row": 50_000,
     "initial_lexer_fuel": 10_000_000,
     "step_lexer_fuel": 2_000_000,
@@ -131,6 +133,7 @@ class Tokenizer:
             tokenize_assumes_string=True,
             tokenize_fn=self._callback,
             use_approximate_greedy_tokenize_fn=spell is None,
+            slices=None if spell else (c_char_p * 1)(),  # they speed up masks, and slow down compiling
             tok_eos_extra=_packed(ends[1:]),
             tok_eos_extra_count=len(ends) - 1,
         )
@@ -143,9 +146,9 @@ class Tokenizer:
     def compile(self, grammar: bytes) -> Parser:
         init = _ParserInit()
         _set_defaults(ctypes.byref(init), self._handle)
-        for name, value in (_LIMITS | {"log_stderr_level": 0, "verbose_errors": False}).items():
+        for name, value in _SETTINGS.items():
             setattr(init, name, value)
-        parser = Parser(self, _new(ctypes.byref(init), b"llguidance", grammar), None)
+        parser = Parser(self, _new(ctypes.byref(init), b"llguidance", grammar))
         parser.is_stopped()  # raises if it did not compile
         return parser
 
@@ -153,32 +156,26 @@ class Tokenizer:
 class Parser:
     """A position in a grammar. Once it has raised `RefusalError`, it always does.
 
-    A parser gets faster as it learns its lexer's states, so one that is dropped joins `spares`, if given.
+    A parser gets faster as it learns its lexer's states, so one that is dropped joins `spares`, if set.
     """
 
-    def __init__(self, tokenizer: Tokenizer, handle: int, spares: deque[Parser] | None) -> None:
-        self._tokenizer, self._handle, self._spares = tokenizer, handle, spares
+    def __init__(self, tokenizer: Tokenizer, handle: int) -> None:
+        self._tokenizer, self._handle = tokenizer, handle
+        self.spares: deque[Parser] | None = None
         self._lock = threading.Lock()
 
     def __del__(self, free: Callable[[int], None] = _free) -> None:  # bound early, for the exit
         handle, self._handle = self._handle, 0
-        if self._spares is None:
+        if self.spares is None:
             free(handle)
         else:
-            self._spares.append(type(self)(self._tokenizer, handle, None))
+            self.spares.append(type(self)(self._tokenizer, handle))
 
     def copy(self) -> Parser:
-        return Parser(self._tokenizer, self._call(_clone), None)
+        return Parser(self._tokenizer, self._call(_clone))
 
-    def restarted(self, spares: deque[Parser]) -> Parser:
-        """A parser where this one is, which must be the start."""
-        try:
-            parser = spares.pop()
-            parser._call(_reset)
-        except (IndexError, RefusalError):
-            parser = self.copy()
-        parser._spares = spares
-        return parser
+    def reset(self) -> None:
+        self._call(_reset)
 
     def fill(self, address: int, size: int) -> None:
         self._call(_mask, address, size)
@@ -208,7 +205,7 @@ class Parser:
                 raise RefusalError("the position was freed")
             result, reason = function(self._handle, *arguments), _error(self._handle)
         if _raised and (error := _raised.pop(threading.get_ident(), None)):
-            self._spares = None
+            self.spares = None
             raise error
         if reason:
             raise RefusalError(reason.decode(errors="replace"))

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from llamaaddon._grammars import compiling
-from llamaaddon._grammars.guidance_library import Parser, Tokenizer
+from llamaaddon._grammars.guidance_library import Parser, RefusalError, Tokenizer
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import GrammarError
 
@@ -29,8 +29,8 @@ class Vocabulary:
         speller = _Speller(pieces, tokenize or (lambda _: []))
         self.spell = functools.lru_cache(_CACHED_SPELLINGS)(speller)
         self.spell_each = functools.lru_cache(_CACHED_GRAMMARS)(speller.each)
-        self._index = _Index(pieces, ends, self.spell if tokenize else None)
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._index.compile)
+        index = _Index(pieces, ends, self.spell if tokenize else None)
+        self._starts = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_Starts, index))
 
     def mask_of(self, tokens: Iterable[int]) -> bytes:
         mask = bytearray(self.mask_size)
@@ -39,8 +39,7 @@ class Vocabulary:
         return bytes(mask)
 
     def start(self, grammar: bytes) -> Parser:
-        first, spares = self._compiled(grammar)
-        return first.restarted(spares)
+        return self._starts(grammar).take()
 
 
 @functools.cache
@@ -58,11 +57,28 @@ class _Index:
         self._tokenizer = functools.cache(functools.partial(Tokenizer, pieces, ends, spell))
         self._building = threading.Lock()
 
-    def compile(self, grammar: bytes) -> tuple[Parser, deque[Parser]]:
+    def compile(self, grammar: bytes) -> Parser:
         with self._building:
             tokenizer = self._tokenizer()
         stop_if_cancelled()
-        return compiling.run("grammar", lambda: tokenizer.compile(grammar)), deque(maxlen=_SPARE_PARSERS)
+        return compiling.run("grammar", lambda: tokenizer.compile(grammar))
+
+
+class _Starts:
+    """Parsers at the start of one grammar. Copying is slow, so it waits until two are needed at once."""
+
+    def __init__(self, index: _Index, grammar: bytes) -> None:
+        self._original = functools.cache(functools.partial(index.compile, grammar))
+        self._spares = deque([index.compile(grammar)], _SPARE_PARSERS)
+
+    def take(self) -> Parser:
+        try:
+            parser = self._spares.pop()
+            parser.reset()
+        except (IndexError, RefusalError):
+            parser = self._original().copy()
+        parser.spares = self._spares
+        return parser
 
 
 class _Speller:

@@ -63,6 +63,7 @@ def parse(pattern: str) -> tuple[Any, int]:
     return parsed, parsed.state.flags
 
 
+@functools.lru_cache(256)
 def translate(pattern: str, *, anchored: bool, dialect: Dialect = "python") -> Translation:
     """The pattern in llguidance's dialect. If `anchored`, it is for a whole text, and ^ and $ are dropped.
 

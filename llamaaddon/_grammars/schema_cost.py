@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ MAX_SIZE = 500_000  # parts, with each combined reference written out
 MAX_PROPERTIES = 5_000
 MAX_OPTIONAL = 2_000
 
+_FREE_OF_COST = {"type", "minimum", "maximum", "multipleOf", "maxLength", "format"}
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 
 
@@ -69,7 +69,7 @@ def check(top: Schema, targets: Mapping[str, Schema], copied: set[str], widths: 
             raise _too_deep()
         if not isinstance(schema, dict):
             return _Cost()
-        if not schema.keys() - {"type"}:
+        if schema.keys() <= _FREE_OF_COST:
             return _Cost(1, 1, 1)
         stop_if_cancelled()
         named, inner, same, branches = {}, [], [], []
@@ -150,7 +150,10 @@ def _patterns(
     branches: list[_Cost],
 ) -> _Patterns | None:
     def worst(parts: list[_Cost]) -> _Patterns | None:
-        return functools.reduce(functools.partial(_merged, max), [part.patterns for part in parts], None)
+        found = None
+        for part in parts:
+            found = _merged(max, found, part.patterns)
+        return found
 
     inside: dict[str | None, _Patterns] = {
         name: part.patterns for name, part in named.items() if part.patterns

@@ -45,17 +45,18 @@ class Typed:
         self._validate: Callable[[str], Any]
         try:
             if isinstance(kind, type) and not typing.get_origin(kind) and issubclass(kind, BaseModel):
-                schema, self._validate = kind.model_json_schema, kind.model_validate_json
+                self._schema = _of_model(kind, kind.__pydantic_validator__)
+                self._validate = kind.model_validate_json
             else:
                 adapter = kind if isinstance(kind, TypeAdapter) else TypeAdapter(_portable(kind, ()))
-                schema, self._validate = adapter.json_schema, adapter.validate_json  # type: ignore[assignment]
-            self._schema = schema(schema_generator=_Narrowed) | {"x-patterns": "pydantic"}
+                self._schema = adapter.json_schema(schema_generator=_Narrowed)
+                self._validate = adapter.validate_json
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             name = getattr(kind, "__name__", kind)
             raise GrammarError(f"{name} has no JSON Schema: {error.message}") from error
         except RecursionError:
             raise GrammarError("the type is nested too deeply for Pydantic") from None
-        self.text: str = snapshot(self._schema)
+        self.text: str = snapshot(self._schema | {"x-patterns": "pydantic"})
 
     def __call__(self, text: str) -> Any:
         has_decimals = schema_decimals.MARK in self.text
@@ -63,6 +64,12 @@ class Typed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Typed, (self._kind,)
+
+
+@functools.lru_cache(128)
+def _of_model(model: type[BaseModel], validator: object) -> dict[str, Any]:
+    """Rebuilding a model gives it a new `validator`."""
+    return model.model_json_schema(schema_generator=_Narrowed)
 
 
 def _portable(kind: Any, outer: tuple[Any, ...]) -> Any:

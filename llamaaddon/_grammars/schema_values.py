@@ -98,7 +98,7 @@ def _validator(schema_text: str) -> Any:
     for keyword in ("type", "$ref", "allOf", "anyOf", "oneOf"):
         rules[keyword] = unless_null(rules[keyword])
     # An empty registry, since the default one fetches remote references.
-    extended = jsonschema.validators.extend(jsonschema.Draft202012Validator, rules)
+    extended = jsonschema.validators.extend(jsonschema.Draft202012Validator, rules)  # type: ignore[no-untyped-call]
     return extended(_undrafted(root), registry=referencing.Registry())
 
 
