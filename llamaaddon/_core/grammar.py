@@ -51,7 +51,11 @@ class AddonGrammar(_addon.AddonGrammar):
             )
         if not isinstance(root, str):
             raise TypeError(f"rootRuleName must be a str, not {type(root).__name__}")
-        compiling.run("grammar", lambda: self._compile(root=root, **gbnf.check(text, root)._asdict()))
+
+        def build() -> None:
+            self._compile(root=root, **gbnf.check(text, root)._asdict())
+
+        compiling.run("grammar", build, compiling.is_shallow(text))
 
     @classmethod
     def fromJsonSchema(

@@ -1,4 +1,4 @@
-"""Runs a compiler on a thread of its own, with a stack that fits its recursion and a limit on its time."""
+"""Runs a compiler with a limit on its time, and on a stack that fits its recursion."""
 
 from __future__ import annotations
 
@@ -23,25 +23,46 @@ class _Compiler(threading.Thread):
     pass
 
 
-def run(kind: str, work: Callable[[], _T]) -> _T:
-    """What `work` returns or raises. Past the time limit, its next `stop_if_cancelled` raises."""
-    if isinstance(threading.current_thread(), _Compiler):
-        return work()
-    caller, earliest = contextvars.copy_context(), time.monotonic() + MAX_SECONDS
+def is_shallow(text: str) -> bool:
+    """Whether our own parsers can read this on any thread's stack."""
+    return len(text) <= 8000 and text.count("{") + text.count("[") <= 100 and text.count("(") <= 16
+
+
+def run(kind: str, work: Callable[[], _T], shallow: bool = False) -> _T:
+    """What `work` returns or raises. Past the time limit, its next `stop_if_cancelled` raises.
+
+    A new thread would add half to the time of an everyday schema, so `shallow` work stays on the caller's.
+    """
+    caller = contextvars.copy_context()
+
+    def limited() -> _T:
+        earliest, limit = time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS
+
+        def check() -> None:
+            caller.run(stop_if_cancelled)
+            if time.monotonic() > earliest and time.thread_time() > limit:
+                raise GrammarError(f"the {kind} takes longer to compile than the limit of {MAX_SECONDS} s")
+
+        try:
+            with cancellable(check):
+                return work()
+        except RecursionError:
+            raise GrammarError(f"the {kind} is nested too deeply") from None
+
+    return (
+        limited()
+        if shallow or isinstance(threading.current_thread(), _Compiler)
+        else _on_a_large_stack(limited)
+    )
+
+
+def _on_a_large_stack(work: Callable[[], _T]) -> _T:
     results: list[_T] = []
     errors: list[BaseException] = []
 
-    def check() -> None:
-        caller.run(stop_if_cancelled)
-        if time.monotonic() > earliest and time.thread_time() > MAX_SECONDS:
-            raise GrammarError(f"the {kind} takes longer to compile than the limit of {MAX_SECONDS} s")
-
     def guarded() -> None:
         try:
-            with cancellable(check):
-                results.append(work())
-        except RecursionError:
-            errors.append(GrammarError(f"the {kind} is nested too deeply"))
+            results.append(work())
         except BaseException as error:
             errors.append(error)
 

@@ -45,6 +45,8 @@ _T = TypeVar("_T")
 
 @functools.lru_cache(_CACHED_LANGUAGES)
 def schema_language(text: str, flexible_whitespace: bool, strict: bool = True) -> Language:
+    shallow = compiling.is_shallow(text)
+
     def build(rigour: Rigour) -> Language:
         rewritten = json_schema.rewrite(text, rigour)
         # With \u escapes, a free key could spell a listed one and so get around that key's schema.
@@ -55,7 +57,9 @@ def schema_language(text: str, flexible_whitespace: bool, strict: bool = True) -
         )
         options = {**(_FLEXIBLE if flexible_whitespace else _FIXED), **escapes}
         grammars = [{"json_schema": rewritten.schema | {"x-guidance": options}}]
-        return Language("schema", grammars, rewritten.words, rewritten.warnings)
+        return Language(
+            "schema", grammars, shallow and rewritten.shallow, rewritten.words, rewritten.warnings
+        )
 
     def loosely() -> Language:
         try:
@@ -65,29 +69,36 @@ def schema_language(text: str, flexible_whitespace: bool, strict: bool = True) -
                 raise
         return build(Rigour.BARE)
 
-    return compiling.run("schema", functools.partial(build, Rigour.STRICT) if strict else loosely)
+    return compiling.run("schema", functools.partial(build, Rigour.STRICT) if strict else loosely, shallow)
 
 
 @functools.lru_cache(_CACHED_LANGUAGES)
 def regex_language(pattern: str) -> Language:
+    shallow = compiling.is_shallow(pattern)
+
     def build() -> Language:
         lark = f"start: /{patterns.translate(pattern, anchored=True).text or '(?:)'}/"
-        return Language("pattern", [{"lark_grammar": lark}])
+        return Language("pattern", [{"lark_grammar": lark}], shallow)
 
-    return compiling.run("pattern", build)
+    return compiling.run("pattern", build, shallow)
 
 
 class Language:
     """A set of texts that is known to compile and not to be empty. `words` are as for `Words`, and sorted."""
 
     def __init__(
-        self, kind: str, grammars: list[Any], words: Sequence[bytes] = (), warnings: Sequence[str] = ()
+        self,
+        kind: str,
+        grammars: list[Any],
+        shallow: bool = False,
+        words: Sequence[bytes] = (),
+        warnings: Sequence[str] = (),
     ) -> None:
-        self.kind, self.warnings = kind, warnings
+        self.kind, self.shallow, self.warnings = kind, shallow, warnings
         self._words = list(words)
         self._words_over: weakref.WeakKeyDictionary[Vocabulary, Words] = weakref.WeakKeyDictionary()
         try:
-            self._grammar = json.dumps({"grammars": grammars}, ensure_ascii=False).encode()
+            self.grammar = json.dumps({"grammars": grammars}, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end + 20]
             raise GrammarError(f"the {kind} holds a lone surrogate, in {near!r}") from None
@@ -98,11 +109,11 @@ class Language:
         """The same texts, each with a space before it."""
 
         def build() -> Language:
-            [rest] = json.loads(self._grammar)["grammars"]
+            [rest] = json.loads(self.grammar)["grammars"]
             grammars = [{"lark_grammar": 'start: " " @rest'}, rest | {"name": "rest"}]
-            return Language(self.kind, grammars, self._words)
+            return Language(self.kind, grammars, self.shallow, self._words)
 
-        return compiling.run(self.kind, build)
+        return compiling.run(self.kind, build, self.shallow)
 
     def matches(self, text: str) -> bool:
         """Whether the whole text belongs to the language."""
@@ -113,7 +124,7 @@ class Language:
         words = None
         if self._words and vocabulary is not bytes_vocabulary():
             words = self._words_over.setdefault(vocabulary, Words(self._words, weakref.proxy(vocabulary)))
-        return Matcher(self.kind, vocabulary, self._grammar, words)
+        return Matcher(self, vocabulary, words)
 
 
 def _explained(method: Callable[Concatenate[Matcher, _P], _T]) -> Callable[Concatenate[Matcher, _P], _T]:
@@ -135,9 +146,9 @@ class Matcher:
     _BYTES_AT_A_TIME = 1024  # llguidance holds the GIL while it reads
 
     @_explained
-    def __init__(self, kind: str, vocabulary: Vocabulary, grammar: bytes, words: Words | None) -> None:
-        self._kind, self._vocabulary, self._words = kind, vocabulary, words
-        self._parser = vocabulary.start(grammar)
+    def __init__(self, language: Language, vocabulary: Vocabulary, words: Words | None) -> None:
+        self._kind, self._vocabulary, self._words = language.kind, vocabulary, words
+        self._parser = vocabulary.start(language.grammar, language.shallow)
         self._written: bytes | None = None  # the text since the last quote, while it may begin a word
         self._before: tuple[bytes | None] | None = None  # for `undo`
         self.mask()  # a dead end at the very start is best reported now

@@ -38,8 +38,9 @@ class Vocabulary:
             mask[token >> 3] |= 1 << (token & 7)
         return bytes(mask)
 
-    def start(self, grammar: bytes) -> Parser:
-        return self._starts(grammar).take()
+    def start(self, grammar: bytes, shallow: bool = False) -> Parser:
+        """`shallow` says that llguidance will need little stack for this grammar."""
+        return self._starts(grammar, shallow).take()
 
 
 @functools.cache
@@ -57,19 +58,19 @@ class _Index:
         self._tokenizer = functools.cache(functools.partial(Tokenizer, pieces, ends, spell))
         self._building = threading.Lock()
 
-    def compile(self, grammar: bytes) -> Parser:
+    def compile(self, grammar: bytes, shallow: bool) -> Parser:
         with self._building:
             tokenizer = self._tokenizer()
         stop_if_cancelled()
-        return compiling.run("grammar", lambda: tokenizer.compile(grammar))
+        return compiling.run("grammar", lambda: tokenizer.compile(grammar), shallow)
 
 
 class _Starts:
     """Parsers at the start of one grammar. Copying is slow, so it waits until two are needed at once."""
 
-    def __init__(self, index: _Index, grammar: bytes) -> None:
-        self._original = functools.cache(functools.partial(index.compile, grammar))
-        self._spares = deque([index.compile(grammar)], _SPARE_PARSERS)
+    def __init__(self, index: _Index, grammar: bytes, shallow: bool) -> None:
+        self._original = functools.cache(functools.partial(index.compile, grammar, shallow))
+        self._spares = deque([index.compile(grammar, shallow)], _SPARE_PARSERS)
 
     def take(self) -> Parser:
         try:

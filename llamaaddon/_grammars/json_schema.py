@@ -34,6 +34,7 @@ class Rewritten(NamedTuple):
     compares_keys: bool  # whether any of its objects tells keys apart by their spelling
     words: list[bytes]  # its fixed strings, sorted, if its enums can be kept to their own tokens
     warnings: list[str]
+    shallow: bool  # whether llguidance, if the text is short too, needs little stack for it
 
 
 class _Role(enum.Enum):
@@ -49,8 +50,8 @@ def rewrite(text: str, rigour: Rigour) -> Rewritten:
         root = json.loads(text)
     except ValueError as error:
         raise GrammarError(f"the schema is not valid JSON: {error}") from None
-    check_size(root)
-    return _Rewriter(root, Reader(References(root, "ref" in text), rigour)).run()
+    nesting = check_size(root)
+    return _Rewriter(root, Reader(References(root, "ref" in text), rigour)).run(nesting)
 
 
 class _Rewriter:
@@ -65,7 +66,7 @@ class _Rewriter:
         self.words: set[str] = set()
         self.compares_keys = self.has_enum = self.has_union = self.has_pattern = False
 
-    def run(self) -> Rewritten:
+    def run(self, nesting: int) -> Rewritten:
         top = self.subschema(self.root, "#", _Role.WHOLE)
         targets: dict[str, Schema] = {}
         while self.pending:
@@ -78,14 +79,15 @@ class _Rewriter:
                 advice = "use 'anyOf', or tell them apart by type or by a required constant"
                 self.reader.give_up(path, "oneOf", f"{problem}: {advice}")
         copied = {name for (_, role, _), name in self.references.items() if role is not _Role.WHOLE}
-        schema_cost.check(top, targets, copied, dict(self.translated.values()))
+        depth = schema_cost.check(top, targets, copied, dict(self.translated.values()))
         if not can_end(top, targets):
             raise GrammarError(
                 "no finite value satisfies the schema: it is false, or a '$ref' must recur forever"
             )
         definitions = {reference.rpartition("/")[2]: target for reference, target in targets.items()}
         schema = {**(top if isinstance(top, dict) else {}), "$defs": definitions}
-        return Rewritten(schema, self.compares_keys, self.spelled_words(), self.reader.warnings)
+        shallow = nesting <= 12 and depth <= 8 and len(targets) <= 4
+        return Rewritten(schema, self.compares_keys, self.spelled_words(), self.reader.warnings, shallow)
 
     def spelled_words(self) -> list[bytes]:
         """Where a union may offer a pattern beside an enum, a word's beginning may be the pattern's too."""

@@ -60,8 +60,8 @@ def _object_size(names: int, optional: int, counted: bool) -> int:
     return (names * names // 60 + optional * optional // 12) * (max(optional // 4, 1) if counted else 1)
 
 
-def check(top: Schema, targets: Mapping[str, Schema], copied: set[str], widths: Mapping[str, int]) -> None:
-    """`copied` names the targets that llguidance writes out at each use. `widths` are the patterns'."""
+def check(top: Schema, targets: Mapping[str, Schema], copied: set[str], widths: Mapping[str, int]) -> int:
+    """Returns the depth. The `copied` targets are written out at each use; `widths` are the patterns'."""
     known: dict[str, _Cost] = {}
 
     def cost(schema: Any, level: int) -> _Cost:
@@ -93,8 +93,10 @@ def check(top: Schema, targets: Mapping[str, Schema], copied: set[str], widths: 
             same.append(known[reference] if written_out else known[reference]._replace(size=1))
         return _total(schema, named, inner, same, branches, widths)
 
-    if cost(top, 0).size + sum(one.size for name, one in known.items() if name not in copied) > MAX_SIZE:
+    whole = cost(top, 0)
+    if whole.size + sum(one.size for name, one in known.items() if name not in copied) > MAX_SIZE:
         raise _too_large()
+    return whole.depth
 
 
 def _total(

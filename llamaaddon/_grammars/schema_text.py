@@ -44,10 +44,10 @@ def as_text(schema: object) -> str:
     return Typed(schema).text
 
 
-def check_size(schema: object) -> None:
-    """Level by level, so that a mapping that holds itself, or one part many times over, costs little."""
+def check_size(schema: object) -> int:
+    """Returns the depth. A mapping that holds itself, or one part many times over, costs little."""
     level, values, characters = [schema], 0, 0
-    for _ in range(MAX_NESTING):
+    for depth in range(MAX_NESTING):
         below: list[object] = []
         for value in level:
             if isinstance(value, str):
@@ -62,7 +62,7 @@ def check_size(schema: object) -> None:
         if characters > MAX_CHARACTERS:
             raise GrammarError(_TOO_LONG)
         if not below:
-            return
+            return depth
         level, values = below, values + len(below)
     raise GrammarError(f"the schema is nested too deeply, past the limit of {MAX_NESTING} objects and arrays")
 

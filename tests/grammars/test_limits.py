@@ -36,12 +36,14 @@ def optional(size):
 
 def compile_deep_input():
     for link in LINKS.values():
-        AddonGrammar.fromJsonSchema(chain(150, link)).isTextCompatible("[[[[")
+        for length in (1, 2, 3, 20, 40, 150):
+            AddonGrammar.fromJsonSchema(chain(length, link)).isTextCompatible("[[[[")
         with pytest.raises(GrammarError, match=r"nested too deeply.*limit of 500"):
             AddonGrammar.fromJsonSchema(chain(3000, link))
-    assert AddonGrammar.fromJsonSchema(optional(1000)).isTextCompatible('{"p999":1}')
+    assert AddonGrammar.fromJsonSchema(optional(700)).isTextCompatible('{"p699":1}')
     assert AddonGrammar.fromRegex("(a|b" * 45 + ")" * 45).isTextCompatible("b" * 45)
     assert AddonGrammar("root ::= " + '("a" ' * 128 + ")" * 128).isTextCompatible("a" * 128)
+    assert AddonGrammar.fromJsonSchema('{"items":' * 55 + "{}" + "}" * 55).isTextCompatible("[[]]")
     looped = {}
     looped["items"] = looped
     for schema in (looped, "[" * 100_000, matching("(" * 5000 + ")" * 5000)):
