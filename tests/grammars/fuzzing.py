@@ -1,6 +1,7 @@
 """Settings for property tests: quick and seeded, or with FUZZ_SECONDS=N, new seeds for so long."""
 
 import functools
+import inspect
 import os
 import time
 
@@ -23,7 +24,7 @@ def fuzzed(strategy, examples):
                 seed(number)(settings(max_examples=examples)(given(strategy)(test)))(**fixtures)
                 number += 1
 
-        for_longer.__dict__ = {"__signature__": prepared.__signature__}
+        for_longer.__dict__ = {"__signature__": inspect.signature(prepared)}
         return for_longer
 
     return decorate

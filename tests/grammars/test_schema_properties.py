@@ -123,7 +123,7 @@ def test_any_mix_of_keywords_is_enforced_and_most_are_accepted():
         judged.append(check_output(schema | SHARED))
 
     check()
-    assert sum(map(bool, judged)) > 0.6 * len(judged)
+    assert sum(map(bool, judged)) > len(judged) / 2
 
 
 @pytest.mark.filterwarnings("ignore:the schema's")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from llamaaddon._core import arguments
@@ -67,12 +66,9 @@ def chosen(options: Mapping[str, Any]) -> Wish | None:
 
 
 def _listed(value: object) -> tuple[str, ...]:
-    is_list = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
-    texts = strings(itertools.islice(value, choices.MAX_CHOICES + 1) if is_list else value, "choices")  # type: ignore[call-overload]
-    if not is_list or not texts:
+    texts = strings(value, "choices", choices.MAX_CHOICES)
+    if isinstance(value, str) or not texts:
         raise ValueError(f"choices must be a list of at least one text, not {value!r:.200}")
-    if len(texts) > choices.MAX_CHOICES:
-        raise GrammarError(f"there are more choices than the limit of {choices.MAX_CHOICES}")
     return tuple(texts)
 
 

@@ -108,7 +108,7 @@ async def test_a_finished_constraint_ends_even_with_ignore_eos(tiny):
         ({"regex": "("}, GrammarError, "regex|pattern"),
         ({"choices": []}, ValueError, "at least one"),
         ({"choices": ["a", "b\ud800"]}, ValueError, r"choices\[1\] .*lone surrogate"),
-        ({"choices": map(str, itertools.count())}, GrammarError, "limit of 100000"),
+        ({"choices": map(str, itertools.count())}, ValueError, "at most 100,000"),
         ({"choices": ["a" * 1000] * 2001}, GrammarError, "limit of 2000000"),
         ({"choices": "yes"}, ValueError, "list"),
         ({"grammar": 3}, TypeError, "not int"),
@@ -179,4 +179,5 @@ async def test_a_copy_goes_its_own_way_from_the_same_position(tiny, options):
 async def test_a_result_is_plain_data(tiny):
     result = await tiny.complete("Say", schema={"const": 7})
     data = json.loads(json.dumps(dataclasses.asdict(result)))
-    assert (list(data), result.value) == (["text", "tokens", "finish_reason", "usage", "logprobs"], 7)
+    assert list(data)[:5] == ["text", "tokens", "finish_reason", "usage", "logprobs"]
+    assert ([name for name in data if name.startswith("_")], result.value) == ([], 7)
