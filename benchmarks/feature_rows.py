@@ -46,6 +46,14 @@ def rivals(w: Workload) -> Row:
     return _cost(w, title, _answer(w, top_logprobs=5), _answer(w), "without", 1.05)
 
 
+def with_tools(w: Workload) -> Row:
+    """The model is kept from calling, and the prompts are equally long and cached, so only generation differs."""
+    job = {"do": "offer_tools", "text": texts.PROSE, "tokens": w.length(128)}
+    return _cost(
+        w, f"{job['tokens']} tokens with two tools offered", job | {"offers": True}, job, "without", 1.05
+    )
+
+
 def stored_prompt(w: Workload) -> Row:
     length = w.count(2000)
     job = generate([w.prompt(texts.PASSAGE, length)], 1, do="restarted")

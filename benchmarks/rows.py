@@ -274,6 +274,7 @@ ROWS = {
     "samples": _entry("features", feature_rows.samples, chats=True),
     "beams": _entry("features", feature_rows.beams, chats=True),
     "top-logprobs": _entry("features", feature_rows.rivals, chats=True),
+    "tools": _entry("features", feature_rows.with_tools, chats=True),
     "stored": _entry("features", feature_rows.stored_prompt),
     "long-chat": _entry("features", feature_rows.long_chat, chats=True),
     "deep-prompt": _entry("depth", kernel_rows.deep_prompt),

@@ -22,28 +22,11 @@ EDIT = f"Repeat this text exactly, but change Tuesday to Friday.\n\n{PASSAGE}"
 PROSE = "Write a short story about a lighthouse keeper."
 JSON = "Describe a person as a JSON object with a name, an age, an address, a job and a list of hobbies."
 TOPIC = "\n\nWhat is this text about? Answer in one word."
-LABELS = [
-    "Libraries",
-    "Sports",
-    "Politics",
-    "Cooking",
-    "Travel",
-    "Medicine",
-    "Finance",
-    "Weather",
-    "Music",
-    "Gardening",
-    "Religion",
-    "Education",
-    "Technology",
-    "Fashion",
-    "Crime",
-    "Housing",
-    "Transport",
-    "Astronomy",
-    "Farming",
-    "Theatre",
-]
+_LABELS = (
+    "Libraries Sports Politics Cooking Travel Medicine Finance Weather Music Gardening "
+    "Religion Education Technology Fashion Crime Housing Transport Astronomy Farming Theatre"
+)
+LABELS = _LABELS.split()
 
 RECORD = (
     "Extract the customer as JSON.\n\nMaria Keller, 34, is a nurse in Graz, Austria. "

@@ -366,6 +366,8 @@ class AddonSampler(_Resource):
         """Take on another's configuration and histories, but not its grammar state."""
     def _constrain(self, state: AddonGrammarEvaluationState | None) -> None:
         """Replace the grammar state alone."""
+    def _forbid(self, tokens: Integers) -> None:
+        """Rule these out until the next call, whatever the configuration."""
     def _suppressed_tokens(self) -> list[int]:
         """Those that the model's file says are never to be generated."""
     def _remember(self, token: Integer) -> None:

@@ -125,6 +125,22 @@ class Jobs:
         await getattr(self._llm, job["method"])(*job["arguments"], **job["options"])
         return {"seconds": perf_counter() - start}
 
+    async def offer_tools(self, job: Message) -> Message:
+        tools = [{"name": name, "parameters": {"properties": {"city": {"type": "string"}}}} for name in "ab"]
+        prompt = (await self._llm.render(job["text"], tools=tools)).tokens
+        openers = [int(self._llm.model.tokenize(text, True)[0]) for text in ("<tool_call>", '{"', '[{"')]
+        options = {"max_tokens": job["tokens"], "ignore_eos": True, "temperature": 0}
+        options["logit_bias"] = dict.fromkeys(openers, float("-inf"))
+        await self._llm.complete(prompt, max_tokens=1)
+        start = perf_counter()
+        if job.get("offers"):
+            result = await self._llm.chat(job["text"], tools=tools, **options)
+        else:
+            result = await self._llm.complete(prompt, **options)
+        if len(result.tokens) != job["tokens"]:
+            raise RuntimeError("the model called a tool all the same")
+        return {"seconds": perf_counter() - start}
+
     async def restarted(self, job: Message) -> Message:
         """The first token of a new Engine. If `stored`, an earlier one has left the prompt on disk."""
         with tempfile.TemporaryDirectory() as folder:

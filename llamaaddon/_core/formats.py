@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from llamaaddon import _addon
@@ -35,6 +35,17 @@ def replayed(
     """The position in GBNF after these texts and tokens; None if the grammar refuses them."""
     position = Position(model, grammar, ends)
     return position if all(map(position._replay, parts)) else None
+
+
+def advance(position: Position, tokens: Sequence[int]) -> bool:
+    """Move it past all of the tokens, or if it refuses one, not at all."""
+    try:
+        for each in _addon.AddonGrammarEvaluationState(position), position:
+            for token in tokens:
+                _addon.AddonSampler.acceptGrammarEvaluationStateToken(each, token)
+    except GrammarError:
+        return False
+    return True
 
 
 def allow_detour(position: Position, token: int) -> None:

@@ -10,6 +10,7 @@ class Sampler(AddonSampler):
     best = AddonSampler._best
     remember = AddonSampler._remember
     constrain = AddonSampler._constrain
+    forbid = AddonSampler._forbid
     log_total = AddonSampler._log_total
     keep_ratings = AddonSampler._keep_ratings
     rate = AddonSampler._rate

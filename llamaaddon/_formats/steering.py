@@ -110,6 +110,10 @@ class Steering:
             self._may_reason = self._has_channels or any(
                 text.lstrip().startswith(head) for text in (self._opening, self._start)
             )
+            marker = self._symbols(self._format.call_marker).strip()
+            is_prose = not (self._may_reason or marker.startswith(head) or head.startswith(marker))
+            if is_prose and self._format.requires_call:
+                return self._free("")
         return self._trigger()
 
     def _begin(self, continues: Part | None) -> Order:

@@ -18,7 +18,6 @@ from llamaaddon.models import DEFAULT_MODEL
 if TYPE_CHECKING:
     from llamaaddon.engine import PromptProgress, Stream, SyncEngine
 
-_ROOM_FOR_AN_ANSWER = 512
 _LONG_PROMPT = 256  # tokens to read
 
 
@@ -26,6 +25,12 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     """Add the `chat` and `complete` commands."""
     chat = commands.add_parser("chat", help="answer a prompt, or with none hold a conversation")
     chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+    chat.add_argument(
+        "--reasoning",
+        type=_reasoning,
+        metavar="on|off|N",
+        help="switch thinking, or give it a budget of tokens",
+    )
     chat.set_defaults(run=_chat)
     complete = commands.add_parser("complete", help="continue a text, with no chat template")
     complete.set_defaults(run=_complete)
@@ -44,9 +49,15 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         common.add_engine_flags(parser, DEFAULT_MODEL)
 
 
+def _reasoning(text: str) -> bool | int:
+    if text not in ("on", "off") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give on, off or a number of tokens, not {text!r}")
+    return int(text) if text.isdecimal() else text == "on"
+
+
 def _chat(args: argparse.Namespace) -> None:
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    options = _options(args)
+    options = _options(args) | {"reasoning": args.reasoning}
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
         return _converse(args, system, options)
     messages = [*system, {"role": "user", "content": _prompt(args, "\n\n").rstrip("\n")}]
@@ -88,21 +99,25 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show(engine: SyncEngine, stream: Stream, args: argparse.Namespace, shown: list[str]) -> None:
-    from llamaaddon.engine import PromptProgress
+    from llamaaddon.engine import PromptProgress, ReasoningDelta, TextDelta
 
     started = first = time.perf_counter()
-    status = ""
+    status, is_thinking = "", False
     try:
         for event in stream.events():
             status = _replace_status(status, _progress(event) if isinstance(event, PromptProgress) else "")
-            if not isinstance(event, PromptProgress) and event.text:
-                first = first if shown else time.perf_counter()
+            if first == started and not isinstance(event, PromptProgress):
+                first = time.perf_counter()
+            if isinstance(event, ReasoningDelta):
+                is_thinking = terminal.write_aside(event.text)
+            elif isinstance(event, TextDelta) and event.text:
                 shown.append(event.text)
-                terminal.write(event.text)
+                terminal.write("\n\n" * is_thinking + event.text)
+                is_thinking = False
     finally:
         stream.close()
         _replace_status(status, "")
-        if shown and not shown[-1].endswith("\n"):
+        if is_thinking or (shown and not shown[-1].endswith("\n")):
             print(flush=True)
     result, usage = stream.result, stream.result.usage
     if args.stats:
@@ -130,17 +145,17 @@ def _replace_status(old: str, new: str) -> str:
     return new
 
 
-def _converse(args: argparse.Namespace, system: list[dict[str, str]], options: dict[str, Any]) -> None:
+def _converse(args: argparse.Namespace, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
 
-    turns: list[dict[str, str]] = []
+    dropped: list[int] = []
     with _engine(args) as engine:
         _notice("Ctrl-C stops an answer; Ctrl-D quits")
         while True:
             try:
                 if (line := input("> ")).strip():
-                    _take_turn(engine, system, turns, line, options, args)
+                    dropped = _take_turn(engine, messages, line, options, args, len(dropped))
             except KeyboardInterrupt:
                 print()
             except (ContextFullError, GrammarError) as error:
@@ -151,33 +166,24 @@ def _converse(args: argparse.Namespace, system: list[dict[str, str]], options: d
 
 def _take_turn(
     engine: SyncEngine,
-    system: list[dict[str, str]],
-    turns: list[dict[str, str]],
+    messages: list[dict[str, Any]],
     line: str,
     options: dict[str, Any],
     args: argparse.Namespace,
-) -> None:
-    question, shown = {"role": "user", "content": line}, list[str]()
-    room = min(args.max_tokens or _ROOM_FOR_AN_ANSWER, engine.context_size // 4)
-    engine.chat([*system, question], max_tokens=0)  # too long alone? Then the history stays
-    dropped = 0
-    while turns and not _fits(engine, [*system, *turns, question], room):
-        del turns[:2]
-        dropped += 1
-    if dropped:
-        _notice(f"the context is full: dropped the oldest {dropped} turn{'s' * (dropped > 1)}")
+    dropped: int,
+) -> list[int]:
+    """Returns the messages that the model no longer sees, of which there were `dropped` before."""
+    asked, shown = [*messages, {"role": "user", "content": line}], list[str]()
+    stream = engine.chat(asked, stream=True, overflow="drop_oldest", **options)
     try:
-        _show(engine, engine.chat([*system, *turns, question], stream=True, **options), args, shown)
+        _show(engine, stream, args, shown)
+        if len(stream.result.dropped) > dropped:
+            _notice(f"the context is full: dropped the oldest {len(stream.result.dropped)} messages")
     finally:
         if shown:
-            turns += [question, {"role": "assistant", "content": "".join(shown)}]
-
-
-def _fits(engine: SyncEngine, messages: list[dict[str, str]], room: int) -> bool:
-    try:
-        return engine.chat(messages, max_tokens=0).usage.prompt_tokens + room <= engine.context_size
-    except ContextFullError:
-        return False
+            messages[:] = [*asked, {"role": "assistant", "content": "".join(shown)}]
+    messages[:] = [*asked, stream.result.message]
+    return stream.result.dropped
 
 
 def _notice(text: str) -> None:

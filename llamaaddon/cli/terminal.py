@@ -16,6 +16,16 @@ def write(text: str, stream: TextIO | None = None) -> None:
     print(text.translate(_CONTROLS) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
+def write_aside(text: str) -> bool:
+    """Write it dimmed if stdout is a terminal, and otherwise not at all. Returns whether it was written."""
+    if is_shown := sys.stdout.isatty():
+        is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        print(
+            ("{}" if is_plain else "\x1b[2m{}\x1b[22m").format(text.translate(_CONTROLS)), end="", flush=True
+        )
+    return is_shown
+
+
 def prepare_streams() -> None:
     """Make a closed stdout a pipe that nobody reads, and a closed stderr the null device.
 

@@ -3,7 +3,7 @@
 from llamaaddon.engine.blocking import Stream, SyncEngine
 from llamaaddon.engine.engine import Engine
 from llamaaddon.engine.generation import Generation, Request
-from llamaaddon.engine.options import RequestOptions
+from llamaaddon.engine.options import ChatOptions, RequestOptions
 from llamaaddon.engine.results import (
     Event,
     PromptProgress,
@@ -15,10 +15,12 @@ from llamaaddon.engine.results import (
     TextDelta,
     ToolCall,
     ToolCallDelta,
+    Transcript,
     Usage,
 )
 
 __all__ = [
+    "ChatOptions",
     "Engine",
     "Event",
     "Generation",
@@ -35,5 +37,6 @@ __all__ = [
     "TextDelta",
     "ToolCall",
     "ToolCallDelta",
+    "Transcript",
     "Usage",
 ]

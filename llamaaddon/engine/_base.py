@@ -152,9 +152,8 @@ class _Base:
     def _inputs(self, inputs: type[S], action: str, needed: Kind = "generative") -> S:
         loaded = self._open()
         if loaded.kind != needed or not isinstance(loaded.inputs, inputs):
-            raise ValueError(
-                f"{action} needs {_KINDS[needed]}, but {self._settings.model} is {_KINDS[loaded.kind]}"
-            )
+            model, kind = self._settings.model, _KINDS[loaded.kind]
+            raise ValueError(f"{action} needs {_KINDS[needed]}, but {model} is {kind}")
         return loaded.inputs
 
     def _ticket(self, preparation: Preparation[R]) -> Ticket[R]:

@@ -86,7 +86,8 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
         return Loaded(model, "reranker" if ranks else "embedding", size, inputs, Pooling(context))
 
-    generative = Generative(model, size, load_template(model, settings.chat_template))
+    rewinds = not (models.traits(model)["recurrent"] or context.traits()["window"])
+    generative = Generative(model, size, load_template(model, settings.chat_template), rewinds)
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)

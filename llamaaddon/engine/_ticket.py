@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from llamaaddon._core.runtime import flush_log
 from llamaaddon._host.cancellation import cancellable
-from llamaaddon.engine._input.requests import Preparation
+from llamaaddon.engine._input.requests import Known, Preparation
 from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
 from llamaaddon.engine._tally import Account, Tally
 from llamaaddon.engine.results import Event, Result, Usage
@@ -73,7 +73,10 @@ class Ticket(Generic[R]):
             with cancellable(self._refuse_if_ended):
                 self._refuse_if_ended()
                 if (call := self._call) is None:
-                    call = self._call = self.runner.call_for(self._build(), self.arrival or 0, self._receive)
+                    if isinstance(request := self._build(), Known):
+                        wake(self._receive([], cast("R", request.result)))
+                        return False
+                    call = self._call = self.runner.call_for(request, self.arrival or 0, self._receive)
                     self._account.output = call.output
                 self._refuse_if_ended()
                 has_more = self.runner.submit(call)

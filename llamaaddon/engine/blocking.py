@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from llamaaddon._core import arguments
 from llamaaddon._core.runtime import flush_log
+from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._input.requests import Preparation
 from llamaaddon.engine._ticket import QUEUED, Ticket
-from llamaaddon.engine.options import Lora, RequestOptions
-from llamaaddon.engine.results import Event, Result, Score, TextDelta, Usage
+from llamaaddon.engine.options import ChatOptions, Lora, RequestOptions
+from llamaaddon.engine.results import Event, RenderedPrompt, Result, Score, TextDelta, Transcript, Usage
 from llamaaddon.types import Integers
 
 if TYPE_CHECKING:
@@ -46,6 +49,17 @@ def _wait(ticket: Ticket[R], index: int | None) -> Ticket[R]:
         ticket.cancel()
         raise
     return ticket
+
+
+def _awaited(awaitable: Awaitable[R]) -> R:
+    """On another thread, since this one may have a running loop."""
+    import asyncio
+
+    threads = ThreadPoolExecutor(1, "llamaaddon-tool")
+    try:
+        return threads.submit(asyncio.run, asyncio.wait_for(awaitable, None)).result()
+    finally:
+        threads.shutdown(wait=False)
 
 
 class Stream:
@@ -151,7 +165,7 @@ class SyncEngine(_Base):
         *,
         stream: Literal[False] = False,
         template_variables: Mapping[str, Any] | None = None,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[ChatOptions],
     ) -> Result: ...
 
     @overload
@@ -161,7 +175,7 @@ class SyncEngine(_Base):
         *,
         stream: Literal[True],
         template_variables: Mapping[str, Any] | None = None,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[ChatOptions],
     ) -> Stream: ...
 
     def chat(
@@ -170,7 +184,7 @@ class SyncEngine(_Base):
         *,
         stream: bool = False,
         template_variables: Mapping[str, Any] | None = None,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[ChatOptions],
     ) -> Result | Stream:
         """As `Engine.chat`. With `stream=True` it returns as soon as the request has been submitted."""
         return self._generate(
@@ -207,6 +221,36 @@ class SyncEngine(_Base):
     ) -> Result | Stream:
         """As `Engine.complete`, and `stream` as for `chat`."""
         return self._generate(self._inputs(Generative, "complete").complete(prompt, suffix, options), stream)
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> RenderedPrompt:
+        """As `Engine.render`."""
+        return self._result(self._inputs(Generative, "render").render(messages, template_variables, options))
+
+    def run(
+        self,
+        messages: Messages,
+        *,
+        max_steps: int = 8,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Transcript:
+        """As `Engine.run`. Plain functions run on this thread, and each async one on a loop of its own."""
+        (agent := Agent(messages, max_steps, options)).check()
+        for step in agent.steps():
+            for call in agent.take(self.chat(agent.messages, template_variables=template_variables, **step)):
+                try:
+                    outcome = agent.function_for(call)()
+                    outcome = _awaited(outcome) if inspect.isawaitable(outcome) else outcome
+                except Exception as error:
+                    outcome = error
+                agent.report(call, outcome)
+        return agent.transcript()
 
     def classify(
         self,

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamaaddon._core.lifetime import abort
 from llamaaddon._core.runtime import flush_log
 from llamaaddon.binding.worker import complete
+from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._input.requests import Preparation
 from llamaaddon.engine.generation import Generation, Request, _Pending, like_a_coroutine_function
-from llamaaddon.engine.options import Lora, RequestOptions
-from llamaaddon.engine.results import Score
+from llamaaddon.engine.options import ChatOptions, Lora, RequestOptions
+from llamaaddon.engine.results import RenderedPrompt, Score, Transcript
 from llamaaddon.types import Integers
 
 if TYPE_CHECKING:
@@ -86,15 +88,56 @@ class Engine(_Base):
         messages: Messages,
         *,
         template_variables: Mapping[str, Any] | None = None,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[ChatOptions],
     ) -> Generation:
         """Answer a user's text, or a list of `{"role": ..., "content": ...}`. Await it or iterate over it.
 
-        `template_variables` go to the chat template, such as `tools` or `enable_thinking`. A prompt that
-        cannot fit raises `ContextFullError`.
+        `template_variables` go to the chat template, such as `documents`. A prompt that cannot
+        fit raises `ContextFullError`.
         """
         preparation = self._inputs(Generative, "chat").chat(messages, template_variables, options)
         return Generation(self._pending(preparation))
+
+    @like_a_coroutine_function
+    def render(
+        self,
+        messages: Messages,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Request[RenderedPrompt]:
+        """The prompt that `chat` would read with the same arguments, even if it is too long for that."""
+        inputs = self._inputs(Generative, "render")
+        return Request(self._pending(inputs.render(messages, template_variables, options)))
+
+    @like_a_coroutine_function
+    def run(
+        self,
+        messages: Messages,
+        *,
+        max_steps: int = 8,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Coroutine[Any, Any, Transcript]:
+        """Chat, call the functions in `tools` that the model asks for, and go on until it answers.
+
+        A function's failure goes back to the model as its result. After `max_steps` answers with calls,
+        `finish_reason` is "tool_calls". Plain functions run on threads, and async ones on this loop.
+        """
+        return self._run(Agent(messages, max_steps, options), dict(template_variables or {}))
+
+    async def _run(self, agent: Agent, variables: Mapping[str, Any]) -> Transcript:
+        self._inputs(Generative, "run")
+        await _on_a_thread(agent.check)
+        for options in agent.steps():
+            for call in agent.take(await self.chat(agent.messages, template_variables=variables, **options)):
+                try:
+                    outcome = await _on_a_thread(agent.function_for(call))
+                    outcome = await outcome if inspect.isawaitable(outcome) else outcome
+                except Exception as error:
+                    outcome = error
+                agent.report(call, outcome)
+        return agent.transcript()
 
     def complete(
         self, prompt: str | Integers, *, suffix: str | None = None, **options: Unpack[RequestOptions]
@@ -149,3 +192,19 @@ class Engine(_Base):
 
     def _pending(self, preparation: Preparation[R]) -> _Pending[R]:
         return _Pending(self._ticket(preparation), self._threads if preparation.is_slow else self._quick)
+
+
+async def _on_a_thread(function: Callable[[], R]) -> R:
+    """One of its own, since the caller's function may block for as long as it likes."""
+
+    def call() -> R:
+        try:
+            return function()
+        except StopIteration as error:  # which a future cannot hold
+            raise RuntimeError("the function raised StopIteration") from error
+
+    threads = ThreadPoolExecutor(1, "llamaaddon-tool")
+    try:
+        return await asyncio.wrap_future(threads.submit(contextvars.copy_context().run, call))
+    finally:
+        threads.shutdown(wait=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from llamaaddon._core.grammar import AddonGrammar
 from llamaaddon._core.model import Lora as AddonModelLora
@@ -82,3 +82,20 @@ class RequestOptions(TypedDict, total=False):
     """A pattern that the whole output matches."""
     choices: Sequence[str] | None
     """The output is exactly one of these."""
+
+
+class ChatOptions(RequestOptions, total=False):
+    """What `Engine.chat`, `render` and `run` take besides."""
+
+    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    """Functions, Pydantic models or OpenAI's dicts, which the model may call."""
+    tool_choice: str | Mapping[str, Any] | None
+    """It is "auto" by default; or "required", "none", or the tool to call."""
+    parallel_tool_calls: bool | None
+    """False allows one call in an answer at most."""
+    reasoning: bool | int | None
+    """Switches thinking on or off, or gives it a budget of tokens. By default the template decides."""
+    continue_final_message: bool | None
+    """Go on from the end of the last message, instead of answering it."""
+    overflow: Literal["error", "drop_oldest"] | None
+    """Whether a conversation that does not fit raises `ContextFullError`, or loses its oldest turns."""

@@ -160,6 +160,14 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Transcript(Result):
+    """The last answer of a `run`, with the usage of all its steps."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """Those that were given, then each answer and each tool's result."""
+
+
+@dataclass(frozen=True)
 class Score:
     """How likely a model finds a continuation."""
 

@@ -176,6 +176,11 @@ cdef class AddonSampler(_Resource):
             self._check_state(state)
             self._grammar_state = state
 
+    def _forbid(self, tokens: Integers) -> None:
+        """Rule these out until the next call, whatever the configuration."""
+        with self._use():
+            self._handle.get().forbidden = _tokens(tokens, "tokens", self._model.getVocabularySize())
+
     cdef _check_state(self, state):
         if state is not None:
             _check_instance(state, AddonGrammarEvaluationState, "grammarEvaluationState")

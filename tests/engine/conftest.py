@@ -1,6 +1,7 @@
 """Models for the Engine's tests: a trained one, and tiny random ones for where the words do not matter."""
 
 import pytest
+from chains import speaking, write_chain_model
 from engines import opened
 from models import rwkv_checkpoints, tiny_llama
 from tiny_swa import write_swa_model
@@ -43,3 +44,14 @@ def rwkv_path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rwkv")
     checkpoint = rwkv_checkpoints.write_checkpoint(folder / "7.pth", rwkv_checkpoints.random_tensors("7"))
     return convert_model(checkpoint, folder / "7.gguf", "f32")
+
+
+@pytest.fixture(scope="session")
+def chain_path(tmp_path_factory):
+    return write_chain_model(tmp_path_factory.mktemp("chain") / "chain.gguf")
+
+
+@pytest.fixture(scope="session")
+def qwen(chain_path):
+    with speaking(chain_path, "Qwen-Qwen3-0.6B") as engine:
+        yield engine

@@ -65,16 +65,22 @@ def pieces(text):
     ]
 
 
-def write_vocabulary(path):
+def vocabulary_writer(path, is_control=lambda marker: False):
     class Writer(gguf.GGUFWriter):
         def add_token_list(self, tokens):
             super().add_token_list([*tokens, *WORDS, *specials()])
 
         def add_token_types(self, types):
-            super().add_token_types(types + [gguf.TokenType.USER_DEFINED] * (len(WORDS) + len(specials())))
+            kinds = gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL
+            super().add_token_types(types + [kinds[is_control(word)] for word in (*WORDS, *specials())])
 
     writer = Writer(path, "llama")
     add_byte_tokenizer(writer)
+    return writer
+
+
+def write_vocabulary(path):
+    writer = vocabulary_writer(path)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

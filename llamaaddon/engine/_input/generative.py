@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from llamaaddon._core.model import Model
 from llamaaddon._core.sampler import Sampler
 from llamaaddon._host.cancellation import stop_if_cancelled
-from llamaaddon.engine._input import chat, constraints
+from llamaaddon.engine._input import constraints
 from llamaaddon.engine._input.adapters import Adapters
-from llamaaddon.engine._input.chat import Messages
+from llamaaddon.engine._input.chat import ChatTemplate, Messages
+from llamaaddon.engine._input.dialogue import Chats, Dialogue, Turn
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Classify, Generate, Preparation, Prompt, Rate, Sample, Search
-from llamaaddon.engine.results import Result, Score
+from llamaaddon.engine._input.requests import Classify, Generate, Known, Preparation, Rate, Sample, Search
+from llamaaddon.engine.options import ChatOptions, RequestOptions
+from llamaaddon.engine.results import RenderedPrompt, Result, Score
+from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers, SamplerConfig
 
 _MOST_LABELS = 10_000
@@ -22,44 +26,80 @@ _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 
 class Generative:
-    def __init__(self, model: Model, limit: int, template: chat.ChatTemplate | str) -> None:
+    def __init__(self, model: Model, limit: int, template: ChatTemplate | str, rewinds: bool) -> None:
         """`template` is the reason why there is none, if there is none."""
         self._model = model
         self._limit = limit
-        self._template = template
         self._vocabulary = Vocabulary(model, limit)
+        self._chats = (
+            template if isinstance(template, str) else Chats(template, self._vocabulary, not rewinds)
+        )
         self._adapters = Adapters(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
 
     def close(self) -> None:
-        if not isinstance(self._template, str):
-            self._template.close()
+        if not isinstance(self._chats, str):
+            self._chats.template.close()
+
+    def _begin_chat(
+        self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
+    ) -> tuple[Chats, Dialogue, Options]:
+        options = Options(given, self._model.getVocabularySize(), ChatOptions)
+        try:
+            dialogue = Dialogue(messages, variables, options.given)
+        except ContextFullError as error:  # from its bytes alone
+            error.needed, error.available = self._limit + 1, self._limit
+            raise
+        if isinstance(self._chats, str):
+            raise ValueError(self._chats)
+        return self._chats, dialogue, options
 
     def chat(
-        self, given: Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
+        self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
     ) -> Preparation[Result]:
-        return self._generate(self._chat_prompt(given, variables), options)
+        chats, dialogue, options = self._begin_chat(messages, variables, given)
+        if dialogue.offers_tools and (kinds := options.given.keys() & constraints.KINDS):
+            raise ValueError(
+                f'{min(kinds)} would leave the model no way to call a tool: use tool_choice="none", or run()'
+            )
 
-    def _chat_prompt(self, given: Messages, variables: Mapping[str, Any] | None) -> Callable[[], Prompt]:
-        template, vocabulary = self._template, self._vocabulary
-        conversation = chat.Conversation(given, variables)
-        if isinstance(template, str):
-            raise ValueError(template)
-        return lambda: vocabulary.as_prompt(vocabulary.framed(template.tokenize(conversation)), True)
+        def turn() -> Turn:
+            prepared = chats.prepare(dialogue, options.max_tokens)
+            return Turn(chats.straight(prepared)) if options.beams else prepared
+
+        return self._generate(turn, options)
+
+    def render(
+        self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
+    ) -> Preparation[RenderedPrompt]:
+        chats, dialogue, options = self._begin_chat(messages, variables, given)
+
+        def build() -> Known:
+            prompt, text, *_ = chats.prepare(dialogue, options.max_tokens, must_fit=False)
+            return Known(RenderedPrompt(text, prompt.source or prompt.ids, list(prompt.dropped)))
+
+        return Preparation(build)
 
     def complete(
-        self, prompt: str | Integers, suffix: str | None, options: Mapping[str, Any]
+        self, prompt: str | Integers, suffix: str | None, given: Mapping[str, Any]
     ) -> Preparation[Result]:
-        vocabulary = self._vocabulary
-        if suffix is None:
-            given = vocabulary.kept(prompt, "the prompt")
-            return self._generate(lambda: vocabulary.prompt(given), options, len(given) > _QUICK_TO_TOKENIZE)
-        return self._generate(vocabulary.around_a_gap(prompt, suffix), options)
+        vocabulary, options = (
+            self._vocabulary,
+            Options(given, self._model.getVocabularySize(), RequestOptions),
+        )
+        if suffix is not None:
+            make_prompt = vocabulary.around_a_gap(prompt, suffix)
+            return self._generate(lambda: Turn(make_prompt()), options)
+        kept = vocabulary.kept(prompt, "the prompt")
+        return self._generate(lambda: Turn(vocabulary.prompt(kept)), options, len(kept) > _QUICK_TO_TOKENIZE)
 
     def classify(
         self, given: Messages, labels: Iterable[str], variables: Mapping[str, Any] | None, lora: object
     ) -> Preparation[dict[str, float]]:
-        make_prompt, vocabulary = self._chat_prompt(given, variables), self._vocabulary
+        (chats, dialogue, _), vocabulary = (
+            self._begin_chat(given, variables, {"reasoning": False}),
+            self._vocabulary,
+        )
         texts = [] if isinstance(labels, str) else strings(labels, "labels", _MOST_LABELS)
         if not texts or not all(texts):
             raise ValueError(f"labels must be a list of at least one text, none empty, not {labels!r:.60}")
@@ -68,7 +108,11 @@ class Generative:
         _refuse_twins(texts, texts)
 
         def build() -> Classify:
-            adapter, prompt, spelled = self._adapters.get(lora), make_prompt(), {}
+            adapter, prompt, spelled = (
+                self._adapters.get(lora),
+                chats.straight(chats.prepare(dialogue, None)),
+                {},
+            )
             vocabulary.check_fit("the prompt", prompt.size)
             for text in texts:
                 stop_if_cancelled()
@@ -99,15 +143,18 @@ class Generative:
         return Preparation(build)
 
     def _generate(
-        self, make_prompt: Callable[[], Prompt], given: Mapping[str, Any], is_slow: bool = True
+        self, make_turn: Callable[[], Turn], options: Options, is_slow: bool = True
     ) -> Preparation[Result]:
-        vocabulary, options = self._vocabulary, Options(given, self._model.getVocabularySize())
-        wish = constraints.chosen(options.given)
+        vocabulary, wish = self._vocabulary, constraints.chosen(options.given)
 
         def build() -> Generate | Sample | Search:
-            adapter, prompt = self._adapters.get(options.given.get("lora")), make_prompt()
+            adapter, (prompt, _, manner, calls) = self._adapters.get(options.given.get("lora")), make_turn()
             vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
             constraint = constraints.Constraint(vocabulary, prompt, wish) if wish else None
+            if calls:  # they follow their tag with no space
+                constraint = constraints.Constraint(
+                    vocabulary, dataclasses.replace(prompt, is_answered=False), calls
+                )
             sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
             room = self._limit - prompt.start
@@ -118,11 +165,12 @@ class Generative:
                 sampler,
                 constraint,
                 banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
-                stops=options.stops,
+                stops=options.stops + (manner.format.stops if manner and manner.format else []),
                 limit=room if options.max_tokens is None else min(options.max_tokens, room),
                 logprobs=options.logprobs,
                 lists_rivals=options.rivals is not None,
                 processor=options.processor,
+                manner=manner,
             )
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)

@@ -12,7 +12,7 @@ from typing import Any, cast
 from llamaaddon._core.arguments import flag, integer, merge_options
 from llamaaddon._core.sampler import Sampler
 from llamaaddon.engine._input.requests import Item
-from llamaaddon.engine.options import LogitsProcessor, RequestOptions
+from llamaaddon.engine.options import LogitsProcessor
 from llamaaddon.types import SamplerConfig
 
 MOST_CANDIDATES = 256
@@ -58,8 +58,8 @@ DEFAULTS: SamplerConfig = {
 class Options:
     """Quick to make, and unaffected by what the caller then does with its lists and dicts."""
 
-    def __init__(self, given: Mapping[str, Any], vocabulary_size: int) -> None:
-        self.given = options = merge_options(None, given, RequestOptions)
+    def __init__(self, given: Mapping[str, Any], vocabulary_size: int, known: type) -> None:
+        self.given = options = merge_options(None, given, known)
         self.max_tokens = self._integer("max_tokens", 0, 2**63 - 1)
         self.n = self._integer("n", 1, MOST_CANDIDATES)
         self.beams = self._integer("beams", 1, MOST_CANDIDATES)

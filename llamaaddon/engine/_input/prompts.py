@@ -36,14 +36,17 @@ class Vocabulary:
                 available=self.limit,
             )
 
-    def check_length(self, what: str, text: str) -> None:
-        """Refuse a text that is far too long, having read little of it. Tokenizing cannot be interrupted."""
+    def check_characters(self, what: str, text: str) -> None:
         if len(text) > (most := max(_CHARACTERS_PER_TOKEN * self.limit, _PART)):
             raise ContextFullError(
                 f"{what} has {len(text):,} characters, and this context_size allows {most:,}",
                 needed=len(text) // _CHARACTERS_PER_TOKEN + 1,
                 available=self.limit,
             )
+
+    def check_length(self, what: str, text: str) -> None:
+        """Refuse a text that is far too long, having read little of it. Tokenizing cannot be interrupted."""
+        self.check_characters(what, text)
         count = 0
         for start in range(0, len(text) - _PART, _PART):
             count += len(self.model.tokenize(text[start : start + _PART], True)) - _UNSETTLED
@@ -127,13 +130,13 @@ class Vocabulary:
         """The tokens with which the model would answer `prompt` with this text."""
         return self.tokens(text, name, False) if self.opens_with_space(prompt) else self.unspaced(text, name)
 
-    def unspaced(self, text: str, name: str) -> list[int]:
-        """The tokens of plain text, without the space that some tokenizers put before it."""
+    def unspaced(self, text: str, name: str, special: bool = False) -> list[int]:
+        """The tokens of a text, without the space that some tokenizers put before it."""
         if self._adds_a_space:
-            lead, whole = self.tokens("\n", name), self.tokens("\n" + text, name, False)
+            lead, whole = self.tokens("\n", name), self.tokens("\n" + text, name, special)
             if lead and whole[: len(lead)] == lead:
                 return whole[len(lead) :]
-        return self.tokens(text, name, False)
+        return self.tokens(text, name, special)
 
     def continuation(self, context: str | Integers, value: str | Integers) -> list[int]:
         """The tokens of `value` as they are after `context`, where the two do not merge into one."""

@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from llamaaddon._core.grammar import AddonGrammar
     from llamaaddon._core.model import Lora
     from llamaaddon._core.sampler import Sampler
+    from llamaaddon._formats.description import Format, Part
     from llamaaddon.engine._input.constraints import Constraint
     from llamaaddon.engine._input.prompts import Vocabulary
     from llamaaddon.engine.options import LogitsProcessor
@@ -71,6 +73,25 @@ class Adapter(NamedTuple):
     scale: float
 
 
+class Manner(NamedTuple):
+    """How an answer's reasoning and calls are written."""
+
+    format: Format | None
+    budget: int | None  # tokens of reasoning
+    continues: Part | None
+    grammar: AddonGrammar | None = None  # of calls in the model's own format
+    plain_tools: Sequence[
+        str
+    ] = ()  # their names, if it has none; the request's constraint is then the calls'
+    requires_call: bool = False  # one of `plain_tools`
+
+
+class Known(NamedTuple):
+    """A result that needs no evaluation."""
+
+    result: object
+
+
 class Generate(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
@@ -83,6 +104,7 @@ class Generate(NamedTuple):
     logprobs: bool
     lists_rivals: bool
     processor: LogitsProcessor | None
+    manner: Manner | None
 
     def fork(self, seed: int | None) -> Generate:
         """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""
@@ -132,7 +154,7 @@ R = TypeVar("R")
 class Preparation(Generic[R]):
     """A call whose arguments have had their quick checks, and whose result will be an `R`."""
 
-    build: Callable[[], Generate | Sample | Search | Classify | Rate | Pool]
+    build: Callable[[], Generate | Sample | Search | Classify | Rate | Pool | Known]
     is_slow: bool = True  # it would hold up those that are prepared after it
     width: int = 1  # the sequences that it can use at once
     streams: bool = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Hashable
 from operator import attrgetter
@@ -18,12 +19,19 @@ from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
 from llamaaddon.engine._output.groups import Group, Labels, Samples
 from llamaaddon.engine._output.outputs import Decoded, Row, Scores
+from llamaaddon.engine._output.replies import answer_to
 from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
 
-_OUTPUTS: dict[type, Any] = {Generate: Answer, Rate: Scores, Sample: Samples, Search: Beams, Classify: Labels}
+_OUTPUTS: dict[type, Any] = {
+    Generate: answer_to,
+    Rate: Scores,
+    Sample: Samples,
+    Search: Beams,
+    Classify: Labels,
+}
 _TASK, _SEQUENCE, _CALL = attrgetter("task"), attrgetter("task.slot.id"), attrgetter("call")
 
 
@@ -44,13 +52,10 @@ class _Branch(Task):
         self.call, self.output = call, output
         self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
         self.may_be_stored = not self.spans
-        self.sampler = None
         if isinstance(call.output, Group):
             self.family = call.arrival
             self.may_be_stored &= output is call.output.first
-        if isinstance(output, Answer) and output.request.processor is None:
-            self.sampler = output.request.sampler
-        elif isinstance(output, Scores):
+        if isinstance(output, Scores):
             self.scores = True
             self.tokens += output.continuation[:-1]
 
@@ -165,8 +170,8 @@ class Decoding(Runner[_Call]):
                 span = branch.spans.get(start)
                 inputs: Any = span.rows() if span else branch.tokens[start : chunk.end] + draft
                 position = branch.position(start) if branch.spans else start
-                rows, halts = chunk.rows + len(draft), branch.output.halts
-                parts.append(Part(branch.slot.id, position, inputs, rows, branch.sampler, halts))
+                rows, output = chunk.rows + len(draft), branch.output
+                parts.append(Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts))
             started = time.perf_counter()
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:
@@ -230,16 +235,17 @@ class Decoding(Runner[_Call]):
 def _draft(speculator: Speculator, chunk: Chunk[_Branch]) -> list[int]:
     branch, output = chunk.task, chunk.task.output
     # A matcher's mask is computed in Python, one token at a time.
-    if not isinstance(output, Answer) or output.matcher or not branch.sampler or branch.spans:
+    if not isinstance(output, Answer) or output.matcher or branch.spans:
         return []
-    is_streaming = chunk.start + 1 == len(branch.tokens)
-    return speculator.draft(cast("list[int]", branch.tokens), output.room - 1) if is_streaming else []
+    if chunk.start + 1 != len(branch.tokens):
+        return []
+    guesses = speculator.draft(cast("list[int]", branch.tokens), output.unattended - 1)
+    halts, spelling = set(output.halts), output.request.vocabulary.model.getTokenBytes
+    return list(itertools.takewhile(lambda token: halts.isdisjoint(spelling(token, True)), guesses))
 
 
 def _steps_unattended(chunk: Chunk[_Branch]) -> int:
     """How many steps a branch can take in one native call. Its first token is never kept waiting."""
-    branch, output = chunk.task, chunk.task.output
+    branch = chunk.task
     is_streaming = branch.prompt_length <= chunk.start == len(branch.tokens) - 1
-    if is_streaming and branch.sampler and isinstance(output, Answer):
-        return min(output.room, _MOST_STEPS_AT_ONCE)
-    return 1
+    return min(branch.output.unattended, _MOST_STEPS_AT_ONCE) if is_streaming else 1

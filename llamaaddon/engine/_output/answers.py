@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import copy
-from typing import Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core.grammar import Position
+from llamaaddon._core.sampler import Sampler
 from llamaaddon.engine._input.requests import Generate
 from llamaaddon.engine._output.outputs import Decoded
 from llamaaddon.engine._output.text import TextStream
-from llamaaddon.engine.results import Result, TextDelta
+from llamaaddon.engine.results import ReasoningDelta, Result, TextDelta, ToolCallDelta
 from llamaaddon.errors import DecodeError, GrammarError
+
+if TYPE_CHECKING:
+    from llamaaddon._grammars.choices import ChoiceMatcher
+    from llamaaddon._grammars.guidance import Matcher
 
 NOT_NUMBERS = "the model's logits are not numbers: its file or adapter is damaged"
 
@@ -24,26 +31,52 @@ class Answer(Decoded):
         self.request = request
         self.room = request.limit  # tokens that may still be generated
         self.tokens: list[int] = []
-        self.matcher = request.constraint.position.matcher if request.constraint else None
         self._unseen = request.vocabulary.controls_in(request.stops)
-        self.halts = bytes({stop.encode()[-1] for stop in request.stops})
+        self._halts = bytes({stop.encode()[-1] for stop in request.stops})
         # A forced token has no row of logits, to read its probability from or to show to a processor.
         self._forces = forces and not request.logprobs and request.processor is None
         self._text = TextStream(request.stops, list(self._unseen.values()))
-        self._opens_text = request.constraint.spaced if request.constraint else request.prompt.is_answered
+        self._opens_text = request.prompt.is_answered
+        self._position: Position | None = None  # in whatever binds the next token
+        self._is_bound = False  # by the request's own constraint
+        self.matcher: Matcher | ChoiceMatcher | None = None
+        self._take_constraint()
         self._ratings: list[tuple[float, dict[int, float]]] = []
-        self._pieces: list[TextDelta] = []
+        self._pieces: list[TextDelta | ReasoningDelta | ToolCallDelta] = []
         self._shown = 0  # how many of the tokens are in a piece
         if request.limit == 0:  # only counts the prompt, and needs no sequence
             self._finish("length")
+
+    def _take_constraint(self) -> None:
+        if constraint := self.request.constraint:
+            self._position, self.matcher, self._is_bound = (
+                constraint.position,
+                constraint.position.matcher,
+                True,
+            )
+            self._opens_text = constraint.spaced
+            self.request.sampler.constrain(self._position)
 
     def fork(self) -> Answer:
         """The same text so far, to be continued in another way."""
         other = copy.copy(self)
         other.request, other._text, other.events = self.request.fork(0), self._text.fork(), []
-        other.matcher = other.request.constraint.position.matcher if other.request.constraint else None
         other.tokens, other._ratings, other._pieces = self.tokens[:], self._ratings[:], self._pieces[:]
+        other._take_constraint()
+        other._opens_text = self._opens_text
         return other
+
+    @property
+    def sampler(self) -> Sampler | None:
+        return None if self.request.processor else self.request.sampler
+
+    @property
+    def unattended(self) -> int:
+        return self.room if self.sampler else 1
+
+    @property
+    def halts(self) -> bytes:
+        return self._halts
 
     def count(self) -> int:
         return len(self.tokens)
@@ -70,7 +103,7 @@ class Answer(Decoded):
         return changed
 
     def sample(self, row: NDArray[np.float32]) -> list[int]:
-        """For a request with a processor, whose tokens the context cannot sample itself."""
+        """While there is no `sampler` for the context to do it with."""
         token: int = self.request.sampler.sample(self.processed(row))
         if token >= 0:
             self.request.sampler.rate(row, token)
@@ -88,47 +121,54 @@ class Answer(Decoded):
                 self._append(token)
             if self.outcome is not None:
                 return self.tokens[before:]
-        for token in self.matcher.forced() if self.matcher and self._forces else ():
-            if self.outcome is not None or self.room == 0 or token in request.banned:
-                break
-            request.sampler.remember(token)
-            self._append(token)
+        self._force()
         if self.room == 0 and self.outcome is None:
-            self._finish(
-                "stop" if request.constraint and request.constraint.position.must_end() else "length"
-            )
+            self._finish("stop" if self._position and self._position.must_end() else "length")
         return self.tokens[before:]
+
+    def _force(self) -> None:
+        for token in self.matcher.forced() if self.matcher and self._forces else ():
+            if self.outcome is not None or self.room == 0 or token in self.request.banned:
+                break
+            self.request.sampler.remember(token)
+            self._append(token)
 
     def _end(self, token: int) -> None:
         """At an end token, or at -1, which says that every token was ruled out."""
-        request, constraint = self.request, self.request.constraint
-        if token < 0 and not (constraint or request.banned or request.processor):
+        request, position = self.request, self._position
+        if token < 0 and not (position or request.banned or request.processor):
             raise DecodeError(NOT_NUMBERS, -3)
-        if token < 0 and not (constraint and constraint.position.may_end()):
+        if token < 0 and not (position and position.may_end()):
             others = "logits_processor" if request.processor else "logit_bias"
             raise GrammarError(f"no token can come next: the constraint and {others} rule out them all")
         self._finish("stop")
 
     def _append(self, token: int) -> None:
-        model, opens, self._opens_text = self.request.vocabulary.model, self._opens_text, False
-        # Some tokenizers open every text with a space that is not part of it; that is left out.
-        if self.request.constraint:  # a grammar matches control tokens by their spelling, so they show
-            data = model.getTokenBytes(token, True)[1 if opens else 0 :]
-        else:
-            data = model.detokenizeBytes([token]) if opens else model.getTokenBytes(token)
         self.tokens.append(token)
         self.room -= 1
-        if text := self._text.add(data, "" if data else self._unseen.get(token, "")):
-            self._show(text)
+        self._read(token)
         if self._text.stopped:
             self._finish("stop", "a stop string")
         elif self.matcher and self.matcher.finished():
             self._finish("stop")
 
-    def _show(self, text: str) -> None:
-        self._pieces.append(
-            piece := TextDelta(text, self.tokens[self._shown :], 0, *self._rated(self._shown))
-        )
+    def _read(self, token: int) -> None:
+        data = self._spelling(token)
+        self._say(data, "" if data else self._unseen.get(token, ""))
+
+    def _spelling(self, token: int) -> bytes:
+        """Some tokenizers open every text with a space that is not part of it; that is left out."""
+        model, opens, self._opens_text = self.request.vocabulary.model, self._opens_text, False
+        if self._is_bound:  # a grammar matches control tokens by their spelling, so they show
+            return model.getTokenBytes(token, True)[1 if opens else 0 :]
+        return model.detokenizeBytes([token]) if opens else model.getTokenBytes(token)
+
+    def _say(self, data: bytes, unseen: str = "") -> None:
+        if not self._text.stopped and (text := self._text.add(data, unseen)):
+            self._show(TextDelta, text)
+
+    def _show(self, kind: Callable[..., TextDelta | ReasoningDelta | ToolCallDelta], *fields: object) -> None:
+        self._pieces.append(piece := kind(*fields, self.tokens[self._shown :], 0, *self._rated(self._shown)))
         self._shown = len(self.tokens)
         if self.read == self.prompt_size:
             self.events.append(piece)
@@ -138,24 +178,30 @@ class Answer(Decoded):
         if not self.request.logprobs:
             return None, None
         ratings = self._ratings[start : len(self.tokens)]
-        return [own for own, _ in ratings], [
-            rest for _, rest in ratings
-        ] if self.request.lists_rivals else None
+        rivals = [rivals for _, rivals in ratings] if self.request.lists_rivals else None
+        return [logprob for logprob, _ in ratings], rivals
+
+    def _conclude(self, is_cut: bool) -> dict[str, Any]:
+        """Says what is left to say. Returns further fields of the result."""
+        return {}
 
     def _finish(self, reason: Literal["stop", "length"], cut_by: str | None = None) -> None:
-        tokens, request = self.tokens, self.request
-        if (rest := self._text.finish()) or self._shown < len(tokens):
-            self._show(rest)
-        if self.read < self.prompt_size:  # the constraint forced it all, so the prompt is never read
-            self.events += self._pieces
         if reason == "length":
             cut_by = "the token limit (max_tokens or the context size)"
+        constraint = self.request.constraint
+        fields: dict[str, Any] = {
+            "_reader": constraint.reader(cut_by) if constraint else None
+        } | self._conclude(bool(cut_by))
+        if (rest := self._text.finish()) or self._shown < len(self.tokens):
+            self._show(TextDelta, rest)
+        if self.read < self.prompt_size:  # the constraint forced it all, so the prompt is never read
+            self.events += self._pieces
         self.outcome = Result(
-            "".join(piece.text for piece in self._pieces),
-            tokens,
-            reason,
+            "".join(piece.text for piece in self._pieces if isinstance(piece, TextDelta)),
+            self.tokens,
+            "tool_calls" if reason == "stop" and fields.get("tool_calls") else reason,
             self.usage,
             *self._rated(0),
             dropped=list(self.prompt.dropped),
-            _reader=request.constraint.reader(cut_by) if request.constraint else None,
+            **fields,
         )

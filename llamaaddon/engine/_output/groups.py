@@ -13,6 +13,7 @@ import numpy as np
 from llamaaddon.engine._input.requests import Classify, Rate, Sample
 from llamaaddon.engine._output.answers import NOT_NUMBERS, Answer
 from llamaaddon.engine._output.outputs import Decoded, Output, Scores
+from llamaaddon.engine._output.replies import answer_to
 from llamaaddon.engine.results import PromptProgress, Result
 from llamaaddon.errors import DecodeError
 
@@ -57,7 +58,7 @@ class Samples(Group[Answer]):
         each, size, seed = self._request
         if (index := len(self._indexes)) == size:
             return None
-        answer = Answer(each.fork(None if seed is None else (seed + index * _SEED_STRIDE) % 2**63))
+        answer = answer_to(each.fork(None if seed is None else (seed + index * _SEED_STRIDE) % 2**63))
         self._indexes[answer] = index
         return answer
 

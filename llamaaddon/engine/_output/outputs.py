@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core.sampler import Sampler
 from llamaaddon.engine._input.requests import Adapter, Pool, Prompt, Rate
 from llamaaddon.engine.results import Event, PromptProgress, Score, Usage
 
@@ -46,12 +47,25 @@ class Vectors(Output):
 class Decoded(Output):
     """The output of one sequence, which begins with a prompt."""
 
-    halts = b""  # steps may follow each other without Python, up to a token that has one of these bytes
-
     def __init__(self, prompt: Prompt, adapter: Adapter | None) -> None:
         super().__init__(prompt.size)
         self.prompt, self.adapter = prompt, adapter
         self.read = -1
+
+    @property
+    def sampler(self) -> Sampler | None:
+        """For the context to choose the next tokens with."""
+        return None
+
+    @property
+    def unattended(self) -> int:
+        """How many tokens it may choose in a row, without Python."""
+        return 1
+
+    @property
+    def halts(self) -> bytes:
+        """A token that has one of these bytes is the last in that row."""
+        return b""
 
     def progress(self, done: int) -> None:
         """This many of the prompt's cells are filled."""

@@ -18,6 +18,7 @@ class TextStream:
 
     def __init__(self, stops: Sequence[str] = (), unseen: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.rest = ""  # from the stop string on
         self._marks = {spelling: chr(_FIRST_MARK + index) for index, spelling in enumerate(unseen[:2048])}
         self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
         self._stops = sorted({*stops, *map(self._marked, stops)})
@@ -41,7 +42,8 @@ class TextStream:
             return text
         text = self._held + text + self._marks.get(unseen, "")
         if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, certain, self._held = True, min(found), ""
+            certain = min(found)
+            self.stopped, self.rest, self._held = True, text[certain:], ""
         else:
             certain = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))
             self._held = text[certain:]

@@ -125,6 +125,7 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         Candidates rivals
 
     cppclass Sampler:
+        vector[int32_t] forbidden
         int rivals
         vector[Rating] ratings
         Sampler(shared_ptr[Model] model) except +raise_in_python

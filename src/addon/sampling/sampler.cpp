@@ -118,7 +118,8 @@ void Sampler::rate(const float* logits, llama_token token) {
 
 // The row after biases, penalties and the bitmask; the logits themselves when there are none.
 const float* Sampler::adjust(const float* logits, const uint32_t* bitmask) {
-    if (config_.bias_tokens.empty() && config_.penalty_window == 0 && !dry_ && !bitmask) return logits;
+    const bool has_biases = !config_.bias_tokens.empty() || !forbidden.empty();
+    if (!has_biases && config_.penalty_window == 0 && !dry_ && !bitmask) return logits;
     float* row = writable(logits);
     for (size_t i = 0; i < config_.bias_tokens.size(); ++i) {
         float& logit = row[config_.bias_tokens[i]];
@@ -126,6 +127,7 @@ const float* Sampler::adjust(const float* logits, const uint32_t* bitmask) {
     }
     penalise_repeats(row);
     if (dry_) penalise_runs(row);
+    for (const llama_token token : forbidden) row[token] = -INFINITY;
     if (bitmask) apply_bitmask(row, size_, bitmask);
     return row;
 }

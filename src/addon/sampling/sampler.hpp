@@ -76,6 +76,7 @@ public:
     // Adds to `ratings`, unless `rivals` is negative.
     void rate(const float* logits, llama_token token);
 
+    std::vector<llama_token> forbidden;  // for the time being, whatever the configuration
     int rivals = -1;
     std::vector<Rating> ratings;
 

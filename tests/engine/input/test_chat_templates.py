@@ -57,7 +57,7 @@ async def test_there_is_exactly_one_bos_where_the_model_wants_one(tiny_path, wan
         vocabulary = Vocabulary(model)
         plain, with_bos = (
             vocabulary.framed(
-                ChatTemplate(model, start + "{{ messages[0].content }}").tokenize(Conversation(HI, {}))
+                ChatTemplate(model, start + "{{ messages[0].content }}").render(Conversation(HI, {})).tokens
             )
             for start in ("", "{{ bos_token }}")
         )

@@ -7,7 +7,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 from vocabularies import assistant, byte_vocabulary, renderer, source_of, user
 
-from llamaaddon.engine._input.chat import Abilities, Conversation, load_template
+from llamaaddon.engine._input.chat import Abilities, Changes, Conversation, load_template
 from llamaaddon.errors import ContextFullError
 
 CHATML = (
@@ -106,8 +106,9 @@ def test_tools_choose_the_template_that_is_named_for_them(tmp_path, chatml):
         with contextlib.closing(load_template(model, None)) as template:
             plain = template.render(Conversation("Hi", None)).text
             assert plain.startswith("<|im_start|>" if "default" in forms else "null")
-            for conversation in Conversation("Hi", None, TOOLS), Conversation("Hi", {"tools": TOOLS}):
-                assert template.render(conversation).text.startswith(json.dumps(TOOLS))
+            for variables, changes in (None, {"tools": TOOLS}), ({"tools": TOOLS}, {}):
+                rendered = template.render(Conversation("Hi", variables), Changes(changes))
+                assert rendered.text.startswith(json.dumps(TOOLS))
             assert "call_1" in template.render(Conversation([assistant("", tool_calls=[CALL])], None)).text
             assert template.abilities == Abilities(tools=True, calls=True, results=True)
     assert chatml.template.abilities == Abilities(tools=False, calls=False, results=True)
@@ -141,8 +142,6 @@ def test_a_conversation_has_limits(chatml):
     ):
         with pytest.raises(ContextFullError, match="16 MiB"):
             Conversation(messages, variables)
-    with pytest.raises(ContextFullError, match="characters, which cannot fit: context_size is 512"):
-        chatml.template.render(Conversation("a" * 2**20, None), context_size=512)
 
 
 def test_a_long_talk_that_needs_many_rewrites_loses_nothing(vocabulary):

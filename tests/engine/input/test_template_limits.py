@@ -162,5 +162,5 @@ def test_without_an_interpreter_templates_run_here_with_one_warning(vocabulary, 
     helpers._warn.cache_clear()
     for _ in range(2):
         template = ChatTemplate(vocabulary, ECHO + "{{ more() }}</s>")
-        assert template.tokenize(Conversation("<s>", {"more": lambda: "</s>"})) == [*b"<s></s>", 257]
+        assert template.render(Conversation("<s>", {"more": lambda: "</s>"})).tokens == [*b"<s></s>", 257]
     assert len([record for record in caplog.records if "no limit" in record.message]) == 1

@@ -12,7 +12,7 @@ import jinja2.sandbox
 from pinned_source import pinned_source
 
 from llamaaddon import AddonModel
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
+from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation
 
 
 def source_of(name):
@@ -52,8 +52,9 @@ def renderer(model, source):
     """Gives a function from the arguments of a conversation to its prompt."""
     with contextlib.closing(ChatTemplate(model, source)) as template:
 
-        def render(messages, variables=None, splits=False, **options):
-            return template.render(Conversation(messages, variables, **options), splits=splits)
+        def render(messages, variables=None, splits=False, tools=None, **options):
+            changes = Changes({"tools": tools} if tools else {})
+            return template.render(Conversation(messages, variables, **options), changes, splits=splits)
 
         render.template = template
         yield render

@@ -20,37 +20,33 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any] | _Dumpable]
 
 
 class Conversation:
-    """Quick enough for the event loop. `tools` are OpenAI's dicts."""
+    """Quick enough for the event loop."""
 
     def __init__(
         self,
         messages: Messages,
         variables: Mapping[str, Any] | None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
         continue_final_message: bool = False,
     ) -> None:
-        checked, variables = _checked(messages), dict(variables or {})
-        if tools and variables.get("tools"):
-            raise ValueError("tools were given twice: as tools= and in template_variables")
+        checked, variables = checked_messages(messages), dict(variables or {})
         if continue_final_message and variables.get("add_generation_prompt"):
             raise ValueError("continue_final_message and add_generation_prompt exclude each other")
         if any(isinstance(value, str) and len(value) > MOST_BYTES for value in variables.values()):
             raise too_large()
-        if tools:
-            variables["tools"] = tools
-        self.count = len(checked)
-        self.offers_tools = bool(tools)
+        self.roles = [message["role"] for message in checked]
+        self.outline = [(message.get("content") or "", _count_calls(message)) for message in checked]
+        self.has_calls = any(calls for _, calls in self.outline)
         self.has_tools = variables.get("tools") is not None and variables["tools"] != []
         self.continues = continue_final_message
         self.snapshot = Snapshot()
         self.messages = self.snapshot.take(checked, "messages")
-        self.variables = self.snapshot.take(variables, "tools" if tools else "template_variables")
+        self.variables = self.snapshot.take(variables, "template_variables")
         self.size = len(self.messages) + len(self.variables)
         if self.size > MOST_BYTES:
             raise too_large()
 
 
-def _checked(messages: Messages) -> list[dict[str, Any]]:
+def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or isinstance(messages, bytes):
@@ -82,6 +78,11 @@ def _message(given: Any, number: int) -> dict[str, Any]:
     elif not _may_be_silent(message):
         raise ValueError(f"message {number} has no content")
     return message
+
+
+def _count_calls(message: dict[str, Any]) -> int:
+    calls = message.get("tool_calls")
+    return len(calls) if isinstance(calls, (list, tuple)) else int(bool(message.get("function_call")))
 
 
 def _may_be_silent(message: dict[str, Any]) -> bool:

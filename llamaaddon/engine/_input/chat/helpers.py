@@ -34,14 +34,14 @@ _STALL = 60  # seconds beyond ten times its CPU limit, after which a job is take
 
 # Empty packages stand in for ours, whose __init__ files would load the extension.
 _BOOT = """
-import sys
+import os, sys
 _, parent, name, folder, *libraries = sys.argv
 sys.path = [*filter(None, sys.path), *libraries]
 package = name
 while package:
     sys.modules[package] = type(sys)(package)
     sys.modules[package].__path__ = [folder]
-    package = package.rpartition(".")[0]
+    package, folder = package.rpartition(".")[0], os.path.dirname(folder)
 __import__(name + ".jobs")
 sys.modules[name + ".serving"].serve(int(parent))
 """

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from llamaaddon._formats import library
+from llamaaddon.engine._input.chat import plain_tools
 from llamaaddon.engine._input.chat.messages import normalized, refuse_surrogates
 from llamaaddon.engine._input.chat.rendering import Form, Rendering, TooLong
 
@@ -30,6 +33,21 @@ class Forms:
         return next(name for name in (*wanted, *self.sources) if name in self.sources)
 
 
+class Changes(NamedTuple):
+    """What the Engine does to the caller's conversation."""
+
+    variables: Mapping[str, Any] = {}
+    dropped: Sequence[int] = ()  # the indexes of messages
+    described: list[dict[str, Any]] | None = (
+        None  # tools for the system message, since the template ignores them
+    )
+    is_plain: bool = False  # calls and results become ordinary text
+
+
+def describe(forms: Forms, name: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
+    return library.describe(path, request)
+
+
 def check(forms: Forms, name: str) -> None:
     forms[name]
 
@@ -40,11 +58,23 @@ def abilities(forms: Forms, name: str) -> list[bool]:
 
 
 def render(
-    forms: Forms, name: str, snapshots: tuple[bytes, bytes], continues: bool, splits: bool, most: int
+    forms: Forms,
+    name: str,
+    snapshots: tuple[bytes, bytes],
+    changes: Changes,
+    continues: bool,
+    splits: bool,
+    most: int,
 ) -> dict[str, Any]:
     given, variables = map(pickle.loads, snapshots)
     try:
-        form, messages = forms[name], normalized(given)
+        form, whole, dropped = forms[name], normalized(given), set(changes.dropped)
+        messages = [message for index, message in enumerate(whole) if index not in dropped]
+        variables |= changes.variables
+        if changes.is_plain:
+            messages = plain_tools.spelled_out(messages)
+        if changes.described:
+            messages = plain_tools.with_offer(messages, changes.described, explains=changes.is_plain)
         if any("tool_calls" in message for message in messages) and not form.dialect.renders_calls:
             form = forms[forms.name_for(has_tools=True)]
         user_defined = form.user_defined
@@ -54,7 +84,7 @@ def render(
         try:
             "".join(parts).encode()
         except UnicodeEncodeError:
-            for number, message in enumerate(messages):
+            for number, message in enumerate(whole):
                 refuse_surrogates(message, f"message {number}")
             for key, value in variables.items():
                 refuse_surrogates(value, f"the template's variable {key!r}")

@@ -19,6 +19,7 @@ from llamaaddon.types import StrPath
 
 MOST_SOURCE = 500_000  # characters
 
+_NONE = jobs.Changes()
 _KEY = "tokenizer.chat_template"
 _ADVICE = "pass chat_template= to the Engine, or use complete()"
 
@@ -44,7 +45,7 @@ class ChatTemplate:
     """`sources` is one template, or several by name. Its methods block, and any thread may call them."""
 
     def __init__(self, model: Model, sources: str | Mapping[str, str]) -> None:
-        self._tokenizer = tokenizer = Tokenizer(model)
+        self.tokenizer = tokenizer = Tokenizer(model)
         names = {
             name: model.getTokenString(token) if token >= 0 else ""
             for name, token in (("bos_token", model.tokenBos()), ("eos_token", model.tokenEos()))
@@ -84,33 +85,34 @@ class ChatTemplate:
         return self._helpers.run(job, (self._usable(has_tools), *arguments), self._limits(has_tools, 0, size))
 
     def render(
-        self, conversation: Conversation, context_size: int | None = None, splits: bool = False
+        self,
+        conversation: Conversation,
+        changes: jobs.Changes = _NONE,
+        check: Callable[[str], object] = len,
+        splits: bool = False,
     ) -> Rendered:
-        """`splits` asks for the last two fields. What is far beyond `context_size` is not tokenized."""
-        name = self._usable(conversation.has_tools)
-        if conversation.offers_tools and not self.abilities.tools:
+        """`check` may refuse the text before it is tokenized. `splits` asks for the last two fields."""
+        has_tools = conversation.has_tools or "tools" in changes.variables
+        name = self._usable(has_tools)
+        if "tools" in changes.variables and not self.abilities.tools:
             raise ValueError("the chat template would drop the tools")
         snapshots, most = (conversation.messages, conversation.variables), 4_000_000 + 4 * conversation.size
         reply = self._helpers.run(
             jobs.render,
-            (name, snapshots, conversation.continues, splits, most),
-            self._limits(conversation.has_tools, conversation.count, conversation.size),
+            (name, snapshots, changes, conversation.continues, splits, most),
+            self._limits(has_tools, len(conversation.roles), conversation.size),
             conversation.snapshot.answer,
         )
         parts, user_defined, opening = reply["parts"], reply["user_defined"], reply["generation_prompt"]
         text, known = "".join(parts), dict[str, list[int]]()
-        if context_size is not None:
-            self._tokenizer.refuse_if_too_long(text, context_size)
-        tokens = self._tokenizer.tokenize(parts, user_defined, known)
+        check(text)
+        tokens = self.tokenizer.tokenize(parts, user_defined, known)
         if not splits:
             return Rendered(text, tokens)
-        history = self._tokenizer.tokenize(_shortened(parts, len(opening)), user_defined, known)
+        history = self.tokenizer.tokenize(_shortened(parts, len(opening)), user_defined, known)
         while history != tokens[: len(history)]:  # its last text may merge with what follows
             history.pop()
         return Rendered(text, tokens, opening, len(history))
-
-    def tokenize(self, conversation: Conversation) -> list[int]:
-        return self.render(conversation).tokens
 
     def close(self) -> None:
         """Ends the helper processes. Quick, and may be called twice."""

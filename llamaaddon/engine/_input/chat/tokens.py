@@ -11,10 +11,8 @@ from collections.abc import Sequence
 from llamaaddon._core.model import Model, tokens_with
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input.chat.markers import any_of
-from llamaaddon.errors import ContextFullError
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 16, 128, 256  # token attributes
-_SURELY_QUICK = 100_000  # characters
 
 
 class Tokenizer:
@@ -49,12 +47,6 @@ class Tokenizer:
             tokens += markers[index : index + 1]
         return tokens
 
-    def refuse_if_too_long(self, text: str, context_size: int) -> None:
-        if len(text) > max(_SURELY_QUICK, 8 * context_size) and len(text) > self._longest * context_size:
-            raise ContextFullError(
-                f"the prompt has {len(text):,} characters, which cannot fit: context_size is {context_size}"
-            )
-
     def _plain(self, text: str, avoided: tuple[str, ...]) -> list[int]:
         """llama.cpp finds a user-defined token in any text, so the text is cut inside each spelling."""
         cuts = [found.start() + 1 for found in _starts(avoided).finditer(text)] if avoided else []
@@ -82,10 +74,6 @@ class Tokenizer:
     def _spaced_line_break(self) -> list[int]:
         tokens = self._tokens("\n")
         return tokens if tokens and self._model.getTokenBytes(tokens[0]).startswith(b" ") else []
-
-    @functools.cached_property
-    def _longest(self) -> int:
-        return max(map(len, map(self._model.getTokenString, range(self._model.getVocabularySize()))))
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,0 +1,82 @@
+"""The steps of `run`, for either face to carry out: it asks the model, and calls the functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from llamaaddon._core import arguments
+from llamaaddon.engine._input.chat import Messages, checked_messages
+from llamaaddon.engine._input.constraints import KINDS
+from llamaaddon.engine._input.dialogue import kept_tools
+from llamaaddon.engine._input.tools import Toolbox
+from llamaaddon.engine.options import ChatOptions
+from llamaaddon.engine.results import Result, ToolCall, Transcript, Usage
+
+
+class Agent:
+    """Making one is quick. `check` blocks, and comes before the first step."""
+
+    def __init__(self, messages: Messages, max_steps: int, options: Mapping[str, Any]) -> None:
+        self.messages = [dict(message) for message in checked_messages(messages)]
+        self._steps = arguments.integer(max_steps, "max_steps", 1, 2**31 - 1)
+        self._options = arguments.merge_options(None, options, ChatOptions)
+        self._options["tools"] = kept_tools(self._options.get("tools", ()))
+        self._constraint = {kind: self._options.pop(kind) for kind in KINDS if kind in self._options}
+        self._replies: list[Result] = []
+        if several := {"n", "beams", "continue_final_message"} & self._options.keys():
+            raise ValueError(
+                f"run carries on one conversation by whole messages, so it takes no {min(several)}"
+            )
+
+    def check(self) -> None:
+        self._toolbox = Toolbox(self._options["tools"], self._options.get("tool_choice"))
+        for name, tool in self._toolbox.tools.items():
+            if tool.function is None:
+                raise ValueError(f"run needs functions to call, and the tool {name} is only a definition")
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        """The options of each chat. Its reply must be given to `take` before the next."""
+        options = self._options
+        for _ in range(self._steps):
+            yield options
+            if not self._replies[-1].tool_calls:
+                break
+            if options.get("tool_choice") != "none":  # or a call that is required would never let it answer
+                options = options | {"tool_choice": "auto"}
+        if self._constraint and self._replies[-1].finish_reason == "stop":
+            self.messages.pop()
+            yield options | {"tool_choice": "none"} | self._constraint
+
+    def take(self, reply: Result) -> list[ToolCall]:
+        self._replies.append(reply)
+        self.messages.append(reply.message)
+        return reply.tool_calls
+
+    def function_for(self, call: ToolCall) -> Callable[[], Any]:
+        """It validates the arguments, and calls. What it returns may be awaitable."""
+        return lambda: self._toolbox.tools[call.name].bind(call.arguments)()
+
+    def report(self, call: ToolCall, outcome: object) -> None:
+        """Give the model what the function returned, or the exception that it raised."""
+        from pydantic_core import to_json
+
+        if isinstance(outcome, Exception):
+            text = f"Error: {type(outcome).__name__}: {outcome}"
+        elif isinstance(outcome, str):
+            text = outcome
+        else:
+            try:
+                text = to_json(outcome, fallback=str).decode()
+            except ValueError:
+                text = str(outcome)
+        content = text.encode(errors="replace").decode()
+        self.messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
+
+    def transcript(self) -> Transcript:
+        last = self._replies[-1]
+        usages = [dataclasses.astuple(reply.usage) for reply in self._replies]
+        fields = {field.name: getattr(last, field.name) for field in dataclasses.fields(last)}
+        fields |= {"usage": Usage(*map(sum, zip(*usages, strict=True))), "_reader": vars(last)["_reader"]}
+        return Transcript(**fields, messages=self.messages)

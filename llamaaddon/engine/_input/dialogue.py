@@ -1,0 +1,232 @@
+"""From a conversation, its tools and its settings to a prompt, and the manner in which it is answered."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from llamaaddon._core import arguments
+from llamaaddon._core.formats import MISSING, library_path, tool_grammar
+from llamaaddon._formats.description import Format
+from llamaaddon._formats.steering import Steering
+from llamaaddon._host.cancellation import stop_if_cancelled
+from llamaaddon.engine._input import overflow
+from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation, Messages, Rendered
+from llamaaddon.engine._input.constraints import Wish
+from llamaaddon.engine._input.formats import Formats
+from llamaaddon.engine._input.prompts import Vocabulary
+from llamaaddon.engine._input.requests import Manner, Prompt
+from llamaaddon.engine._input.tools import MAX_TOOLS, Toolbox
+from llamaaddon.errors import ContextFullError
+
+_MOST_PLAIN_CALLS = 16  # a weak model would repeat one for ever
+_USUAL_ANSWER = 512
+_FRAME, _CALL = 6, 24  # rough counts of the tokens around a message, and of a call
+
+
+class Turn(NamedTuple):
+    prompt: Prompt
+    text: str = ""
+    manner: Manner | None = None
+    calls: Wish | None = None  # binds the calls of a model that has no format for them
+
+
+class Dialogue:
+    """Making one is quick, and reads the caller's arguments. `prepare` blocks."""
+
+    def __init__(
+        self, messages: Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
+    ) -> None:
+        self.continues = arguments.flag(
+            options.get("continue_final_message", False), "continue_final_message"
+        )
+        self.conversation = Conversation(messages, variables, continue_final_message=self.continues)
+        self.parallel = arguments.flag(options.get("parallel_tool_calls", True), "parallel_tool_calls")
+        self.tools, self.choice = kept_tools(options.get("tools", ())), _kept(options.get("tool_choice"))
+        if self.tools and self.conversation.has_tools:
+            raise ValueError("tools were given twice: as tools= and in template_variables")
+        if (policy := options.get("overflow", "error")) not in ("error", "drop_oldest"):
+            raise ValueError(f'overflow must be "error" or "drop_oldest", not {policy!r:.60}')
+        self.drops = policy == "drop_oldest"
+
+        reasoning = options.get("reasoning", False if "beams" in options else None)
+        self.budget = 0 if reasoning is False else None
+        if reasoning is not None and not isinstance(reasoning, bool):
+            self.budget = arguments.integer(reasoning, "reasoning, unless True or False,", 0, 2**31 - 1)
+        given = variables or {}
+        switches = () if reasoning is None else ("enable_thinking", "thinking")
+        self.switches = {name: bool(reasoning) for name in switches if name not in given}
+        # Only these can change how the answer begins.
+        self.settings = self.switches | {name: item for name, item in given.items() if _is_setting(item)}
+        if "beams" in options and (reasoning or self.offers_tools):
+            raise ValueError("beams searches for an answer alone, so it takes no tools and no reasoning")
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.choice != "none"
+
+
+class Chats:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, marks: bool) -> None:
+        """`marks` says that the model's cache needs to know where the generation prompt begins."""
+        self.template, self._vocabulary, self._marks = template, vocabulary, marks
+        self._formats = Formats(template)
+
+    def prepare(self, dialogue: Dialogue, max_tokens: int | None, must_fit: bool = True) -> Turn:
+        toolbox = self._toolbox(dialogue)
+        format = self._native(dialogue, toolbox) if toolbox else None
+        is_plain = toolbox is not None and format is None
+        changes = self._changes(dialogue, toolbox, is_plain)
+        prompt, rendered = self._fitted(dialogue, changes, max_tokens, must_fit)
+        format = self._format(dialogue, None if is_plain else toolbox, rendered.text)
+        if format is None and not is_plain:
+            return Turn(prompt, rendered.text)
+        manner = Manner(format, dialogue.budget, "content" if dialogue.continues else None)
+        if toolbox and is_plain:
+            names = [*toolbox.tools] if toolbox.choice in ("auto", "required") else [toolbox.choice]
+            most = _MOST_PLAIN_CALLS if dialogue.parallel and toolbox.choice not in names else 1
+            manner = manner._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
+            return Turn(
+                prompt, rendered.text, manner, Wish("schema", _calls_schema(toolbox, names, most), False)
+            )
+        return Turn(
+            prompt,
+            rendered.text,
+            manner._replace(grammar=tool_grammar(format) if toolbox and format else None),
+        )
+
+    def straight(self, turn: Turn) -> Prompt:
+        """The prompt with all that comes before an answer's content, and no reasoning."""
+        if turn.manner is None or turn.manner.format is None:
+            return turn.prompt
+        header = Steering(turn.manner.format, 0, True, turn.manner.continues).first.force
+        tokens = self._vocabulary.unspaced(header, "the answer's header", special=True)
+        return dataclasses.replace(turn.prompt, tokens=[*turn.prompt.tokens, *tokens])
+
+    def _toolbox(self, dialogue: Dialogue) -> Toolbox | None:
+        if not dialogue.tools and dialogue.choice is None:
+            return None
+        toolbox = Toolbox(dialogue.tools, dialogue.choice)
+        toolbox.refuse_spellings(self._formats.control)
+        return toolbox if dialogue.offers_tools else None
+
+    def _native(self, dialogue: Dialogue, toolbox: Toolbox) -> Format | None:
+        """The model's own format for calls, if it has one and its template can show them afterwards."""
+        abilities = self.template.abilities
+        if not (abilities.calls and abilities.results):
+            return None
+        if library_path() is None:
+            raise ValueError(f"this model's tool calls cannot be read: {MISSING}")
+        format = self._formats.get(
+            toolbox, dialogue.parallel, dialogue.settings, dialogue.conversation.roles[-1]
+        )
+        return format if format and format.has_calls else None
+
+    def _changes(self, dialogue: Dialogue, toolbox: Toolbox | None, is_plain: bool) -> Changes:
+        changes = Changes(dialogue.switches)
+        if toolbox and (is_plain or not self.template.abilities.tools):
+            return changes._replace(described=toolbox.definitions, is_plain=is_plain)
+        if toolbox:
+            return changes._replace(variables=dialogue.switches | {"tools": toolbox.definitions})
+        if dialogue.conversation.has_calls:
+            abilities = self.template.abilities
+            return changes._replace(is_plain=not (abilities.calls and abilities.results))
+        return changes
+
+    def _format(self, dialogue: Dialogue, toolbox: Toolbox | None, text: str) -> Format | None:
+        """None if there is nothing to keep apart from the content."""
+        settings, last_role = dialogue.settings, dialogue.conversation.roles[-1]
+        if settings.get("add_generation_prompt") is False and not (toolbox or dialogue.continues):
+            return None
+        settings = {name: item for name, item in settings.items() if name != "add_generation_prompt"}
+        format = self._formats.get(toolbox, dialogue.parallel, settings, last_role)
+        if format and not dialogue.continues and not text.endswith(format.generation_prompt):
+            # The template's own default, or a word in a message, has switched the reasoning.
+            settings["enable_thinking"] = not settings.get("enable_thinking", True)
+            other = self._formats.get(toolbox, dialogue.parallel, settings, last_role)
+            format = other if other and text.endswith(other.generation_prompt) else format
+        if dialogue.budget and library_path() is None:
+            raise ValueError(f"reasoning cannot be given a budget: {MISSING}")
+        return format if format and (toolbox or format.thinking) else None
+
+    def _fitted(
+        self, dialogue: Dialogue, changes: Changes, max_tokens: int | None, must_fit: bool
+    ) -> tuple[Prompt, Rendered]:
+        if not dialogue.drops:
+            return self._rendered(dialogue, changes, must_fit)
+        limit, conversation = self._vocabulary.limit, dialogue.conversation
+        answer = min(_USUAL_ANSWER, limit // 4) if max_tokens is None else min(max_tokens, limit // 2)
+        room = limit - max(answer, 1)
+        sizes = [self._size(text) + _FRAME + _CALL * calls for text, calls in conversation.outline]
+        *earlier, last = overflow.omissions(conversation.roles, sizes, room)
+        for dropped in earlier:
+            with contextlib.suppress(ContextFullError):
+                prompt, rendered = self._rendered(dialogue, changes._replace(dropped=dropped), True)
+                if prompt.size <= room:
+                    return prompt, rendered
+        return self._rendered(dialogue, changes._replace(dropped=last), must_fit)
+
+    def _size(self, text: str) -> int:
+        stop_if_cancelled()
+        sample = text[:8192].encode(errors="replace").decode()
+        return len(self._vocabulary.model.tokenize(sample)) * len(text) // max(len(sample), 1)
+
+    def _rendered(self, dialogue: Dialogue, changes: Changes, must_fit: bool) -> tuple[Prompt, Rendered]:
+        vocabulary = self._vocabulary
+        check = vocabulary.check_length if must_fit else vocabulary.check_characters
+        rendered = self.template.render(
+            dialogue.conversation, changes, lambda text: check("the prompt", text), self._marks
+        )
+        tokens = vocabulary.framed(rendered.tokens)
+        prompt = vocabulary.as_prompt(tokens, not dialogue.continues)
+        history = rendered.history_length
+        marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
+        return dataclasses.replace(prompt, marks=marks, dropped=changes.dropped), rendered
+
+
+def kept_tools(tools: Any) -> Any:
+    """The list and its dicts as they are now. What is wrong with them is for `Toolbox` to say."""
+    return [*map(_kept, tools)] if isinstance(tools, (list, tuple)) and len(tools) <= MAX_TOOLS else tools
+
+
+def _kept(value: Any) -> Any:
+    with contextlib.suppress(Exception):
+        if isinstance(value, dict):
+            return pickle.loads(pickle.dumps(value))
+    return value
+
+
+def _is_setting(value: object) -> bool:
+    return type(value) is bool or (type(value) in (int, str) and len(ascii(value)) <= 32)
+
+
+def _calls_schema(toolbox: Toolbox, names: list[str], most: int) -> str:
+    """A list of calls. Each tool's references are moved along with its parameters."""
+
+    def moved(value: Any, home: str) -> Any:
+        if isinstance(value, list):
+            return [moved(item, home) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return {
+            key: home + item[1:] if key == "$ref" and isinstance(item, str) else moved(item, home)
+            for key, item in value.items()
+            if not (key in ("$id", "$schema") and isinstance(item, str))
+        }
+
+    calls, definitions = [], {}
+    for name in names:
+        parameters = toolbox.tools[name].definition["function"]["parameters"]
+        if parameters.get("properties") == {}:
+            parameters = {"additionalProperties": False} | parameters
+        definitions[name] = moved(parameters, f"#/$defs/{name}")
+        members = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{name}"}}
+        calls.append(
+            {"type": "object", "properties": members, "required": [*members], "additionalProperties": False}
+        )
+    schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "maxItems": most}
+    return json.dumps(schema | {"$defs": definitions})

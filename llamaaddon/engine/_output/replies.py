@@ -1,0 +1,206 @@
+"""An answer that may have reasoning and tool calls: keeps them apart, and steers the sampler through them."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaaddon._core.formats import advance, allow_detour, replayed
+from llamaaddon._core.sampler import Sampler
+from llamaaddon._formats.answer import AnswerParser, Call, CallText, Delta
+from llamaaddon._formats.steering import Order, Steering
+from llamaaddon.engine._input.chat.plain_tools import OPENING
+from llamaaddon.engine._input.requests import Generate, Manner
+from llamaaddon.engine._output.answers import Answer
+from llamaaddon.engine._output.plain_calls import PlainCalls
+from llamaaddon.engine._output.text import TextStream
+from llamaaddon.engine.results import ReasoningDelta, ToolCall, ToolCallDelta
+
+
+def answer_to(request: Generate) -> Answer:
+    return Reply(request, request.manner) if request.manner else Answer(request)
+
+
+class Reply(Answer):
+    """Tokens go to the format's parser, until the request's constraint takes over the rest of the answer.
+
+    With `plain_tools` that constraint is the list of calls, and takes over when the content announces one.
+    """
+
+    def __init__(self, request: Generate, manner: Manner) -> None:
+        self._manner, format = manner, manner.format
+        self._parser = AnswerParser(format, manner.continues) if format else None
+        self._plain: PlainCalls | None = None
+        self._calls: list[Call] = []
+        self._unfinished: list[str] = []
+        self._script: deque[int] = deque()  # tokens that an order forces, before it takes effect
+        self._order: Order | None = None
+        self._detour: int | None = None
+        # Models also leave the tag out. A call's beginning is then unmistakable once it has the name.
+        heads = [f'{start}"name": "{name}"' for name in manner.plain_tools for start in ("{", "[{")]
+        tags = [gap + OPENING for gap in ("", " ", "\n", "\n\n")]
+        self._announcements = [*tags, *heads] if heads and not manner.requires_call else []
+        self._watch = TextStream(self._announcements)
+        is_bound = request.constraint is not None and not self._announcements
+        self._steering = Steering(format, manner.budget, is_bound, manner.continues) if format else None
+        super().__init__(request)
+        self._opens_text = request.prompt.is_answered
+        self._obey(
+            self._steering.first if self._steering else Order(bind="answer" if is_bound else "nothing")
+        )
+
+    @property
+    def sampler(self) -> Sampler | None:
+        return None if self._script else super().sampler
+
+    @property
+    def halts(self) -> bytes:
+        return (
+            super().halts
+            + (self._steering.halts if self._steering else b"")
+            + b'>"' * bool(self._announcements)
+        )
+
+    @property
+    def unattended(self) -> int:
+        if self._announcements and self._parser:  # which may show an announcement late
+            return 1
+        return min(super().unattended, self._steering.room if self._steering else sys.maxsize)
+
+    def sample(self, row: NDArray[np.float32]) -> list[int]:
+        if not self._script:
+            return super().sample(row)
+        self.request.sampler.remember(token := self._script[0])
+        self.request.sampler.rate(row, token)
+        return [token]
+
+    def _obey(self, order: Order) -> None:
+        force = order.force
+        if order.bind == "answer" and self._manner.plain_tools and order.detour is None:
+            force += OPENING
+        self._order, self._position, self.matcher, self._is_bound = order, None, None, False
+        self._script += self.request.vocabulary.unspaced(force, "a marker", special=True) if force else ()
+        self.request.sampler.constrain(None)
+
+    def _force(self) -> None:
+        while self._script and self.room and not self.request.logprobs:  # else each needs its row of logits
+            self.request.sampler.remember(self._script[0])
+            self._append(self._script[0])
+        if self._order and not self._script:
+            order, self._order = self._order, None
+            self._carry_out(order)
+        super()._force()
+
+    def _carry_out(self, order: Order) -> None:
+        request, (format, grammar) = self.request, (self._manner.format, self._manner.grammar)
+        ends = request.vocabulary.end_tokens
+        if self._parser and format:
+            self._pass(self._parser.feed(format.split(order.force)))
+        request.sampler.forbid([] if order.may_end else list(ends))
+        if order.bind == "tools" and grammar:
+            self._position = replayed(request.vocabulary.model, grammar, ends, order.replay)
+        elif order.bind == "answer" and request.constraint:
+            self._position, self._detour = request.constraint.position, order.detour
+            if order.detour is not None:
+                allow_detour(self._position, order.detour)
+            else:
+                begun = b"".join(part for part in order.replay if isinstance(part, bytes)).decode(
+                    errors="ignore"
+                )
+                self._bind(begun if self._replay(begun) else "")
+        request.sampler.constrain(self._position)
+
+    def _replay(self, text: str) -> bool:
+        """Move the constraint past text that came with the token before it, if it allows that."""
+        assert self.request.constraint
+        tokens = self.request.vocabulary.unspaced(text, "the answer") if text else []
+        return advance(self.request.constraint.position, tokens)
+
+    def _bind(self, begun: str) -> None:
+        """From here on all is the constraint's, exactly as it is written."""
+        assert self.request.constraint
+        self._close_parser(is_cut=False, keeps_content=bool(self._announcements))
+        self._steering, self._announcements = None, []
+        self._watch = TextStream()
+        self._plain = PlainCalls() if self._manner.plain_tools else None
+        self._take_constraint()
+        self._opens_text &= not begun
+        self._say(begun.encode())
+
+    def _read(self, token: int) -> None:
+        if self._script:
+            self._script.popleft()
+            return
+        if self._detour is not None:
+            detour, self._detour = self._detour, None
+            if token != detour:
+                self._bind("")
+        if not (self._parser and self._steering and self._manner.format):
+            return super()._read(token)
+        piece = self._spelling(token)
+        if not self._steering.is_reasoning and token in self._unseen:
+            self._say(b"", self._unseen[token])
+        if not piece:
+            control = self.request.vocabulary.model.getTokenBytes(token, True)
+            piece = control if self._manner.format.spells(control.decode(errors="replace")) else b""
+        order = self._steering.take(piece, token)
+        self._pass(self._parser.feed([(piece, token)]))
+        if order and self._steering:
+            self._obey(order)
+
+    def _pass(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            if isinstance(delta, CallText):
+                self._show(ToolCallDelta, *delta)
+            elif delta.part == "content":
+                self._say(delta.text.encode())
+            elif delta.text:
+                self._show(ReasoningDelta, delta.text)
+
+    def _say(self, data: bytes, unseen: str = "") -> None:
+        if self._plain:
+            self._pass(self._plain.feed(self._watch.add(data)))
+        elif not self._announcements:
+            super()._say(data, unseen)
+        else:
+            super()._say(self._watch.add(data).encode(), unseen)
+            if self._watch.stopped and not self._text.stopped:
+                self._announced(self._watch.rest)
+
+    def _announced(self, text: str) -> None:
+        begun = text.lstrip().removeprefix(OPENING).lstrip()
+        begun = "[" * begun.startswith("{") + begun
+        self._watch = TextStream(self._announcements)
+        if self._replay(begun):
+            self._bind(begun)
+        else:
+            super()._say(text.encode())
+
+    def _close_parser(self, is_cut: bool, keeps_content: bool = True) -> None:
+        parser, self._parser = self._parser, None
+        if parser:
+            deltas, message = parser.finish(is_cut)
+            self._calls, self._unfinished = message.calls, [call.raw for call in message.broken]
+            self._pass(
+                each
+                for each in deltas
+                if keeps_content or isinstance(each, CallText) or each.part != "content"
+            )
+
+    def _conclude(self, is_cut: bool) -> dict[str, Any]:
+        self._close_parser(is_cut)
+        super()._say(self._watch.finish().encode())
+        calls, unfinished = self._calls, "\n".join(self._unfinished) or None
+        if self._plain:
+            calls, unfinished = self._plain.calls, self._plain.unfinished
+        fields = {
+            "reasoning": "".join(piece.text for piece in self._pieces if isinstance(piece, ReasoningDelta)),
+            "tool_calls": [ToolCall(call.id, call.name, call.arguments) for call in calls],
+            "unfinished_call": unfinished,
+        }
+        return fields | ({"_reader": None} if self._manner.plain_tools else {})
