@@ -147,10 +147,6 @@ class Position(_addon.AddonGrammarEvaluationState):
         return bool(sampler._sample_row(row) < 0)
 
 
-class Sampler(AddonSampler):
-    remember = AddonSampler._remember
-
-
 def _vocabulary_of(model: AddonModel) -> Vocabulary:
     """The model's vocabulary. It lasts as long as the model, and does not keep the model alive."""
     if (vocabulary := _vocabularies.get(model)) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from llamaaddon._core.model import Model
@@ -22,6 +22,8 @@ from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers, SamplerConfig
 
 _MOST_LABELS = 10_000
+_SHORT_CHOICE = 32  # characters; a search takes a step for each token
+_CHOICES_WEIGHED = 4
 _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 
@@ -174,11 +176,20 @@ class Generative:
             )
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)
+            if wish and wish.kind == "choices" and _weighs_whole(wish.value, each, options):
+                return Search(each, min(len(wish.value), _CHOICES_WEIGHED), 1)
             seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
             return Sample(each, options.n, seed) if options.n and options.n > 1 else each
 
         is_slow = is_slow or wish is not None or bool({"dry_strength", "lora"} & options.given.keys())
         return Preparation(build, is_slow, width=options.beams or options.n or 1, streams=not options.beams)
+
+
+def _weighs_whole(choices: Sequence[str], request: Generate, options: Options) -> bool:
+    """Whether to search for the likeliest choice: the likeliest first token may begin another."""
+    is_plain = not (options.n or request.manner or request.processor or request.prompt.source)
+    is_short = len(choices) > 1 and max(map(len, choices)) <= _SHORT_CHOICE
+    return options.given.get("temperature") == 0 and is_plain and is_short
 
 
 def _refuse_twins(labels: list[str], spellings: Iterable[object]) -> None:

@@ -6,8 +6,8 @@ import math
 from typing import Protocol
 
 from llamaaddon._core.context import Context, Part
-from llamaaddon._core.grammar import Sampler
 from llamaaddon._core.model import Model
+from llamaaddon._core.sampler import Sampler
 from llamaaddon.engine._loop.prefix_cache import common_length
 
 LONGEST_DRAFT = 15

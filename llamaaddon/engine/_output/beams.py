@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -85,7 +86,8 @@ class Beams(Group[Row]):
             else:
                 cut += self._keep(_Beam(step.score, answer)) and answer.outcome.finish_reason == "length"
         ranked = sorted(self._finished.values(), key=self._rank)[: self._wanted]
-        if live and (len(ranked) < self._wanted or ranked[-1].score < live[0][0].score):
+        bar = ranked[-1].score if len(ranked) == self._wanted and not self._rank(ranked[-1])[0] else -math.inf
+        if live := [(beam, parent) for beam, parent in live if beam.score > bar]:
             # A parent's first child takes over its sequence, so those go before any that need a copy.
             heirs = {parent: beam for beam, parent in reversed(live)}
             self._unevaluated += [

@@ -69,6 +69,15 @@ async def test_classify_and_n_read_the_prompt_once(any_tiny, monkeypatch):
     assert sum(size for step in steps for size in step.values()) == len(PROMPT) + 6
 
 
+async def test_greedy_choices_are_compared_whole(tiny):
+    row = await logprobs_after(tiny, PROMPT)
+    first, second = sorted("xyzq", key=lambda letter: -row[ord(letter)])[:2]
+    choices = [first + "#%&", second]
+    assert sum((await tiny.score(PROMPT, choices[0])).logprobs) < row[ord(second)]
+    stream = tiny.complete(PROMPT, choices=choices, **GREEDY)
+    assert [text async for text in stream] == [second] and stream.result.value == second
+
+
 async def test_a_trained_model_classifies(smol):
     found = await smol.classify("What is the capital of France? Answer in one word.", ["Rome", "Paris", "P"])
     assert next(iter(found)) == "Paris" and found["Paris"] > 0.9
