@@ -58,6 +58,7 @@ from llamaaddon.errors import (
 )
 
 if TYPE_CHECKING:
+    from llamaaddon import server as server
     from llamaaddon.devices import probe
     from llamaaddon.engine import Engine, SyncEngine
     from llamaaddon.models import resolve_model
@@ -120,6 +121,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "server":  # not in `__all__` or `dir`, whose readers would fail without the extra
+            return importlib.import_module("llamaaddon.server")
         if name not in _LAZY:
             raise AttributeError(f"module 'llamaaddon' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

@@ -21,6 +21,8 @@ LAYERS = [
     "engine._loop engine._tally",
     "engine._loading engine._ticket",
     "engine",
+    "__init__",
+    "server",
     "cli",
     "__main__",
 ]
@@ -33,8 +35,8 @@ SOURCES = {
 
 
 def layer(path):
-    """A name from the package's own __init__ comes from above every layer but the command line."""
-    return max((name for name in HEIGHT if f"{path}.".startswith(f"{name}.")), key=len, default="cli")
+    """What is in no other layer is a name from the package's own __init__."""
+    return max((name for name in HEIGHT if f"{path}.".startswith(f"{name}.")), key=len, default="__init__")
 
 
 def imported(node):
@@ -87,13 +89,23 @@ def test_only_the_core_and_the_binding_reach_into_the_extension():
 
 def test_only_the_awaitable_faces_know_asyncio():
     users = {path for path, name in IMPORTS if name.split(".")[0] == "asyncio"}
-    assert {path for path in users if layer(path) != "binding"} == {"engine.engine", "engine.generation"}
+    assert {path for path in users if layer(path) not in ("binding", "server")} == {
+        "engine.engine",
+        "engine.generation",
+        "cli.listening",
+    }
 
 
 @pytest.mark.parametrize(
     "name",
-    sorted({name for path, name in OURS if layer(path) == "cli" and name and not name.startswith("cli")}),
+    sorted(
+        {
+            name
+            for path, name in OURS
+            if layer(path) in ("cli", "server") and name and layer(name) != layer(path)
+        }
+    ),
 )
-def test_the_command_line_uses_public_names_alone(name):
+def test_the_command_line_and_the_server_use_public_names_alone(name):
     module, _, member = f"llamaaddon.{name}".rpartition(".")
     assert member in importlib.import_module(module).__all__

@@ -15,10 +15,16 @@ if TYPE_CHECKING:
     from llamaaddon.engine import SyncEngine
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> None:
+def add_engine_flags(
+    parser: argparse.ArgumentParser, default_model: str, several: bool = False
+) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("-m", "--model", default=default_model, help="a GGUF file, a folder or hf:org/repo (%(default)s)")
+    meaning = f"a GGUF file, a folder or hf:org/repo ({default_model})"
+    if several:
+        add("-m", "--model", action="append", metavar="[NAME=]MODEL", help=f"{meaning}; may be repeated")
+    else:
+        add("-m", "--model", default=default_model, help=meaning)
     add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
     add("--threads", type=int, metavar="N")
     add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
@@ -26,11 +32,16 @@ def add_engine_flags(parser: argparse.ArgumentParser, default_model: str) -> Non
     add("--devices", type=_list_of(str), metavar="NAME,...", help="as `llamaaddon probe` names them")
     add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
     add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")
+    return group
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
+    return {name: getattr(args, name) for name in names}
 
 
 def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:
-    names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
-    return llamaaddon.SyncEngine(args.model, **{name: getattr(args, name) for name in names}, **more)
+    return llamaaddon.SyncEngine(args.model, **engine_options(args), **more)
 
 
 def piped_input() -> str | None:

@@ -1,0 +1,30 @@
+"""Tokens with their log-probabilities, as OpenAI spells them."""
+
+from __future__ import annotations
+
+from llamaaddon.server._errors import Json
+from llamaaddon.server._job import Delta
+from llamaaddon.server._service import Model
+
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+def rated(model: Model, delta: Delta) -> list[Json]:
+    """An entry for each of the delta's tokens; none if that was not asked for."""
+    if delta.logprobs is None:
+        return []
+    spell = model.engine.model.getTokenBytes
+
+    def entry(token: int, logprob: float) -> Json:
+        data = spell(token, True)
+        return {
+            "token": data.decode(errors="backslashreplace"),
+            "logprob": logprob if logprob > _LEAST else _LEAST,
+            "bytes": list(data),
+        }
+
+    rivals = delta.top_logprobs or [{}] * len(delta.tokens)
+    return [
+        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+        for token, logprob, top in zip(delta.tokens, delta.logprobs, rivals, strict=True)
+    ]

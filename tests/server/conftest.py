@@ -1,0 +1,64 @@
+"""Two servers are shared: one with a real model of each kind, and one that is easy to fill."""
+
+import logging
+
+import openai
+import pytest
+from server.serving import EMBEDDER, KEY, RERANKER, in_a_thread
+
+import llamaaddon
+
+
+@pytest.fixture(scope="package")
+def engines(q8_path):
+    return {
+        "chat": llamaaddon.Engine(q8_path, context_size=1024),
+        "org/embedder": llamaaddon.Engine(EMBEDDER),
+        "reranker": llamaaddon.Engine(RERANKER),
+    }
+
+
+@pytest.fixture(scope="package")
+def server(engines):
+    options = {"allowed_hosts": ["Models.Example"], "allowed_origins": ["https://page.example:443/"]}
+    with in_a_thread(llamaaddon.server.create_app(engines, api_key=KEY, **options)) as address:
+        yield address
+
+
+@pytest.fixture(scope="package")
+def client(server):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, http_client=http) as made:
+        yield made
+
+
+@pytest.fixture
+async def async_client(server):
+    http = openai.DefaultAsyncHttpxClient(trust_env=False)
+    options = {"base_url": f"{server.url}/v1", "api_key": KEY, "max_retries": 0, "http_client": http}
+    async with openai.AsyncOpenAI(**options) as made:
+        yield made
+
+
+@pytest.fixture(scope="package")
+def small_engine(tiny_path):
+    """It takes minutes to fill its context."""
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}{{ ending }}"
+    options = {"sequences": 2, "max_waiting": 2, "threads": 1, "chat_template": template}
+    return llamaaddon.Engine(tiny_path, context_size=1 << 16, **options)
+
+
+@pytest.fixture(scope="package")
+def small(small_engine):
+    """With uvicorn's other parser and event loop."""
+    limits = {"max_body_size": 100_000, "max_requests": 20, "client_timeout": 1}
+    app = llamaaddon.server.create_app({'tiny "one"': small_engine}, allow_grammars=True, **limits)
+    with in_a_thread(app, http="h11", loop="asyncio") as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_logged_as_an_error(caplog):
+    yield
+    records = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    assert [record.getMessage() for record in records if record.exc_info] == []

@@ -1,0 +1,123 @@
+"""Clients that leave, stall or crowd in."""
+
+import contextlib
+import gc
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from server.serving import HI, data_in, read_all, until
+
+from llamaaddon.server import _job
+
+ENDLESS = {"messages": HI, "input": "Hi", "prompt": "Hi", "max_tokens": -1, "ignore_eos": True, "seed": 1}
+ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+
+
+def load_of(engine):
+    stats = engine.stats()
+    return stats.running, stats.waiting
+
+
+@pytest.fixture(autouse=True)
+def _all_is_free_afterwards(small, small_engine):
+    yield
+    until(lambda: load_of(small_engine) == (0, 0))
+    assert small.post("/v1/completions", prompt="Hi", max_tokens=1).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_client_that_leaves_frees_its_place_running_or_queued(small, small_engine, route, stream):
+    cancelled, body = small_engine.stats().cancelled, ENDLESS | {"stream": stream}
+    with small.send(route, body), small.send(route, body):
+        until(lambda: load_of(small_engine) == (2, 0))
+        with small.send(route, body):
+            until(lambda: load_of(small_engine) == (2, 1))
+        until(lambda: load_of(small_engine) == (2, 0))
+    until(lambda: small_engine.stats().cancelled == cancelled + 3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_while_its_prompts_are_read_cancels_them(small, small_engine, stream):
+    before = small_engine.stats()
+    with small.send("/v1/completions", {"prompt": ["x" * 45_000, "y" * 45_000], "stream": stream}):
+        until(lambda: small_engine.stats().running and sum(load_of(small_engine)) == 2)
+    until(lambda: small_engine.stats().cancelled == before.cancelled + 2)
+    assert small_engine.stats().completion_tokens == before.completion_tokens
+
+
+def test_a_client_that_leaves_cancels_its_embeddings(server, engines):
+    engine = engines["org/embedder"]
+    cancelled = engine.stats().cancelled
+    with server.send("/v1/embeddings", {"input": ["word " * 200] * 2000}):
+        until(lambda: engine.stats().running)
+    until(lambda: engine.stats().cancelled == cancelled + 1)
+
+
+def test_a_full_queue_is_429_and_a_waiting_stream_gets_signs_of_life(small, small_engine, monkeypatch):
+    monkeypatch.setattr(_job, "_SILENCE", 0.02)
+    with small.send("/v1/completions", ENDLESS | {"n": 2}):
+        until(lambda: load_of(small_engine) == (1, 0))
+        with small.send("/v1/completions", ENDLESS | {"n": 2, "stream": True}) as waiting:
+            with waiting.makefile("rb") as lines:
+                assert b":\n" in lines
+            reply = small.post("/v1/completions", prompt="Hi", stream=True)
+            assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+            assert reply.json()["error"]["type"] == "rate_limit_error"
+            assert small.http.get("/health").status_code == 200
+
+
+def test_a_client_that_stops_reading_is_dropped(small, small_engine):
+    cancelled = small_engine.stats().cancelled
+    with small.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}) as stalled:
+        assert small.post("/v1/completions", prompt="Hi").status_code == 200
+        until(lambda: small_engine.stats().cancelled == cancelled + 1)
+        held = read_all(stalled)
+    assert held.startswith(b"HTTP/1.1 200") and b"[DONE]" not in held and len(held) < 1_000_000
+
+
+def test_a_late_reader_gets_everything_in_fewer_chunks(small, small_engine):
+    finished, body = small_engine.stats().finished, ENDLESS | {"max_tokens": 1000, "logprobs": 20}
+    with small.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
+        until(lambda: small_engine.stats().finished > finished)
+        choices = [chunk["choices"][0] for chunk in data_in(reply.read().decode())[:-2]]
+    assert sum(len(choice["logprobs"]["tokens"]) for choice in choices) == 1000 > len(choices)
+    whole = small.post("/v1/completions", **body).json()["choices"][0]["text"]
+    assert "".join(choice["text"] for choice in choices) == whole
+
+
+@pytest.mark.parametrize(("count", "size", "words"), [(21, 0, b"20 requests"), (17, 99_000, b"large")])
+def test_unfinished_bodies_are_bounded_in_number_size_and_time(small, count, size, words):
+    connections = [small.send("/tokenize", " " * size, length=100_000) for _ in range(count)]
+    assert small.http.get("/health").status_code == 200
+    replies = list(map(read_all, connections))
+    assert {reply[9:12] for reply in replies} == {b"408", b"429"}
+    assert any(words in reply for reply in replies)
+
+
+def test_in_a_crowd_each_gets_its_answer_or_429_and_nothing_is_kept(small, small_engine):
+    body = {"prompt": "Hi", "temperature": 0, "max_tokens": 4}
+    expected = small.post("/v1/completions", **body).json()["choices"]
+
+    def visit(number):
+        with small.send("/v1/completions", body if number % 3 else ENDLESS | {"stream": True}) as connection:
+            if number % 3:
+                head, _, data = read_all(connection).partition(b"\r\n\r\n")
+                return 429 if head[9:12] == b"429" else json.loads(data)["choices"] == expected
+            with contextlib.suppress(ConnectionError):
+                connection.recv(number % 2)
+        return True
+
+    with ThreadPoolExecutor(12) as threads:
+        assert set(threads.map(visit, range(300))) <= {True, 429}
+    until(lambda: gc.collect() < 0 or not any(type(each) is _job.Job for each in gc.get_objects()))
+
+
+def test_a_failure_after_the_headers_ends_the_stream_in_each_protocols_way(small):
+    body = ENDLESS | {"grammar": 'root ::= "xyz"', "logit_bias": {ord("z"): -100}}
+    *_, last = small.events(ROUTES[0], **body)
+    assert last["error"]["param"] == "logit_bias" and "no token can come next" in last["error"]["message"]
+    *_, last = small.events(ROUTES[2], **body)
+    assert last["type"] == "response.failed" and "no token" in last["response"]["error"]["message"]
+    assert small.post(ROUTES[0], **body).status_code == 400

@@ -1,0 +1,178 @@
+"""Chat Completions and Completions through OpenAI's client, against the Engine called directly."""
+
+import asyncio
+import json
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel, Field
+from server.serving import HI
+
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"model": "chat", "temperature": 0, "max_tokens": 12}
+
+
+class City(BaseModel):
+    name: str = Field(max_length=12)
+    is_coastal: bool
+
+
+async def test_a_chat_is_the_engines_answer_whole_or_streamed(client, async_client, engines):
+    direct = await engines["chat"].chat(FRANCE, temperature=0, max_tokens=12)
+    assert "Paris" in direct.text
+    for reply in (
+        client.chat.completions.create(messages=FRANCE, **GREEDY),
+        await async_client.chat.completions.create(messages=FRANCE, **GREEDY),
+    ):
+        [choice], usage = reply.choices, reply.usage
+        assert (choice.message.content, choice.finish_reason) == (direct.text, direct.finish_reason)
+        assert (usage.prompt_tokens, usage.completion_tokens) == (
+            direct.usage.prompt_tokens,
+            len(direct.tokens),
+        )
+        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+
+    options = {"messages": FRANCE, "stream_options": {"include_usage": True}, **GREEDY}
+    with client.chat.completions.stream(**options) as stream:
+        assert "".join(event.delta for event in stream if event.type == "content.delta") == direct.text
+        assert stream.get_final_completion().usage.total_tokens == usage.total_tokens
+    async with async_client.chat.completions.stream(**options) as stream:
+        assert (await stream.get_final_completion()).choices[0].message.content == direct.text
+
+
+def test_answers_have_openais_shapes(server):
+    body = {"messages": HI, "max_tokens": 3, "ignore_eos": True, "top_logprobs": 2, "logprobs": True}
+    ChatCompletion.model_validate(server.post("/v1/chat/completions", **body).json(), strict=True)
+    Completion.model_validate(server.post("/v1/completions", prompt="Hi", logprobs=1).json(), strict=True)
+    *chunks, done = server.events("/v1/chat/completions", **body, stream_options={"include_usage": True})
+    first, *middle, ending, usage = (ChatCompletionChunk.model_validate(each, strict=True) for each in chunks)
+    assert (done, first.choices[0].delta.role, ending.choices[0].finish_reason) == (
+        "[DONE]",
+        "assistant",
+        "length",
+    )
+    assert (usage.choices, usage.usage.completion_tokens) == ([], 3)
+    assert sum(len(chunk.choices[0].logprobs.content) for chunk in middle) == 3
+    assert len({chunk["id"] for chunk in chunks}) == 1
+    assert all(chunk["choices"] for chunk in server.events("/v1/chat/completions", **body)[:-1])
+
+
+async def test_structured_output_parses(client, async_client):
+    options = {"model": "chat", "messages": FRANCE, "response_format": City, "seed": 1}
+    assert isinstance(client.chat.completions.parse(**options).choices[0].message.parsed, City)
+    assert isinstance((await async_client.chat.completions.parse(**options)).choices[0].message.parsed, City)
+    with client.chat.completions.stream(**options) as stream:
+        assert isinstance(stream.get_final_completion().choices[0].message.parsed, City)
+    reply = client.chat.completions.create(messages=FRANCE, response_format={"type": "json_object"}, **GREEDY)
+    assert reply.choices[0].message.content.startswith('{"')
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(server):
+    schema = {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "maxItems": 2}
+
+    def ask(strict):
+        wish = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+        return server.post("/v1/chat/completions", messages=HI, seed=1, response_format=wish).json()
+
+    assert ask(True)["error"]["param"] == "response_format"
+    assert isinstance(json.loads(ask(None)["choices"][0]["message"]["content"]), list)
+
+
+async def test_logprobs_are_the_engines(client, engines):
+    direct = await engines["chat"].chat(FRANCE, temperature=0, max_tokens=12, top_logprobs=3)
+    options = {"messages": FRANCE, "logprobs": True, "top_logprobs": 3, **GREEDY}
+    with client.chat.completions.stream(**options) as stream:
+        streamed = [
+            entry for event in stream if event.type == "logprobs.content.delta" for entry in event.content
+        ]
+    for entries in (streamed, client.chat.completions.create(**options).choices[0].logprobs.content):
+        assert b"".join(bytes(entry.bytes) for entry in entries).decode() == direct.text
+        assert [entry.logprob for entry in entries] == pytest.approx(direct.logprobs, abs=0.1)
+        assert all([top.token for top in entry.top_logprobs][:1] == [entry.token] for entry in entries)
+        assert {len(entry.top_logprobs) for entry in entries} == {3}
+
+
+def test_stops_and_biases_act(client, server):
+    def ask(**options):
+        return client.completions.create(prompt="The capital of France is", **GREEDY, **options).choices[0]
+
+    [paris] = server.post("/tokenize", content=" Paris").json()["tokens"]
+    assert ask().text.startswith(" Paris.")
+    assert (ask(stop=".").text, ask(stop=["", "is"]).finish_reason) == (" Paris", "stop")
+    assert " Paris" not in ask(logit_bias={str(paris): -100}).text
+    assert " Paris" not in ask(extra_body={"logit_bias": [[paris, False]]}).text
+    assert ask(logit_bias={str(paris): 100}).text == " Paris" * 12
+
+
+@pytest.mark.parametrize("seed", [7, 2**32 - 1, 2**40, -5])
+def test_a_seed_repeats_and_each_of_n_is_its_own_sample(small, seed):
+    body = {"messages": HI, "n": 3, "seed": seed, "max_tokens": 20, "ignore_eos": True}
+    reply = small.post("/v1/chat/completions", **body).json()
+    texts, streamed = [choice["message"]["content"] for choice in reply["choices"]], ["", "", ""]
+    for chunk in small.events("/v1/chat/completions", **body)[:-1]:
+        [choice] = chunk["choices"]
+        streamed[choice["index"]] += choice["delta"].get("content", "")
+    assert streamed == texts and len(set(texts)) == 3 and reply["usage"]["completion_tokens"] == 60
+
+
+async def test_completions_take_several_prompts_as_text_or_ids(small, small_engine):
+    prompts, options = ["One", "Two"], {"temperature": 0, "ignore_eos": True}
+    direct = await asyncio.gather(
+        *(small_engine.complete(each, max_tokens=16, **options) for each in prompts)
+    )
+    texts = [result.text for result in direct]
+    for given in (prompts, [list(prompt.encode()) for prompt in prompts]):
+        reply = small.post("/v1/completions", prompt=given, **options).json()
+        assert [choice["text"] for choice in reply["choices"]] == texts
+        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (6, 32)
+    streamed = [""] * 4
+    for chunk in small.events("/v1/completions", prompt=prompts, n=2, echo=True, **options)[:-1]:
+        streamed[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+    assert streamed == ["One" + texts[0]] * 2 + ["Two" + texts[1]] * 2
+
+
+def test_logprobs_of_a_completion_say_where_each_token_is(client):
+    prompt = "Café, the capital of France is"
+    [choice] = client.completions.create(prompt=prompt, logprobs=2, **GREEDY).choices
+    rated, whole = choice.logprobs, prompt + choice.text
+    assert "".join(rated.tokens) == choice.text
+    assert all(map(whole.startswith, rated.tokens, rated.text_offset))
+    assert [max(top.values()) for top in rated.top_logprobs] == rated.token_logprobs
+
+
+def test_what_clients_really_send_is_taken(server):
+    nulls = """model n stop seed stream stream_options temperature top_p logit_bias logprobs top_logprobs tools
+        tool_choice parallel_tool_calls response_format max_completion_tokens reasoning_effort functions audio"""
+    habits = {
+        "seed": -1,
+        "top_k": -1,
+        "stop": [],
+        "tools": [],
+        "tool_choice": "auto",
+        "n": 1.0,
+        "mirostat": 0,
+    }
+    habits |= {"logit_bias": {}, "user": "a", "store": False, "new_field": {}, "grammar": "", "model": ""}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief.", "cache_control": {}}]},
+        {"role": "user", "content": "Hi", "name": None, "timestamp": 1, "images": []},
+        {"role": "assistant", "content": "Hello", "tool_calls": None, "refusal": None, "annotations": []},
+        *HI,
+    ]
+    for extra in (dict.fromkeys(nulls.split()), habits):
+        reply = server.post("/v1/chat/completions", messages=messages, max_tokens=0, **extra)
+        assert reply.status_code == 200, reply.text
+    text = json.dumps({"content": "é"}, ensure_ascii=False)
+    headers = {"Content-Type": "Application/JSON; charset=utf-8"}
+    replies = [
+        server.http.post("/tokenize", content=text.encode(encoding), headers=headers).json()["tokens"]
+        for encoding in ("utf-8", "utf-8-sig", "utf-16")
+    ]
+    assert replies == [replies[0]] * 3
+
+
+def test_template_variables_and_an_allowed_grammar_reach_the_engine(small):
+    body = {"messages": HI, "chat_template_kwargs": {"ending": "!!!"}, "grammar": 'root ::= "yes"'}
+    reply = small.post("/v1/chat/completions", **body).json()
+    assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"]) == (5, "yes")

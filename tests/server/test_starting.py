@@ -1,0 +1,118 @@
+"""The command, and `create_app` in an application of the user's."""
+
+import contextlib
+import signal
+import socket
+
+import fastapi
+import pytest
+from server.serving import as_a_command, data_in, in_a_thread, read_all, until
+from support import run_python
+
+import llamaaddon
+from llamaaddon.cli import main
+from llamaaddon.server import create_app
+
+
+def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
+    options = ["--context-size=65536", "--threads=1", "--sequences=3", "--shutdown-timeout=3"]
+    with as_a_command("-m", tiny_path, "-m", f"other={tiny_path}", *options) as (process, address):
+        assert [model["id"] for model in address.http.get("/v1/models").json()["data"]] == [
+            str(tiny_path),
+            "other",
+        ]
+        assert address.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
+        assert "to choose between" in address.post("/v1/completions", prompt="Hi").json()["error"]["message"]
+
+        body = {"model": "other", "prompt": "Hi", "ignore_eos": True, "max_tokens": -1}
+        whole = address.send("/v1/completions", body)
+        until(lambda: 'processing{model="other"} 1' in address.http.get("/metrics").text)
+        with (
+            address.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as endless,
+            address.http.stream(
+                "POST", "/v1/completions", json=body | {"stream": True, "max_tokens": 500}
+            ) as short,
+        ):
+            process.send_signal(signal.SIGTERM)
+            assert data_in(short.read().decode())[-1] == "[DONE]"
+            assert "shutting down" in data_in(endless.read().decode())[-1]["error"]["message"]
+        assert read_all(whole).startswith(b"HTTP/1.1 503")
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [("--host=0.0.0.0", True), ("--host=0.0.0.0 --api-key=a", False), ("--host=127.0.0.1", False)],
+)
+def test_leaving_loopback_without_a_key_warns(flags, warns, capsys, monkeypatch):
+    """The wrong number of sequences ends it before there is any socket."""
+    monkeypatch.delenv("LLAMAADDON_API_KEY", raising=False)
+    assert main(["serve", "--sequences=0", *flags.split()]) == 1
+    said = capsys.readouterr().err
+    assert "sequences" in said and ("warning: 0.0.0.0 is not loopback" in said) == warns
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "cannot listen on port"),
+        ("--port=0 -m missing.gguf", "missing.gguf"),
+        ("--port=70000", "--port"),
+        ("--api-key=", "API key"),
+        ("--allow-origin=localhost:3000", "a scheme and a host"),
+        ("--max-requests=0", "max_requests"),
+        ("-m a=b -m a=c", "two models are named a"),
+    ],
+)
+def test_what_stops_it_from_starting_is_one_line(flags, words, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", f"--port={taken.getsockname()[1]}", *flags.split()]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_the_extra_is_loaded_on_first_use_and_named_if_it_is_missing():
+    done = run_python("""
+        import sys, llamaaddon
+        from llamaaddon import *
+        from llamaaddon.cli import main, serve
+        assert not {"starlette", "uvicorn"} & sys.modules.keys()
+        sys.modules["starlette"] = None
+        assert main(["serve"]) == 1
+        llamaaddon.server
+    """)
+    assert done.stderr.count('run `pip install ".[server]"`') == 2, done.stderr
+
+
+def test_the_app_mounts_in_another_and_leaves_its_engines_alone(tiny_path):
+    engine = llamaaddon.Engine(tiny_path, threads=1)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_):
+        async with engine:
+            yield
+
+    app = fastapi.FastAPI(lifespan=lifespan)
+    app.mount("/llm", create_app({"tiny": engine}))
+    app.mount("/unopened", create_app({"tiny": llamaaddon.Engine(tiny_path)}))
+    with in_a_thread(app) as address:
+        assert address.events("/llm/v1/completions", prompt="Hi", seed=1)[-1] == "[DONE]"
+        assert address.post("/llm/v1/embeddings", input="Hi").json()["error"]["code"] == "model_not_found"
+        for reply in (address.http.get("/unopened/health"), address.post("/unopened/tokenize", content="")):
+            assert reply.status_code == 503 and "not open" in reply.json()["error"]["message"]
+
+
+async def test_alone_it_closes_only_the_engines_that_it_opened(tiny_path):
+    async with llamaaddon.Engine(tiny_path) as theirs:
+        with in_a_thread(create_app({"theirs": theirs, "ours": (ours := llamaaddon.Engine(tiny_path))})):
+            assert ours.kind == "generative"
+        assert theirs.kind == "generative"
+        with pytest.raises(llamaaddon.DisposedError):
+            await ours.open()
+
+
+def test_create_app_takes_named_engines():
+    for engines in ({}, llamaaddon.Engine(), {"a": llamaaddon.SyncEngine()}):
+        with pytest.raises(TypeError, match="Engine"):
+            create_app(engines)
