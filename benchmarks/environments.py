@@ -20,6 +20,7 @@ OURS, BARE, PORTABLE = "llamaaddon", "bare loop", "portable build"
 OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
 NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
 ONNX = "onnxruntime"
+OUR_SERVER, LLAMA_SERVER = "llamaaddon serve", "llama-server"
 PEERS = (NODE, XLLAMACPP, PYTHON)
 
 _REQUIREMENTS = {
@@ -51,6 +52,10 @@ class Environments:
     def has(self, subject: str) -> bool:
         if subject == PORTABLE:
             return self.portable_python is not None
+        if subject == LLAMA_SERVER:
+            return self.has(XLLAMACPP)
+        if subject == OUR_SERVER:
+            return all(map(importlib.util.find_spec, ("starlette", "uvicorn")))
         if subject not in _REQUIREMENTS:
             return True
         package = f"lib/*/site-packages/{subject.replace('-', '_')}-*.dist-info"
@@ -60,7 +65,10 @@ class Environments:
     def command(self, subject: str) -> list[str | Path]:
         if subject == BARE:
             return [_compile_bare_loop(), _libraries()]
+        clients: list[str | Path] = [sys.executable, _SUBJECTS / "any_server.py"]
         commands: dict[str, list[str | Path]] = {
+            OUR_SERVER: clients,
+            LLAMA_SERVER: [*clients, self._python(XLLAMACPP), _SUBJECTS / "peer_llama_server.py"],
             OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
             PORTABLE: [self.portable_python or "", _SUBJECTS / "ours_engine.py"],
             OUR_SAMPLER: [sys.executable, _SUBJECTS / "ours_sampler.py"],

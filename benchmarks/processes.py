@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.environments import BARE, OURS, PORTABLE, BenchmarkError, Environments
+from benchmarks.environments import BARE, OUR_SERVER, OURS, PORTABLE, BenchmarkError, Environments
 
 Message = dict[str, Any]
 
@@ -63,13 +63,27 @@ class Process:
         raise BenchmarkError(f"{self._name} ended with status {status}:\n{last_words}")
 
     def _wait_until_idle(self) -> None:
-        process = psutil.Process(self._child.pid)
         for _ in range(200):
-            before = process.cpu_times()
+            before = self._cpu_times()
             time.sleep(0.025)  # more than two ticks of the clock that counts CPU time
-            if process.cpu_times() == before:
+            if self._cpu_times() == before:
                 return
         raise BenchmarkError(f"{self._name} keeps a processor busy while idle, which would slow the others")
+
+    def _family(self) -> list[psutil.Process]:
+        """The subject and what it has started, such as a server."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._child.poll() is None:
+                process = psutil.Process(self._child.pid)
+                return [process, *process.children(recursive=True)]
+        return []
+
+    def _cpu_times(self) -> list[object]:
+        times: list[object] = []
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                times.append(process.cpu_times())
+        return times
 
     def _peak_memory(self) -> int:
         """The highest resident size on Linux, and elsewhere the present one."""
@@ -79,7 +93,9 @@ class Process:
         return psutil.Process(self._child.pid).memory_info().rss
 
     def close(self) -> None:
-        self._child.kill()
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         self._child.communicate()
         self._log.close()
 
@@ -101,7 +117,7 @@ class Pool:
                 "context_size": setup.context_size,
                 "embeds": int(setup.embeds),
             }
-            if setup.subject in (OURS, PORTABLE):
+            if setup.subject in (OURS, PORTABLE, OUR_SERVER):
                 own = {"speculate": setup.speculate, "kernels": setup.kernels}
                 message["engine"] = self._engine | {key: value for key, value in own.items() if value}
             elif setup.subject == BARE and setup.model is not None:

@@ -77,7 +77,7 @@ def _culprit(error: Exception, fields: Collection[str]) -> str | None:
     """The first field that the message speaks of, or else the request's main one."""
     words = [word for word in re.findall(r"\w+", str(error)[:200]) if word not in ("model", "text")]
     if isinstance(error, ContextFullError):
-        words = [word for word in words if word in ("query", "document")]
+        words = [word for word in ("document", "query") if word in words]
     elif isinstance(error, GrammarError):  # its message quotes the schema, whose words mean nothing here
         words = [*(word for word in words if word in ("tool", "logit_bias")), "schema", "tool"]
     names = (name for word in (*words, *_SUBJECTS) for name in (word, *_FIELDS.get(word, ())))

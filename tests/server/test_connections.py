@@ -10,8 +10,10 @@ from server.serving import HI, data_in, read_all, until
 
 from llamaaddon.server import _job
 
-ENDLESS = {"messages": HI, "input": "Hi", "prompt": "Hi", "max_tokens": -1, "ignore_eos": True, "seed": 1}
-ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+CHAT, RESPOND = "/v1/chat/completions", "/v1/responses"
+FOREVER = {"max_tokens": -1, "ignore_eos": True, "seed": 1}
+ENDLESS = FOREVER | {"prompt": "Hi"}
+ROUTES = {CHAT: FOREVER | {"messages": HI}, "/v1/completions": ENDLESS, RESPOND: FOREVER | {"input": "Hi"}}
 
 
 def load_of(engine):
@@ -29,7 +31,7 @@ def _all_is_free_afterwards(small, small_engine):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_client_that_leaves_frees_its_place_running_or_queued(small, small_engine, route, stream):
-    cancelled, body = small_engine.stats().cancelled, ENDLESS | {"stream": stream}
+    cancelled, body = small_engine.stats().cancelled, ROUTES[route] | {"stream": stream}
     with small.send(route, body), small.send(route, body):
         until(lambda: load_of(small_engine) == (2, 0))
         with small.send(route, body):
@@ -115,9 +117,9 @@ def test_in_a_crowd_each_gets_its_answer_or_429_and_nothing_is_kept(small, small
 
 
 def test_a_failure_after_the_headers_ends_the_stream_in_each_protocols_way(small):
-    body = ENDLESS | {"grammar": 'root ::= "xyz"', "logit_bias": {ord("z"): -100}}
-    *_, last = small.events(ROUTES[0], **body)
+    body = {"seed": 1, "grammar": 'root ::= "xyz"', "logit_bias": {ord("z"): -100}}
+    *_, last = small.events(CHAT, messages=HI, **body)
     assert last["error"]["param"] == "logit_bias" and "no token can come next" in last["error"]["message"]
-    *_, last = small.events(ROUTES[2], **body)
+    *_, last = small.events(RESPOND, input="Hi", **body)
     assert last["type"] == "response.failed" and "no token" in last["response"]["error"]["message"]
-    assert small.post(ROUTES[0], **body).status_code == 400
+    assert small.post(CHAT, messages=HI, **body).status_code == 400

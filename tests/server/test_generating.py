@@ -9,6 +9,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
 from server.serving import HI
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls Completions
+
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "chat", "temperature": 0, "max_tokens": 12}
 
@@ -19,11 +21,12 @@ class City(BaseModel):
 
 
 async def test_a_chat_is_the_engines_answer_whole_or_streamed(client, async_client, engines):
-    direct = await engines["chat"].chat(FRANCE, temperature=0, max_tokens=12)
+    greedy = {"temperature": 0, "stop": "."}
+    direct = await engines["chat"].chat(FRANCE, **greedy)
     assert "Paris" in direct.text
     for reply in (
-        client.chat.completions.create(messages=FRANCE, **GREEDY),
-        await async_client.chat.completions.create(messages=FRANCE, **GREEDY),
+        client.chat.completions.create(model="chat", messages=FRANCE, **greedy),
+        await async_client.chat.completions.create(model="chat", messages=FRANCE, **greedy),
     ):
         [choice], usage = reply.choices, reply.usage
         assert (choice.message.content, choice.finish_reason) == (direct.text, direct.finish_reason)
@@ -33,7 +36,7 @@ async def test_a_chat_is_the_engines_answer_whole_or_streamed(client, async_clie
         )
         assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
 
-    options = {"messages": FRANCE, "stream_options": {"include_usage": True}, **GREEDY}
+    options = {"model": "chat", "messages": FRANCE, "stream_options": {"include_usage": True}, **greedy}
     with client.chat.completions.stream(**options) as stream:
         assert "".join(event.delta for event in stream if event.type == "content.delta") == direct.text
         assert stream.get_final_completion().usage.total_tokens == usage.total_tokens
@@ -64,8 +67,11 @@ async def test_structured_output_parses(client, async_client):
     assert isinstance((await async_client.chat.completions.parse(**options)).choices[0].message.parsed, City)
     with client.chat.completions.stream(**options) as stream:
         assert isinstance(stream.get_final_completion().choices[0].message.parsed, City)
-    reply = client.chat.completions.create(messages=FRANCE, response_format={"type": "json_object"}, **GREEDY)
-    assert reply.choices[0].message.content.startswith('{"')
+    messages = [{"role": "user", "content": 'Repeat this JSON: {"name": "Paris"}'}]
+    reply = client.chat.completions.create(
+        messages=messages, response_format={"type": "json_object"}, **GREEDY
+    )
+    assert json.loads(reply.choices[0].message.content) == {"name": "Paris"}
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(server):

@@ -44,6 +44,8 @@ def sampling(service: Service, body: Fields) -> Json:
     for name in body.given:
         if (option := _ALIASES.get(name, name)) in _PLAIN:
             options[option] = body.get(name, _PLAIN[option])
+    if options.get("temperature", 0) < 0:
+        raise mismatch("temperature", "0 or more", options["temperature"])
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if (seed := body.get("seed", int)) is not None and seed != -1:
