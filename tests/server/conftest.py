@@ -1,12 +1,13 @@
-"""Two servers are shared: one with a real model of each kind, and one that is easy to fill."""
+"""The shared servers: one with a real model of each kind, one that is easy to fill, and one that reasons."""
 
 import logging
 
 import openai
 import pytest
-from server.serving import EMBEDDER, KEY, RERANKER, in_a_thread
+from engine.chains import write_chain_model
 
 import llamaaddon
+from server.serving import EMBEDDER, KEY, RERANKER, client_of, in_a_thread
 
 
 @pytest.fixture(scope="package")
@@ -27,8 +28,7 @@ def server(engines):
 
 @pytest.fixture(scope="package")
 def client(server):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, http_client=http) as made:
+    with client_of(server) as made:
         yield made
 
 
@@ -55,6 +55,14 @@ def small(small_engine):
     app = llamaaddon.server.create_app({'tiny "one"': small_engine}, allow_grammars=True, **limits)
     with in_a_thread(app, http="h11", loop="asyncio") as address:
         yield address
+
+
+@pytest.fixture(scope="package")
+def thinker(tmp_path_factory):
+    """A client of a model in Qwen3's format, which thinks "abc", says "XYZ", and calls a tool if it may."""
+    engine = llamaaddon.Engine(write_chain_model(tmp_path_factory.mktemp("chain") / "a.gguf"), threads=1)
+    with in_a_thread(llamaaddon.server.create_app({"chat": engine})) as address, client_of(address) as made:
+        yield made
 
 
 @pytest.fixture(autouse=True)

@@ -9,14 +9,28 @@ import sys
 import tempfile
 import threading
 import time
+from typing import Literal
 
 import httpx
+import openai
 import uvicorn
+from pydantic import BaseModel, Field
 
 KEY = "test-key"
 HI = [{"role": "user", "content": "Hi"}]
 EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class City(BaseModel):
+    name: str = Field(max_length=12)
+    is_coastal: bool
+
+
+class Weather(BaseModel):
+    """Get the weather in a city."""
+
+    city: Literal["Oslo", "Rome"]
 
 
 def until(condition):
@@ -55,6 +69,11 @@ class Address:
         connection.connect(("127.0.0.1", self.port))
         connection.sendall(head.encode() + data)
         return connection
+
+
+def client_of(address):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{address.url}/v1", api_key=KEY, max_retries=0, http_client=http)
 
 
 def data_in(text):

@@ -6,9 +6,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from server.serving import HI, data_in, read_all, until
 
 from llamaaddon.server import _job
+from server.serving import HI, data_in, read_all, until
 
 CHAT, RESPOND = "/v1/chat/completions", "/v1/responses"
 FOREVER = {"max_tokens": -1, "ignore_eos": True, "seed": 1}

@@ -6,18 +6,13 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from pydantic import BaseModel, Field
-from server.serving import HI
+
+from server.serving import HI, City
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls Completions
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "chat", "temperature": 0, "max_tokens": 12}
-
-
-class City(BaseModel):
-    name: str = Field(max_length=12)
-    is_coastal: bool
 
 
 async def test_a_chat_is_the_engines_answer_whole_or_streamed(client, async_client, engines):
@@ -148,8 +143,9 @@ def test_logprobs_of_a_completion_say_where_each_token_is(client):
 
 
 def test_what_clients_really_send_is_taken(server):
-    nulls = """model n stop seed stream stream_options temperature top_p logit_bias logprobs top_logprobs tools
-        tool_choice parallel_tool_calls response_format max_completion_tokens reasoning_effort functions audio"""
+    nulls = """model n stop seed stream stream_options temperature top_p logit_bias logprobs top_logprobs
+        tools tool_choice parallel_tool_calls response_format max_completion_tokens reasoning_effort
+        functions audio"""
     habits = {
         "seed": -1,
         "top_k": -1,

@@ -5,6 +5,7 @@ import select
 import socket
 
 import pytest
+
 from server.serving import HI, KEY
 
 CHAT, COMPLETE, RESPOND, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"
@@ -82,7 +83,7 @@ def schema(value):
         (EMBED, "input", ["a"] * 2049, ""),
         (EMBED, "dimensions", 3, ""),
         (EMBED, "encoding_format", "hex", ""),
-        ("/rerank", "query", LONG, ""),
+        ("/rerank", "query", LONG * 4, ""),
         ("/rerank", "documents", [LONG], ""),
         ("/rerank", "top_n", 0, ""),
         ("/tokenize", "content", "a" * (2**20 + 1), ""),

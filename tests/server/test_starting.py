@@ -6,12 +6,12 @@ import socket
 
 import fastapi
 import pytest
-from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 from support import run_python
 
 import llamaaddon
 from llamaaddon.cli import main
 from llamaaddon.server import create_app
+from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 
 
 def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):

@@ -6,7 +6,7 @@ from llamaaddon.engine import ReasoningDelta, Result, TextDelta, ToolCallDelta, 
 from llamaaddon.server._errors import Json
 from llamaaddon.server._fields import Fields
 from llamaaddon.server._job import Delta, Job
-from llamaaddon.server._routes import messages, options
+from llamaaddon.server._routes import answering, messages, options
 from llamaaddon.server._routes.chunks import Chunks
 from llamaaddon.server._routes.logprobs import rated
 from llamaaddon.server._service import Model, Service
@@ -31,10 +31,12 @@ async def answer(service: Service, body: Fields) -> Job:
         **options.sampling(service, body),
         **options.output_format(body.child("response_format")),
         **options.conversing(body, body.children("tools"), body.get("reasoning_effort", str)),
+        "n": n,
+        "logprobs": is_rated,
+        "top_logprobs": rivals,
     }
     writer = _Writer(model, body, n, is_rated)
-    conversation = messages.from_messages(body)
-    generation = model.engine.chat(conversation, n=n, logprobs=is_rated, top_logprobs=rivals, **chosen)
+    generation = await answering.begin(model.engine, messages.from_messages(body), chosen)
     return Job(model, [generation], writer, writer.streams)
 
 

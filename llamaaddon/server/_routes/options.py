@@ -108,10 +108,8 @@ def conversing(body: Fields, tools: list[Fields], effort: str | None) -> Json:
     if body.get("continue_final_message", bool):
         options["continue_final_message"] = True
     budget = body.integer("reasoning_budget", -1)
-    if effort == "none" or budget == 0:
-        options["reasoning"] = False
-    elif budget is not None and budget > 0:
-        options["reasoning"] = budget
+    if effort == "none" or budget not in (None, -1):
+        options["reasoning"] = effort != "none" and budget
     if effort not in (None, "none"):
         variables.setdefault("reasoning_effort", effort)
     return options
