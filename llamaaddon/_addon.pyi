@@ -491,3 +491,17 @@ class AddonContext(_Sequences):
         """
     def getSequenceEmbedding(self, sequenceId: Integer) -> NDArray[np.float32]:
         """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""
+
+@disjoint_base
+class _RwkvNetwork(_Resource):
+    """The weights of a model whose vocabulary alone llama.cpp has loaded. It is disposed of with that."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    head_size: int
+    def __init__(self, model: AddonModel) -> None: ...
+    def _read(self, model: AddonModel, mapping: object, version: str, threads: Integer, fixed: bool) -> str:
+        """Load from a read-only `mmap` of the model's file. Returns why that failed, or nothing."""
+    def _advance(self, tokens: Integers, state: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
+        """Advance the flat `state` in place, and fill `logits` with a row for each of the last tokens."""

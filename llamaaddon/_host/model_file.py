@@ -101,6 +101,10 @@ def check_constants(metadata: Mapping[str, str]) -> None:
     for key, value in metadata.items():
         if key.endswith("_epsilon") and value.startswith(("-", "nan")):
             raise ModelLoadError(f"the model cannot be evaluated: {key} must be 0 or more, not {value}")
+    # ggml's recurrence reads and writes up to 64 values at a time, whatever is left of a head.
+    size = metadata.get("rwkv7.wkv.head_size") or metadata.get("arwkv7.wkv.head_size", "")
+    if size.isdecimal() and int(size) % 64:
+        raise ModelLoadError(f"the model cannot be evaluated: the head size {size} is not a multiple of 64")
 
 
 def fingerprint(parts: Sequence[str], overrides: Mapping[str, str]) -> str:

@@ -6,6 +6,7 @@ import logging
 import operator
 import os
 import threading
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,19 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaaddon._core import arguments
-from llamaaddon._core.context import Context, Part
 from llamaaddon._core.model import Model, load, warn_of_an_unused_gpu
+from llamaaddon._host import rwkv_file
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import convert_model, resolve_model
-from llamaaddon.rwkv.state import CellFormat, State
+from llamaaddon.rwkv import _tuned
+from llamaaddon.rwkv._runners import ContextRunner, GraphRunner
+from llamaaddon.rwkv.state import State
 from llamaaddon.rwkv.strategy import Strategy
 from llamaaddon.types import Integer, Integers, Kernels, StrPath
 
 __all__ = ["RWKV", "Logits"]
-
-_BATCH_SIZE = 512
-# Positions mean nothing to RWKV, but llama.cpp counts them. Restoring a state starts the count again.
-_LAST_POSITION = 1 << 20
 
 _log = logging.getLogger("llamaaddon")
 
@@ -50,7 +49,7 @@ class Logits(np.ndarray[Any, np.dtype[np.float32]]):
 
 
 class RWKV:
-    """An RWKV 5.2, 6 or 7 model. Calls block, and those from several threads take turns.
+    """An RWKV model, of a version from 4 to 7a. Calls block, and those from several threads take turns.
 
     `model` is a `.pth` checkpoint or a GGUF file, with or without its suffix, or an `hf:` name. A checkpoint
     is converted once to the precision that `strategy` names; a GGUF file keeps its own. With
@@ -80,28 +79,42 @@ class RWKV:
         path = (
             convert_model(source, type=plan.file_type) if source.endswith(".pth") else resolve_model(source)
         )
-        self._model = _load(path, gpuLayers=_gpu_layers(plan, path), kernels=kernels)
-        warn_of_an_unused_gpu(self._model)
-        architecture, layers, head_size = _dimensions(self._model, path)
-        width = self._model.getEmbeddingVectorSize()
-        self.version = int(architecture[-1])
+        identity = rwkv_file.identify(str(path))
+        options: dict[str, Any] = {"kernels": kernels}
+        if identity:
+            options["overridesList"] = [("tokenizer.ggml.model", identity.tokenizer)]
+        self._runner: ContextRunner | GraphRunner
+        if identity and identity.version in rwkv_file.OWN_GRAPHS:
+            self._model = _load(path, vocabOnly=True, **options)
+            self._runner = GraphRunner(self._model, identity.version, threads)
+            if plan.uses_gpu:
+                reason = f"RWKV-{identity.version} has no GPU graph"
+                warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=2)
+        else:
+            self._model = _load(path, gpuLayers=_gpu_layers(plan, path, options), **options)
+            warn_of_an_unused_gpu(self._model)
+            self._runner = ContextRunner(self._model, *_dimensions(self._model, path), threads)
+
+        runner, metadata = self._runner, self._model.getMetadata()
+        self._version = identity.version if identity else metadata["general.architecture"][-1]
+        number = float(self._version.removesuffix("a"))
+        self.version = int(number) if number.is_integer() else number
+        self._sizes = runner.layers, runner.width // runner.head_size, runner.head_size
+        tuned = metadata.get(rwkv_file.TUNED_STATE)
+        self._start = None if tuned is None else _tuned.from_metadata(tuned, self._sizes, path)
         self.args = SimpleNamespace(
             MODEL_NAME=source,
             strategy_string=strategy,
-            n_layer=layers,
-            n_embd=width,
-            n_head=width // head_size,
-            head_size=head_size,
-            vocab_size=self._model.getVocabularySize(),
+            n_layer=runner.layers,
+            n_embd=runner.width,
+            n_head=self._sizes[1],
+            head_size=runner.head_size,
+            vocab_size=runner.vocabulary,
+            time_state=tuned is not None,
         )
-        self._context = Context(self._model, contextSize=_BATCH_SIZE, batchSize=_BATCH_SIZE, threads=threads)
-        self._context.create()
-        self._evaluate([0], every_row=False)
-        self._format = CellFormat(self._context.get_state(0), layers, width, head_size)
-        self._held: list[NDArray[np.float32]] = []  # read-only arrays that equal what the context holds
         self._lock = threading.Lock()
         if verbose:
-            _log.info("loaded %s as %s", source, self._model.getModelDescription())
+            _log.info("loaded %s as RWKV-%s, %s", source, self._version, self._model.getFileTypeName())
 
     def forward(
         self, tokens: Integer | Integers, state: list[Any] | None, full_output: bool = False
@@ -115,20 +128,27 @@ class RWKV:
         ids = self._checked([tokens] if isinstance(tokens, (int, np.integer)) else tokens)
         if state is not None and not isinstance(state, list):
             raise TypeError(f"state must be None or what forward returned, not {type(state).__name__}")
-        self._context.check_process()  # before the lock, which a forked child may have inherited locked
+        self._runner.check_process()  # before the lock, which a forked child may have inherited locked
         with self._lock:
-            held, self._held = self._held, []
-            if state is None:
-                self._context.disposeSequence(0)
-            elif not _same_objects(state, held) or self._position() > _LAST_POSITION:
-                self._context.set_state(0, self._format.pack(state))
-            logits = self._evaluate(ids, full_output and len(ids) > 1)
-            self._held = self._format.unpack(self._context.get_state(0))
+            start = self._start if state is None else state
+            logits, arrays = self._runner.run(ids, start, full_output and len(ids) > 1)
             if state is not None:
-                state[:] = self._held
-            return logits.view(Logits), state if isinstance(state, State) else State(self._held)
+                state[:] = arrays
+            return logits.view(Logits), state if isinstance(state, State) else State(arrays)
 
     __call__ = forward
+
+    def load_tuned_state(self, path: StrPath) -> State:
+        """The state in a `.pth` file from state tuning, with or without its suffix, to pass to `forward`.
+
+        A file that is damaged, or was tuned for another size of model, raises `StateFileError`.
+        """
+        if self._version == "4":
+            raise ValueError("RWKV-4 has no tuned states: they are matrices, which came with version 5")
+        file = Path(path).expanduser()
+        return _tuned.from_file(
+            file if file.is_file() else Path(f"{_stem(path)}.pth"), self._sizes, self._version
+        )
 
     def _checked(self, tokens: Integers) -> list[int]:
         if isinstance(tokens, (str, bytes)):
@@ -140,22 +160,6 @@ class RWKV:
             if not 0 <= token < self.args.vocab_size:
                 raise ValueError(f"each token must be from 0 to {self.args.vocab_size - 1}, not {token}")
         return ids
-
-    def _position(self) -> int:
-        return self._context.getSequenceKvCacheMaxPosition(0) + 1
-
-    def _evaluate(self, tokens: list[int], every_row: bool) -> NDArray[np.float32]:
-        rows = np.empty((len(tokens) if every_row else 0, self.args.vocab_size), np.float32)
-        for start in range(0, len(tokens), _BATCH_SIZE):
-            chunk = tokens[start : start + _BATCH_SIZE]
-            self._context.evaluate([Part(0, self._position(), chunk, len(chunk) if every_row else 1)])
-            for index in range(len(chunk)) if every_row else ():
-                rows[start + index] = self._context.getLogits(index)
-        return rows if every_row else self._context.getLogits()
-
-
-def _same_objects(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) > 0 and all(map(operator.is_, first, second))
 
 
 def _stem(name: StrPath) -> str:
@@ -179,19 +183,19 @@ def _load(path: Path, **options: Any) -> Model:
     return model
 
 
-def _dimensions(model: Model, path: Path) -> tuple[str, int, int]:
-    """The architecture, the number of layers and the head size."""
+def _dimensions(model: Model, path: Path) -> tuple[int, int]:
+    """The number of layers and the head size."""
     metadata = model.getMetadata()
     name = metadata["general.architecture"]
     if name not in ("rwkv6", "rwkv7"):
-        raise ModelLoadError(f"{path} is a {name} model, not RWKV 5.2, 6 or 7: use llamaaddon.Engine")
-    return name, int(metadata[f"{name}.block_count"]), int(metadata[f"{name}.wkv.head_size"])
+        raise ModelLoadError(f"{path} is a {name} model, not RWKV: use llamaaddon.Engine")
+    return int(metadata[f"{name}.block_count"]), int(metadata[f"{name}.wkv.head_size"])
 
 
-def _gpu_layers(plan: Strategy, path: Path) -> int:
+def _gpu_layers(plan: Strategy, path: Path, options: dict[str, Any]) -> int:
     if not plan.uses_gpu:
         return 0
     if not plan.is_split:
         return -1
-    _, layers, _ = _dimensions(_load(path, vocabOnly=True), path)
+    layers, _ = _dimensions(_load(path, vocabOnly=True, **options), path)
     return plan.gpu_layers(layers + 1)

@@ -20,31 +20,41 @@ from llamaaddon.errors import BackendError, StateFileError
 MAX_LAYERS = 1024
 MAX_VALUES = 2**26  # in each array of a file; a model of 14B parameters has 2**24
 
-_VERSION = 1
-_PARTS = ("attention_shift", "wkv", "feed_forward_shift")
+# The arrays of a layer, in each version of the saved form. The second is for RWKV-4.
+_PARTS = {
+    1: ("attention_shift", "wkv", "feed_forward_shift"),
+    2: ("attention_shift", "numerator", "denominator", "exponent", "feed_forward_shift"),
+}
+_NAMES = dict.fromkeys(("version", *_PARTS[1], *_PARTS[2]))
 
 
 class State(list[NDArray[np.float32]]):
     """Three float32 arrays per layer, as in ChatRWKV: attention shift, WKV matrices, feed-forward shift.
+
+    RWKV-4 has five, with three vectors in place of the matrices.
 
     It is independent of the model that made it, and can be deep-copied, pickled or saved. The arrays that
     `forward` puts in it are read-only: replace an item, or edit a deep copy.
     """
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
-        """The saved form: a version number, and each of the three parts stacked over the layers."""
-        parts = {name: np.array(self[index::3], "<f4") for index, name in enumerate(_PARTS)}
-        return {"version": np.array(_VERSION), **parts}
+        """The saved form: a version number, and each part stacked over the layers."""
+        is_vectors = len(self) % 5 == 0 and {np.ndim(array) for array in self} == {1}
+        version = 2 if is_vectors else 1
+        names = _PARTS[version]
+        parts = {name: np.array(self[index :: len(names)], "<f4") for index, name in enumerate(names)}
+        return {"version": np.array(version), **parts}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> State:
         """The inverse of `to_arrays`. Raises `StateFileError` for anything else."""
-        version = np.asarray(arrays.get("version", _VERSION))
-        if version.ndim or version.item() != _VERSION:
-            raise StateFileError(f"the state has format version {version}, and this release reads {_VERSION}")
-        if missing := [name for name in ("version", *_PARTS) if name not in arrays]:
+        version = np.asarray(arrays.get("version", 1))
+        if version.ndim or version.item() not in _PARTS:
+            raise StateFileError(f"the state has format version {version}, and this release reads 1 and 2")
+        names = _PARTS[version.item()]
+        if missing := [name for name in ("version", *names) if name not in arrays]:
             raise StateFileError(f"this is not an RWKV state: it lacks {', '.join(missing)}")
-        parts = [np.array(arrays[name], np.float32) for name in _PARTS]
+        parts = [np.array(arrays[name], np.float32) for name in names]
         if len({part.shape[:1] for part in parts}) > 1 or parts[0].ndim == 0:
             raise StateFileError(f"the state's parts do not match: {[part.shape for part in parts]}")
         if len(parts[0]) > MAX_LAYERS:
@@ -62,7 +72,9 @@ class State(list[NDArray[np.float32]]):
         """Read what `save` wrote, running no code from it. A damaged file raises `StateFileError`."""
         try:
             with open_archive(path) as archive:
-                names = [name for name in ("version", *_PARTS) if f"{name}.npy" in archive.namelist()]
+                if any(name.endswith("/data.pkl") for name in archive.namelist()):
+                    raise ValueError("it is a PyTorch file; the model's load_tuned_state reads a tuned state")
+                names = [name for name in _NAMES if f"{name}.npy" in archive.namelist()]
                 return cls.from_arrays({name: _read_array(archive, f"{name}.npy") for name in names})
         except (zipfile.BadZipFile, StateFileError, ValueError) as error:
             raise StateFileError(f"cannot load the state {os.fspath(path)}: {error}") from None
@@ -120,14 +132,16 @@ class CellFormat:
     def pack(self, state: Sequence[ArrayLike]) -> bytes:
         """The inverse of `unpack`. Raises `ValueError` if the state has another model's shapes."""
         cells = bytearray(self._sample)
-        targets = self.unpack(cells)
-        if len(state) != len(targets):
-            raise ValueError(f"the state has {len(state)} arrays, but this model's has {len(targets)}")
-        for index, (target, given) in enumerate(zip(targets, state, strict=True)):
-            array = np.asarray(given, np.float32)
-            if array.shape != target.shape:
-                raise ValueError(
-                    f"state[{index}] has shape {array.shape}, but this model's is {target.shape}"
-                )
-            target[...] = array
+        copy_into(self.unpack(cells), state)
         return bytes(cells)
+
+
+def copy_into(targets: Sequence[NDArray[np.float32]], state: Sequence[ArrayLike]) -> None:
+    """Raises `ValueError` if the state has another model's shapes."""
+    if len(state) != len(targets):
+        raise ValueError(f"the state has {len(state)} arrays, but this model's has {len(targets)}")
+    for index, (target, given) in enumerate(zip(targets, state, strict=True)):
+        array = np.asarray(given, np.float32)
+        if array.shape != target.shape:
+            raise ValueError(f"state[{index}] has shape {array.shape}, but this model's is {target.shape}")
+        target[...] = array

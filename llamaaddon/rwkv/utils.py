@@ -1,4 +1,4 @@
-"""ChatRWKV's `PIPELINE`: the World tokenizer, its sampler, and generation with decaying penalties."""
+"""ChatRWKV's `PIPELINE`: a tokenizer, its sampler, and generation with decaying penalties."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from llamaaddon.rwkv._tokenizers import UNDECODABLE, WORLD, FileTokenizer, WorldTokenizer
 from llamaaddon.rwkv.model import RWKV
+from llamaaddon.types import StrPath
 
 __all__ = ["PIPELINE", "PIPELINE_ARGS"]
 
-_WORLD = "rwkv_vocab_v20230424"
-_NORMAL_TOKEN = 4  # a bit of `getTokenAttributes`
-_UNDECODABLE = "\ufffd"
 # A token whose text is a substring of this has no frequency penalty, which spares numbers and indentation.
 _FREE_TO_REPEAT = " \t0123456789"
 
@@ -43,21 +42,26 @@ class PIPELINE_ARGS:
 
 
 class PIPELINE:
-    """Text in and out of an `RWKV` model. `WORD_NAME` names the World vocabulary, which the model holds."""
+    """Text in and out of an `RWKV` model.
 
-    def __init__(self, model: RWKV, WORD_NAME: str = _WORLD) -> None:
+    `WORD_NAME` names the World vocabulary, which the model holds, or is the path of a file for the
+    `tokenizers` package, such as the Pile models' `20B_tokenizer.json`.
+    """
+
+    def __init__(self, model: RWKV, WORD_NAME: StrPath = WORLD) -> None:
         if not isinstance(model, RWKV):
             raise TypeError(f"model must be a llamaaddon.rwkv.RWKV, not {type(model).__name__}")
-        if os.path.basename(WORD_NAME).removesuffix(".txt") != _WORLD:
-            raise ValueError(f"the vocabulary must be {_WORLD!r}, not {WORD_NAME!r}")
-        if model._model.getMetadata().get("tokenizer.ggml.model") != "rwkv":
-            raise ValueError(f"{model.args.MODEL_NAME} does not have the World vocabulary")
         self.model = model
+        self._tokenizer = (
+            WorldTokenizer(model._model, model.args.MODEL_NAME)
+            if os.path.basename(WORD_NAME).removesuffix(".txt") == WORLD
+            else FileTokenizer(os.path.expanduser(WORD_NAME), model.args.vocab_size)
+        )
 
     @property
-    def tokenizer(self) -> PIPELINE:
-        """An object with `encode` and `decode`, for scripts that pass the tokenizer around."""
-        return self
+    def tokenizer(self) -> Any:
+        """An object with `encode` and `decode`. As in ChatRWKV, that of a file comes from `tokenizers`."""
+        return self._tokenizer.loaded if isinstance(self._tokenizer, FileTokenizer) else self
 
     def refine_context(self, context: str) -> str:
         """Strip each line and drop the blank ones. The result starts with a newline."""
@@ -65,19 +69,11 @@ class PIPELINE:
 
     def encode(self, x: str) -> list[int]:
         """The tokens of a text, with nothing added."""
-        tokens: list[int] = self.model._model.tokenize(x).tolist()
-        return tokens
+        return self._tokenizer.encode(x)
 
     def decode(self, x: Iterable[SupportsIndex]) -> str:
-        """The text of tokens, or a single U+FFFD if it is not UTF-8 or a token, such as 0, has no text."""
-        model, size = self.model._model, self.model.args.vocab_size
-        tokens = [operator.index(token) for token in x]
-        if not all(0 <= token < size and model.getTokenAttributes(token) & _NORMAL_TOKEN for token in tokens):
-            return _UNDECODABLE
-        try:
-            return b"".join(map(model.getTokenBytes, tokens)).decode()
-        except UnicodeDecodeError:
-            return _UNDECODABLE
+        """The text of tokens. U+FFFD stands for what is not UTF-8, or for a token that has no text."""
+        return self._tokenizer.decode([operator.index(token) for token in x])
 
     def sample_logits(
         self, logits: ArrayLike, temperature: float = 1.0, top_p: float = 0.85, top_k: int = 0
@@ -141,7 +137,7 @@ class PIPELINE:
             counts[token] = counts.get(token, 0) + (self.decode([token]) not in _FREE_TO_REPEAT)
             unread = [token]
             pending.append(token)
-            if _UNDECODABLE not in (piece := self.decode(pending)):
+            if UNDECODABLE not in (piece := self.decode(pending)):
                 pending.clear()
                 pieces.append(piece)
                 if callback is not None:

@@ -24,6 +24,7 @@ cimport ggml
 cimport kernels
 cimport llama
 cimport native
+cimport rwkv
 
 import contextlib
 import operator
@@ -60,3 +61,4 @@ include "AddonSampler.pyx"
 include "context/context_base.pyx"
 include "context/sequences.pyx"
 include "AddonContext.pyx"
+include "rwkv/network.pyx"

@@ -7,9 +7,23 @@ import numpy as np
 
 VERSIONS = ("5.2", "6", "7")
 LAYERS, WIDTH, HEADS, HEAD_SIZE, HIDDEN, VOCABULARY = 3, 128, 2, 64, 256, 65536
+PILE = 50277
+# Arguments for `random_tensors`. Most have few tokens, since a test's time goes on those.
+VARIANTS = {
+    "4": {"version": "4"},
+    "4-pile": {"version": "4", "vocabulary": PILE},
+    "5.0": {"version": "5.0", "vocabulary": 500},
+    "5.1": {"version": "5.1"},
+    "7a": {"version": "7a", "vocabulary": 500},
+    "5.0-tuned": {"version": "5.0", "vocabulary": 500, "tuned": True},
+    "5.2-tuned": {"version": "5.2", "vocabulary": 500, "tuned": True},
+    "6-tuned": {"version": "6", "tuned": True},
+    "7-tuned": {"version": "7", "vocabulary": 500, "tuned": True},
+    "7a-tuned": {"version": "7a", "vocabulary": 500, "tuned": True},
+}
 
 
-def random_tensors(version, seed=0):
+def random_tensors(version, seed=0, vocabulary=VOCABULARY, tuned=False):
     """Float32 tensors under the names and shapes of a trained checkpoint, none of them trivial."""
     # RandomState's streams are frozen across NumPy versions, which the recorded results depend on.
     random = np.random.RandomState(seed)
@@ -30,20 +44,26 @@ def random_tensors(version, seed=0):
         matrix(f"{name}2", (rank, WIDTH), rank)
 
     vector = (1, 1, WIDTH)
-    matrix("emb.weight", (VOCABULARY, WIDTH), 1)
-    matrix("head.weight", (VOCABULARY, WIDTH), WIDTH)
+    matrix("emb.weight", (vocabulary, WIDTH), 1)
+    matrix("head.weight", (vocabulary, WIDTH), WIDTH)
     norm("blocks.0.ln0")
     norm("ln_out")
     for layer in range(LAYERS):
         att, ffn = f"blocks.{layer}.att", f"blocks.{layer}.ffn"
-        for name in (f"blocks.{layer}.ln1", f"blocks.{layer}.ln2", f"{att}.ln_x"):
-            norm(name)
+        for name in ("ln1", "ln2") if version == "4" else ("ln1", "ln2", "att.ln_x"):
+            norm(f"blocks.{layer}.{name}")
         for name in ("receptance", "key", "value", "output"):
             matrix(f"{att}.{name}.weight", (WIDTH, WIDTH), WIDTH)
         matrix(f"{ffn}.key.weight", (HIDDEN, WIDTH), WIDTH)
         matrix(f"{ffn}.value.weight", (WIDTH, HIDDEN), HIDDEN)
 
-        if version == "7":
+        if version == "7a":
+            add(f"{ffn}.s0", (1, 1, HIDDEN), 0.5, 1.5)
+            matrix(f"{ffn}.s1", (WIDTH, 32), WIDTH)
+            matrix(f"{ffn}.s2", (32, HIDDEN), 128)
+            matrix(f"{ffn}.s_emb.weight", (vocabulary, 1024), 64)
+            matrix(f"{ffn}.s_emb_x.weight", (1024, WIDTH), 64 * WIDTH)
+        if version in ("7", "7a"):
             for name in [f"{att}.x_{letter}" for letter in "rwkvag"] + [
                 f"{ffn}.x_k",
                 f"{att}.k_k",
@@ -57,18 +77,28 @@ def random_tensors(version, seed=0):
             add(f"{att}.r_k", (HEADS, HEAD_SIZE), -0.3, 0.3)
             continue
 
-        matrix(f"{att}.gate.weight", (WIDTH, WIDTH), WIDTH)
+        if is_gated := version not in ("4", "5.0"):
+            matrix(f"{att}.gate.weight", (WIDTH, WIDTH), WIDTH)
         matrix(f"{ffn}.receptance.weight", (WIDTH, WIDTH), WIDTH)
-        add(f"{att}.time_faaaa", (HEADS, HEAD_SIZE), -1, 1)
-        add(f"{att}.time_decay", vector if version == "6" else (HEADS, HEAD_SIZE), -4, 0)
-        mix, letters = ("time_maa", "xwkvrg") if version == "6" else ("time_mix", "kvrg")
+        shape = {"4": WIDTH, "5.0": HEADS, "5.1": HEADS}.get(version, (HEADS, HEAD_SIZE))
+        add(f"{att}.time_faaaa" if is_gated else f"{att}.time_first", shape, -1, 1)
+        add(f"{att}.time_decay", vector if version == "6" else shape, -4, 0)
+        mix, letters = ("time_maa", "xwkvrg") if version == "6" else ("time_mix", "kvr" + "g" * is_gated)
         for name in [f"{att}.{mix}_{letter}" for letter in letters] + [f"{ffn}.{mix}_k", f"{ffn}.{mix}_r"]:
             add(name, vector, 0.1, 0.9)
         if version == "6":
             matrix(f"{att}.time_maa_w1", (WIDTH, 5 * 16), WIDTH)
             matrix(f"{att}.time_maa_w2", (5, 16, WIDTH), 256)
             low_rank(f"{att}.time_decay_w", 24)
-    return tensors
+    return tensors | tuned_tensors() if tuned else tensors
+
+
+def tuned_tensors():
+    """What state tuning saves."""
+    matrices = (
+        np.random.RandomState(1).uniform(-1, 1, (LAYERS, HEADS, HEAD_SIZE, HEAD_SIZE)).astype(np.float32)
+    )
+    return {f"blocks.{layer}.att.time_state": matrices[layer] for layer in range(LAYERS)}
 
 
 def write_checkpoint(path, tensors, bfloat16=False):

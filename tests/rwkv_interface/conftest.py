@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from models.rwkv_checkpoints import random_tensors, write_checkpoint
+from models.rwkv_checkpoints import VARIANTS, random_tensors, write_checkpoint
 
 from llamaaddon.models import convert_model
 from llamaaddon.rwkv import PIPELINE, RWKV
@@ -11,12 +11,13 @@ from llamaaddon.rwkv import PIPELINE, RWKV
 
 @pytest.fixture(scope="session")
 def rwkv_file(tmp_path_factory):
-    """Gives a version's F32 conversion. Its checkpoint is `checkpoint-VERSION.pth` in the same folder."""
+    """Gives the F32 conversion of a version or variant. `checkpoint-VERSION.pth` lies beside it."""
     folder = tmp_path_factory.mktemp("rwkv-interface")
 
     @functools.cache
     def rwkv_file(version):
-        checkpoint = write_checkpoint(folder / f"checkpoint-{version}.pth", random_tensors(version))
+        tensors = random_tensors(**VARIANTS.get(version, {"version": version}))
+        checkpoint = write_checkpoint(folder / f"checkpoint-{version}.pth", tensors)
         return convert_model(checkpoint, folder / f"converted-{version}.gguf", "f32")
 
     return rwkv_file

@@ -78,7 +78,7 @@ def test_damaged_and_foreign_state_files_are_explained(seven, tmp_path):
         path.write_bytes(content)
         with pytest.raises(StateFileError, match=r"cannot load the state .*state\.npz"):
             State.load(path)
-    for arrays, reason in (({"version": 2}, "format version 2"), ({"other": 1}, "not an RWKV state")):
+    for arrays, reason in (({"version": 3}, "format version 3"), ({"other": 1}, "not an RWKV state")):
         np.savez(path, **arrays)
         with pytest.raises(StateFileError, match=reason):
             State.load(path)
@@ -99,7 +99,7 @@ def test_the_given_state_advances_and_an_edited_one_is_noticed(seven):
 def test_a_state_that_the_context_holds_is_not_restored(seven):
     _, state = seven.forward(TOKENS, None)
     seven.forward([5], state)
-    assert seven._position() == len(TOKENS) + 1  # restoring starts the count again
+    assert seven._runner.position() == len(TOKENS) + 1  # restoring starts the count again
 
 
 def test_output_shapes_and_tensor_methods_follow_chatrwkv(seven):

@@ -88,14 +88,11 @@ async def test_the_chat_template_keeps_blank_lines_for_the_ends_of_turns(convert
 @pytest.mark.parametrize(
     ("names", "refusal"),
     [
-        (["att.time_first", "att.time_decay"], "RWKV-4"),
-        (["att.r_k", "ffn.s_emb.weight"], "RWKV-7a"),
-        (["att.ln_x.weight"], "RWKV-5.0"),
-        (["att.time_maa_x", "att.time_state"], "tuned initial state"),
-        (["att.r_k"], "not the World vocabulary"),
+        (["att.key.weight_mx"], "already converted"),
+        (["att.r_k", "ffn.s_emb.weight"], "ffn.key.weight is missing"),
     ],
 )
-def test_other_versions_are_refused_by_name(tmp_path, names, refusal):
+def test_a_converted_or_incomplete_checkpoint_is_refused_by_name(tmp_path, names, refusal):
     tensors = {"emb.weight": SMALL} | {f"blocks.0.{name}": SMALL for name in ["att.key.weight", *names]}
     with pytest.raises(ModelLoadError, match=refusal):
         convert_model(write_checkpoint(tmp_path / "m.pth", tensors), tmp_path / "m.gguf", "f32")

@@ -1,52 +1,43 @@
-"""RWKV 5.2, 6 and 7 checkpoints. Version 5.2 is written as a version 6 whose additions are zero."""
+"""RWKV checkpoints, from version 4 to 7a.
 
-import ast
-import importlib.util
-from collections.abc import Iterator
-from pathlib import Path
+Every file names llama.cpp's nearest architecture, so that llama.cpp can quantize it and read its vocabulary.
+"""
+
+import base64
 
 import numpy as np
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFWriter
 
+from llamaaddon._host import rwkv_file
+from llamaaddon.models.conversion.architectures.rwkv_layers import Layer
+from llamaaddon.models.conversion.architectures.rwkv_vocabulary import WORLD_SIZE, add_world_vocabulary
 from llamaaddon.models.conversion.refusal import Unsupported
-from llamaaddon.models.conversion.tensors import Tensor, Weights
+from llamaaddon.models.conversion.tensors import Floats, Tensor, Weights
 
-_Named = Iterator[tuple[str, Tensor]]
-
-_VOCABULARY_FILE = "rwkv_vocab_v20230424.txt"
-_VOCABULARY_SIZE = 65536
-_BLANK_LINE = 261
 # A recurrent model has no limit, but llama.cpp wants a number.
 _CONTEXT_LENGTH = 1 << 20
 # The rank of the all-zero matrices that stand in for version 6's additions.
 _UNUSED_RANK = 32
-
-# The World models' dialogue format. A blank line ends a turn, so a message must not contain one.
-_CHAT_TEMPLATE = (
-    "{# rwkv-world #}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}: "
-    "{{ message['content'].replace('\\r\\n', '\\n').strip().split('\\n') | select | join('\\n') }}"
-    "{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
-)
+_EPSILON = 1e-5
 
 
 def convert(weights: Weights) -> tuple[GGUFWriter, dict[str, Tensor]]:
-    """Take a checkpoint's tensors. Returns a writer with the metadata, and llama.cpp's tensors."""
+    """Take a checkpoint's tensors. Returns a writer with the metadata, and the file's tensors."""
     version = _version(weights)
     vocabulary, width = weights.shape("emb.weight")
-    if vocabulary != _VOCABULARY_SIZE:
-        raise Unsupported(f"a vocabulary of {vocabulary} tokens, which is not the World vocabulary,")
     layers = len(weights.matching("blocks.*.ln1.weight"))
     hidden = weights.shape("blocks.0.ffn.key.weight")[0]
-    head_size = weights.shape("blocks.0.att.r_k" if version == "7" else "blocks.0.att.time_faaaa")[1]
+    head_size = _head_size(weights, version, width)
+    is_tuned = version != "4" and bool(weights.matching("*.att.time_state"))
 
-    writer = GGUFWriter(None, "rwkv7" if version == "7" else "rwkv6")
+    writer = GGUFWriter(None, "rwkv7" if version in ("7", "7a") else "rwkv6")
+    _add_identity(writer, version, vocabulary, is_tuned)
     writer.add_context_length(_CONTEXT_LENGTH)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(hidden)
     writer.add_block_count(layers)
     writer.add_head_count(0)
-    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_eps(_EPSILON)
     writer.add_wkv_head_size(head_size)
     ranks = _add_ranks(writer, weights, version, layers)
 
@@ -54,53 +45,81 @@ def convert(weights: Weights) -> tuple[GGUFWriter, dict[str, Tensor]]:
         "token_embd.weight": weights.take("emb.weight", vocabulary, width),
         "output.weight": weights.take("head.weight", vocabulary, width),
     }
-    norms = {"token_embd_norm": "blocks.0.ln0", "output_norm": "ln_out"}
-    for layer in range(layers):
-        block = _Block(weights, layer, width)
-        for name, tensor in block.projections(hidden, gated=version != "7"):
-            tensors[f"blk.{layer}.{name}.weight"] = tensor
-        small = (
-            block.version_7(ranks, head_size)
-            if version == "7"
-            else block.version_6(ranks, head_size, version)
-        )
-        for name, tensor in small:
-            tensors[f"blk.{layer}.{name}.weight"] = tensor.as_f32()
-        for name, source in (("attn_norm", "ln1"), ("attn_norm_2", "ln2"), ("time_mix_ln", "att.ln_x")):
-            norms[f"blk.{layer}.{name}"] = f"blocks.{layer}.{source}"
-    for name, source in norms.items():
+    for name, source in (("token_embd_norm", "blocks.0.ln0"), ("output_norm", "ln_out")):
         for suffix in ("weight", "bias"):
             tensors[f"{name}.{suffix}"] = weights.take(f"{source}.{suffix}", width)
-    _add_world_vocabulary(writer)
+    for index in range(layers):
+        layer = Layer(weights, index, version, width, hidden, head_size, ranks)
+        deep = layer.deep_embedding(_normed_embeddings(tensors)) if version == "7a" else ()
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (*layer.tensors(), *deep)}
+    if is_tuned:  # llama.cpp refuses a tensor that it does not know
+        matrices = tuned_state(weights, (layers, width // head_size, head_size), version)
+        writer.add_string(rwkv_file.TUNED_STATE, base64.b64encode(matrices.astype("<f4").tobytes()).decode())
+    if vocabulary == WORLD_SIZE:
+        add_world_vocabulary(writer)
     return writer, tensors
 
 
+def tuned_state(weights: Weights, sizes: tuple[int, int, int], version: str) -> Floats:
+    """Take the matrices for so many layers and heads of such a size, oriented as in a `State`."""
+    layers, heads, size = sizes
+    if (found := len(weights.matching("blocks.*.att.time_state"))) != layers:
+        raise ValueError(
+            f"it has a tuned state (att.time_state) for {found} layers, and the model has {layers}"
+        )
+    names = [f"blocks.{layer}.att.time_state" for layer in range(layers)]
+    matrices = np.stack([weights.take(name, heads, size, size).load() for name in names])
+    # A file has a row for each value, as the states of version 7 do. The earlier ones have one for each key.
+    return matrices if version in ("7", "7a") else matrices.swapaxes(2, 3)
+
+
 def _version(weights: Weights) -> str:
-    """Tell the version from the tensors, and refuse those that llama.cpp cannot run."""
+    if "emb.weight" not in weights and weights.matching("*.att.time_state"):
+        raise ValueError("it is a tuned state, not a model: give it to the model's load_tuned_state")
     if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:
         raise Unsupported("a .pth file that is not an RWKV checkpoint")
     if "blocks.0.att.key.weight_mx" in weights:
         raise Unsupported("a checkpoint that was already converted for an int8 strategy")
-    if weights.matching("*.ffn.s_emb*"):
-        raise Unsupported("RWKV-7a (DeepEmbed), which llama.cpp cannot run,")
-    if weights.matching("*.att.time_state"):
-        raise Unsupported("a tuned initial state (time_state)")
     if "blocks.0.att.r_k" in weights:
-        return "7"
+        return "7a" if "blocks.0.ffn.s_emb.weight" in weights else "7"
     if "blocks.0.att.time_maa_x" in weights:
         return "6"
     if "blocks.0.att.ln_x.weight" not in weights:
-        raise Unsupported("RWKV-4, which llama.cpp cannot run,")
+        return "4"
     if "blocks.0.att.gate.weight" not in weights:
-        raise Unsupported("RWKV-5.0")
-    if weights.shape("blocks.0.att.time_decay")[1:2] in ((), (1,)):
-        raise Unsupported("RWKV-5.1")
-    return "5.2"
+        return "5.0"
+    return "5.1" if weights.shape("blocks.0.att.time_decay")[1:2] in ((), (1,)) else "5.2"
+
+
+def _head_size(weights: Weights, version: str, width: int) -> int:
+    if version == "4":
+        return 1  # each channel is on its own
+    name = {"6": "time_faaaa", "7": "r_k", "7a": "r_k"}.get(version, "time_decay")
+    heads = weights.shape(f"blocks.0.att.{name}")[0]
+    if width % heads:
+        raise ValueError(f"its {heads} heads do not divide its width of {width}")
+    return width // heads
+
+
+def _add_identity(writer: GGUFWriter, version: str, vocabulary: int, is_tuned: bool) -> None:
+    """These keys come first, because they are looked for in the start of the file."""
+    tokenizer = "rwkv" if vocabulary == WORLD_SIZE else "none"
+    writer.add_string(rwkv_file.FORMAT, rwkv_file.PRESENT_FORMAT)
+    writer.add_string(rwkv_file.VERSION, version)
+    writer.add_string(rwkv_file.TOKENIZER, tokenizer)
+    if version in rwkv_file.OWN_GRAPHS:
+        tokenizer = rwkv_file.notice(f"RWKV-{version}")
+    elif vocabulary != WORLD_SIZE:
+        writer.add_vocab_size(vocabulary)
+        tokenizer = rwkv_file.notice("RWKV without the World vocabulary")
+    elif is_tuned:
+        tokenizer = rwkv_file.notice("RWKV with a tuned initial state")
+    writer.add_tokenizer_model(tokenizer)
 
 
 def _add_ranks(writer: GGUFWriter, weights: Weights, version: str, layers: int) -> dict[str, int]:
     """Record and return the inner sizes of the low-rank matrices."""
-    if version == "7":
+    if version in ("7", "7a"):
         last = f"blocks.{layers - 1}.att"
         ranks = {name: weights.shape(f"{last}.{name}1")[1] for name in "wag"}
         ranks["v"] = weights.shape(f"{last}.v1")[1] if layers > 1 else ranks["a"]
@@ -118,112 +137,14 @@ def _add_ranks(writer: GGUFWriter, weights: Weights, version: str, layers: int) 
     return ranks
 
 
-class _Block:
-    """The tensors of one layer, under llama.cpp's names."""
+def _normed_embeddings(tensors: dict[str, Tensor]) -> Tensor:
+    gain, bias = tensors["token_embd_norm.weight"], tensors["token_embd_norm.bias"]
 
-    def __init__(self, weights: Weights, layer: int, width: int) -> None:
-        self._weights = weights
-        self._layer = layer
-        self._width = width
+    def normed(raw: Floats) -> Floats:
+        rows: Floats = raw - raw.mean(axis=1, keepdims=True)
+        rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)[:, None] / rows.shape[1] + _EPSILON)
+        rows *= gain.load()
+        rows += bias.load()
+        return rows
 
-    def projections(self, hidden: int, gated: bool) -> _Named:
-        width = self._width
-        for name in ("receptance", "key", "value", "output"):
-            yield f"time_mix_{name}", self._take(f"att.{name}.weight", width, width)
-        yield "channel_mix_key", self._take("ffn.key.weight", hidden, width)
-        yield "channel_mix_value", self._take("ffn.value.weight", width, hidden)
-        if gated:
-            yield "time_mix_gate", self._take("att.gate.weight", width, width)
-            yield "channel_mix_receptance", self._take("ffn.receptance.weight", width, width)
-
-    def version_7(self, ranks: dict[str, int], head_size: int) -> _Named:
-        width = self._width
-        yield "time_mix_lerp_fused", _fuse([self._take(f"att.x_{name}", width) for name in "rwkvag"])
-        for name, rank in ranks.items():
-            if name == "v" and self._layer == 0:
-                # The first layer has no earlier values to mix in, but llama.cpp still loads these.
-                self._weights.drop("blocks.0.att.v[012]")
-                yield "time_mix_v0", _zeros(width)
-                yield "time_mix_v1", _zeros(ranks["a"], width)
-                yield "time_mix_v2", _zeros(width, ranks["a"])
-                continue
-            if name != "g":
-                yield f"time_mix_{name}0", self._take(f"att.{name}0", width)
-            yield f"time_mix_{name}1", self._take(f"att.{name}1", width, rank).transpose()
-            yield f"time_mix_{name}2", self._take(f"att.{name}2", rank, width).transpose()
-        yield "time_mix_k_k", self._take("att.k_k", width)
-        yield "time_mix_k_a", self._take("att.k_a", width)
-        yield "time_mix_r_k", self._take("att.r_k", width // head_size, head_size).reshape(width)
-        yield "channel_mix_lerp_k", self._take("ffn.x_k", width)
-
-    def version_6(self, ranks: dict[str, int], head_size: int, version: str) -> _Named:
-        width, heads = self._width, self._width // head_size
-
-        def added(name: str, *shape: int) -> Tensor:
-            return self._take(f"att.{name}", *shape) if version == "6" else _zeros(*shape)
-
-        def mix(part: str, name: str) -> Tensor:
-            if version == "6":
-                return self._take(f"{part}.time_maa_{name}", width)
-            # Version 5 stores the weight of this token, and version 6 that of the one before.
-            return self._take(f"{part}.time_mix_{name}", width).map(lambda share: 1 - share)
-
-        yield "time_mix_lerp_x", added("time_maa_x", width)
-        yield (
-            "time_mix_lerp_fused",
-            _fuse([added("time_maa_w", width), *(mix("att", name) for name in "kvrg")]),
-        )
-        yield "time_mix_w1", added("time_maa_w1", width, 5 * ranks["mix"]).transpose()
-        yield "time_mix_w2", added("time_maa_w2", 5, ranks["mix"], width).transpose()
-        yield "time_mix_decay_w1", added("time_decay_w1", width, ranks["decay"]).transpose()
-        yield "time_mix_decay_w2", added("time_decay_w2", ranks["decay"], width).transpose()
-        decay_shape = (width,) if version == "6" else (heads, head_size)
-        yield "time_mix_decay", self._take("att.time_decay", *decay_shape).reshape(width)
-        yield "time_mix_first", self._take("att.time_faaaa", heads, head_size)
-        yield "channel_mix_lerp_k", mix("ffn", "k")
-        yield "channel_mix_lerp_r", mix("ffn", "r")
-
-    def _take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(f"blocks.{self._layer}.{name}", *shape)
-
-
-def _zeros(*shape: int) -> Tensor:
-    return Tensor(shape, lambda: np.zeros(shape, np.float32))
-
-
-def _fuse(vectors: list[Tensor]) -> Tensor:
-    shape = (len(vectors), 1, 1, *vectors[0].shape)
-    return Tensor(shape, lambda: np.stack([vector.load() for vector in vectors]).reshape(shape))
-
-
-def _add_world_vocabulary(writer: GGUFWriter) -> None:
-    # llama.cpp matches reserved names in plain text too. No UTF-8 has the byte 0xFF, so these never match.
-    tokens = [f"\\xff<reserved {index}>" for index in range(_VOCABULARY_SIZE)]
-    kinds = [TokenType.CONTROL] + [TokenType.UNUSED] * (_VOCABULARY_SIZE - 1)
-    escapes = {byte: f"\\x{byte:02x}" for byte in range(256) if not 32 <= byte < 127}
-    escapes |= {ord("\\"): "\\\\", ord("\t"): "\\t", ord("\n"): "\\n", ord("\r"): "\\r"}
-    with _vocabulary_path().open(encoding="utf-8") as lines:
-        for line in lines:
-            index, rest = line.split(" ", 1)
-            literal = ast.literal_eval(rest.rsplit(" ", 1)[0])
-            spelling = literal.encode() if isinstance(literal, str) else literal
-            tokens[int(index)] = spelling.decode("latin-1").translate(escapes)
-            kinds[int(index)] = TokenType.NORMAL
-
-    writer.add_tokenizer_model("rwkv")
-    writer.add_token_list(tokens)
-    writer.add_token_types([int(kind) for kind in kinds])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(0)
-    writer.add_eot_token_id(_BLANK_LINE)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(_CHAT_TEMPLATE)
-
-
-def _vocabulary_path() -> Path:
-    """Find the file in the `rwkv` package without importing it, since its modules need PyTorch."""
-    package = importlib.util.find_spec("rwkv")
-    for folder in (package and package.submodule_search_locations) or []:
-        if (path := Path(folder, _VOCABULARY_FILE)).is_file():
-            return path
-    raise ValueError("the World vocabulary comes from the rwkv package: pip install 'llamaaddon[rwkv]'")
+    return tensors["token_embd.weight"].map(normed)
