@@ -1,5 +1,6 @@
 """Models with seeded random weights, which cost as much to run as trained ones of their size."""
 
+import functools
 import itertools
 import math
 import string
@@ -54,9 +55,12 @@ def logits(size: int, rows: int, flat: bool) -> Path:
     return _once(f"logits-{size}x{rows}{'-flat' * flat}.f32", write)
 
 
-def rwkv() -> Path:
-    """A bfloat16 checkpoint with the dimensions of RWKV-7 0.1B."""
-    return _once("random-rwkv7-0.1b.pth", lambda path: write_checkpoint(path, _rwkv_tensors(), bfloat16=True))
+def rwkv(version: str = "7") -> Path:
+    """A bfloat16 checkpoint with the dimensions of RWKV-7 0.1B, of version 4, 5.0, 5.1, 7 or 7a."""
+    return _once(
+        f"random-rwkv{version}-0.1b.pth",
+        lambda path: write_checkpoint(path, _rwkv_tensors(version), bfloat16=True),
+    )
 
 
 def _once(name: str, write: Callable[[Path], object]) -> Path:
@@ -138,26 +142,43 @@ def _add_weights(writer: GGUFWriter, shape: Shape) -> None:
         matrix(f"blk.{layer}.ffn_down", width, hidden)
 
 
-def _rwkv_tensors(layers: int = 12, width: int = 768) -> dict[str, NDArray[np.float32]]:
-    matrices = {"emb.weight": (65536, width), "head.weight": (65536, width)}
-    norms, mixes = ["blocks.0.ln0", "ln_out"], []
-    for block in (f"blocks.{layer}" for layer in range(layers)):
-        norms += [f"{block}.ln1", f"{block}.ln2", f"{block}.att.ln_x"]
-        mixes += [f"{block}.att.x_{letter}" for letter in "rwkvag"]
-        mixes += [
-            f"{block}.{name}" for name in ("att.w0", "att.a0", "att.v0", "att.k_k", "att.k_a", "ffn.x_k")
-        ]
-        for name in ("receptance", "key", "value", "output"):
-            matrices[f"{block}.att.{name}.weight"] = width, width
-        for letter, rank in {"w": 64, "a": 64, "v": 32, "g": 128}.items():
-            matrices |= {f"{block}.att.{letter}1": (width, rank), f"{block}.att.{letter}2": (rank, width)}
-        matrices[f"{block}.att.r_k"] = width // 64, 64
-        matrices[f"{block}.ffn.key.weight"] = 4 * width, width
-        matrices[f"{block}.ffn.value.weight"] = width, 4 * width
-
+def _rwkv_tensors(version: str, layers: int = 12, width: int = 768) -> dict[str, NDArray[np.float32]]:
     random = np.random.default_rng(0)
-    tensors = {name: (random.random(shape, np.float32) - 0.5) / 8 for name, shape in matrices.items()}
-    tensors |= {name: random.random((1, 1, width), np.float32) for name in mixes}
-    for name in norms:
+
+    @functools.cache  # each is still written, and so read, on its own
+    def matrix(*shape: int) -> NDArray[np.float32]:
+        return (random.random(shape, np.float32) - 0.5) / 8
+
+    square, heads, hidden = (width, width), width // 64, 4 * width
+    matrices = {f"att.{name}.weight": square for name in ("receptance", "key", "value", "output")}
+    matrices |= {"ffn.key.weight": (hidden, width), "ffn.value.weight": (width, hidden)}
+    vectors: dict[str, tuple[int, ...]] = {}
+    if version in ("7", "7a"):
+        mixes = [f"att.{name}" for name in ("w0", "a0", "v0", "k_k", "k_a")]
+        mixes += [*(f"att.x_{letter}" for letter in "rwkvag"), "ffn.x_k"]
+        for letter, rank in {"w": 64, "a": 64, "v": 32, "g": 128}.items():
+            matrices |= {f"att.{letter}1": (width, rank), f"att.{letter}2": (rank, width)}
+        matrices["att.r_k"] = heads, 64
+    else:
+        mixes = [*(f"att.time_mix_{letter}" for letter in "kvr"), "ffn.time_mix_k", "ffn.time_mix_r"]
+        matrices["ffn.receptance.weight"] = square
+        vectors = dict.fromkeys(("att.time_decay", "att.time_first"), (width if version == "4" else heads,))
+    if version == "5.1":
+        mixes.append("att.time_mix_g")
+        matrices["att.gate.weight"] = square
+    if version == "7a":
+        vectors["ffn.s0"] = 1, 1, hidden
+        matrices |= {"ffn.s1": (width, 32), "ffn.s2": (32, hidden)}
+        matrices |= {"ffn.s_emb.weight": (65536, 1024), "ffn.s_emb_x.weight": (1024, width)}
+    vectors |= dict.fromkeys(mixes, (1, 1, width))
+
+    tensors = {"emb.weight": matrix(65536, width), "head.weight": matrix(65536, width)[::-1].copy()}
+    blocks = [f"blocks.{layer}" for layer in range(layers)]
+    norms = ("ln1", "ln2") if version == "4" else ("ln1", "ln2", "att.ln_x")
+    # The norms come first, because the package must know the version by the time that it meets a decay.
+    for name in ("blocks.0.ln0", "ln_out", *(f"{block}.{norm}" for block in blocks for norm in norms)):
         tensors |= {f"{name}.weight": np.ones(width, np.float32), f"{name}.bias": np.zeros(width, np.float32)}
+    for block in blocks:
+        tensors |= {f"{block}.{name}": matrix(*shape) for name, shape in matrices.items()}
+        tensors |= {f"{block}.{name}": random.random(shape, np.float32) for name, shape in vectors.items()}
     return tensors

@@ -12,7 +12,9 @@ from protocol import Message, serve
 class Subject:
     def __init__(self, setup: Message) -> None:
         package, threads = sys.argv[1], setup["threads"]
-        os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="1", OMP_NUM_THREADS=str(threads))
+        file = os.path.basename(setup["model"])  # the package has to be told the version
+        os.environ.update(RWKV_V7_ON=str(int("rwkv7" in file)), RWKV_DE_VERSION=str(int("rwkv7a" in file)))
+        os.environ.update(RWKV_JIT_ON="1", OMP_NUM_THREADS=str(threads))
         model_class = importlib.import_module(f"{package}.model").RWKV
         name = setup["model"].removesuffix(".pth")
         if package == "rwkv":
