@@ -30,6 +30,8 @@ def run(
 ) -> None:
     config = uvicorn.Config(
         app,
+        loop="asyncio",  # in a crowd, uvloop makes new connections wait several times as long
+        http="h11",  # httptools does not bound the size of headers
         lifespan="off",
         ws="none",
         log_config=None,

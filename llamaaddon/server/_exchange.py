@@ -23,6 +23,7 @@ Handler: TypeAlias = Callable[[Service, Fields], Awaitable[Json | Job]]
 
 _BODIES_AT_ONCE = 16  # of the largest size
 _PART = 1 << 16  # bytes in one write, which is about what a connection holds for a client that does not read
+_JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -130,21 +131,17 @@ class _Exchange:
             try:
                 reply = await self._endpoint.handler(self._endpoint.service, body)
                 if isinstance(reply, Job):
-                    await stack.enter_async_context(contextlib.aclosing(reply))
-                    await reply.accepted()
+                    await (await stack.enter_async_context(contextlib.aclosing(reply))).accepted()
                     reply = reply if reply.streams else await reply.whole()
-                if not isinstance(reply, Job):
-                    data = to_json(reply, inf_nan_mode="null")
+                ready = reply if isinstance(reply, Job) else to_json(reply, inf_nan_mode="null")
             except Exception as error:
                 await stack.aclose()
                 return await self._refuse(refusal_for(error, body.given))
-            if isinstance(reply, Job):
-                return await self._stream(reply, body.given)
-        del reply
-        await self._begin(
-            200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-        )
-        await self._write(data, more=False)
+            if isinstance(ready, Job):
+                return await self._stream(ready, body.given)
+        del reply  # a slow reader holds only the bytes
+        await self._begin(200, [_JSON, (b"content-length", b"%d" % len(ready))])
+        await self._write(ready, more=False)
 
     async def _stream(self, job: Job, fields: Collection[str]) -> None:
         await self._begin(200, _STREAM_HEADERS)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
@@ -13,13 +15,17 @@ T = TypeVar("T")
 
 _MOST_VALUES = 1_000_000  # once parsed, a value of two bytes takes sixty
 _MOST_ITEMS = 10_000
+_MOST_OBJECTS = 50_000  # that are read, which is done on the event loop
 _KINDS = {str: "text", bool: "true or false", int: "an integer", float: "a number", list: "a list"}
 
 
 class Fields:
     """A JSON object. A field that is null counts as absent, and one that nobody asks for is ignored."""
 
-    def __init__(self, value: object, path: str = "") -> None:
+    def __init__(self, value: object, path: str = "", count: Iterator[int] | None = None) -> None:
+        self._count = count or itertools.count()
+        if next(self._count) == _MOST_OBJECTS:
+            raise Refusal(f"the request has more than {_MOST_OBJECTS:,} messages, parts and calls", path)
         if not isinstance(value, dict):
             raise mismatch(path, "an object", value)
         self.given: Json = {name: item for name, item in value.items() if item is not None}
@@ -67,7 +73,7 @@ class Fields:
         return str(value)
 
     def child(self, name: str) -> Fields:
-        return Fields(self.given.get(name, {}), self.path(name))
+        return Fields(self.given.get(name, {}), self.path(name), self._count)
 
     def items(self, name: str, most: int = _MOST_ITEMS) -> list[Any]:
         if len(items := self.get(name, list) or []) > most:
@@ -75,7 +81,8 @@ class Fields:
         return items
 
     def children(self, name: str) -> list[Fields]:
-        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(self.items(name))]
+        path = self.path(name)
+        return [Fields(item, f"{path}[{index}]", self._count) for index, item in enumerate(self.items(name))]
 
     def refuse(self, reasons: dict[str, str]) -> None:
         """Fields that cannot be honoured. An empty one asks for nothing."""

@@ -50,7 +50,7 @@ def small_engine(tiny_path):
 
 @pytest.fixture(scope="package")
 def small(small_engine):
-    """With uvicorn's other parser and event loop."""
+    """With the command's parser and event loop. The others run on uvloop, as a user's application may."""
     limits = {"max_body_size": 100_000, "max_requests": 20, "client_timeout": 1}
     app = llamaaddon.server.create_app({'tiny "one"': small_engine}, allow_grammars=True, **limits)
     with in_a_thread(app, http="h11", loop="asyncio") as address:

@@ -54,6 +54,8 @@ def schema(value):
         (CHAT, "max_completion_tokens", -2, ""),
         (CHAT, "top_logprobs", 21, ""),
         (CHAT, "stop", [1], ""),
+        (CHAT, "stop", ["a"] * 65, ""),
+        (CHAT, "stop", "a" * 257, ""),
         (CHAT, "logit_bias", {"Paris": 1}, ""),
         (CHAT, "logit_bias", {"999999": 1}, ""),
         (CHAT, "stream_options", {"include_usage": 1}, ".include_usage"),
@@ -109,6 +111,9 @@ def test_common_mistakes_have_their_code_and_remedy(server):
         assert (found["code"], found["param"]) == ("context_length_exceeded", field)
     assert '"truncate": true' in found["message"]
     assert "check_embedding_ctx_length=False" in error(EMBED, 400, input=[[1, 2]])["message"]
+    assert error(CHAT, 400, messages=HI, n=9, top_logprobs=20)["param"] == "top_logprobs"
+    assert error("/tokenize", 400, content="1" * (2**18 + 1), with_pieces=True)["param"] == "with_pieces"
+    assert "50,000" in error(CHAT, 400, messages=said(*[{"text": ""}] * 10_000) * 5)["message"]
     found = error(CHAT, 404, model="other", messages=HI)
     assert found["code"] == "model_not_found" and "chat, org/embedder" in found["message"]
     assert "ends in /v1" in error("/chat/completions", 404)["message"]
@@ -157,20 +162,25 @@ EVERY_FIELD = {
         "tools": [TOOL],
         **dict.fromkeys(("instructions", "text", "reasoning", "include", "truncation", "metadata")),
     },
+    EMBED: {"input": ["Hi"], **dict.fromkeys(("dimensions", "encoding_format", "truncate"))},
+    "/rerank": {"query": "Hi", "documents": [{"text": "Hi"}], "top_n": 1, "return_documents": True},
+    "/tokenize": {"content": "Hi", **dict.fromkeys(("model", "add_special", "with_pieces"))},
+    "/detokenize": {"tokens": [1]},
 }
 
 
 @pytest.mark.parametrize("route", EVERY_FIELD)
-def test_no_odd_value_in_any_place_is_a_server_error(small, route):
+def test_no_odd_value_in_any_place_is_a_server_error(server, small, route):
+    post = (server if route in (EMBED, "/rerank") else small).post
     good = EVERY_FIELD[route] | {"max_tokens": 1}
-    assert small.post(route, **good).status_code == 200
+    assert post(route, **good).status_code == 200
     for *path, last in places(EVERY_FIELD[route]):
         for odd in (None, True, -1.5, 10**400, "\0", [[]], {"type": {}}):
             holder = body = copy.deepcopy(good)
             for key in path:
                 holder = holder[key]
             holder[last] = odd
-            reply = small.post(route, **body)
+            reply = post(route, **body)
             assert reply.status_code == 200 or reply.json()["error"]["param"], (path, last, odd, reply.text)
             assert reply.status_code in (200, 400, 404)
 

@@ -15,7 +15,7 @@ from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 
 
 def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
-    options = ["--context-size=65536", "--threads=1", "--sequences=3", "--shutdown-timeout=3"]
+    options = ["--context-size=65536", "--threads=1", "--sequences=2", "--shutdown-timeout=3"]
     with as_a_command("-m", tiny_path, "-m", f"other={tiny_path}", *options) as (process, address):
         assert [model["id"] for model in address.http.get("/v1/models").json()["data"]] == [
             str(tiny_path),
@@ -24,16 +24,22 @@ def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
         assert address.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
         assert "to choose between" in address.post("/v1/completions", prompt="Hi").json()["error"]["message"]
 
-        body = {"model": "other", "prompt": "Hi", "ignore_eos": True, "max_tokens": -1}
-        whole = address.send("/v1/completions", body)
-        until(lambda: 'processing{model="other"} 1' in address.http.get("/metrics").text)
+        route, body = (
+            "/v1/completions",
+            {"model": "other", "prompt": "Hi", "ignore_eos": True, "max_tokens": -1},
+        )
+        whole, leaving = address.send(route, body), address.send(route, body)
+        until(lambda: 'processing{model="other"} 2' in address.http.get("/metrics").text)
         with (
-            address.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as endless,
-            address.http.stream(
-                "POST", "/v1/completions", json=body | {"stream": True, "max_tokens": 500}
-            ) as short,
+            address.http.stream("POST", route, json=body | {"stream": True, "max_tokens": 4}) as short,
+            address.http.stream("POST", route, json=body | {"stream": True}) as endless,
+            socket.create_connection(("127.0.0.1", address.port), 60) as idle,
         ):
+            idle.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert idle.recv(1)
             process.send_signal(signal.SIGTERM)
+            read_all(idle)  # which is closed as the shutdown begins
+            leaving.close()
             assert data_in(short.read().decode())[-1] == "[DONE]"
             assert "shutting down" in data_in(endless.read().decode())[-1]["error"]["message"]
         assert read_all(whole).startswith(b"HTTP/1.1 503")

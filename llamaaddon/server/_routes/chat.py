@@ -25,7 +25,7 @@ async def answer(service: Service, body: Fields) -> Job:
     if body.items("modalities") not in ([], ["text"]):
         raise body.refusal("modalities", 'must be ["text"]')
     n = body.integer("n", 1, options.MOST_CHOICES) or 1
-    rivals = body.integer("top_logprobs", 0, options.MOST_TOP_LOGPROBS) or None
+    rivals = options.rivals(body, "top_logprobs", n) or None
     is_rated = bool(body.get("logprobs", bool) or rivals)
     chosen = {
         **options.sampling(service, body),

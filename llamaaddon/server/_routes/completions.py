@@ -23,12 +23,10 @@ async def answer(service: Service, body: Fields) -> Job:
         raise body.refusal("prompt", f"and n ask for {len(prompts) * n} answers, past {options.MOST_CHOICES}")
     if body.get("best_of", int) not in (None, 1, n):
         raise body.refusal("best_of", "is not supported: ask for n answers with logprobs, and choose")
-    wish = body.given.get("logprobs")
-    rivals = (
-        (0 if wish else None)
-        if type(wish) is bool
-        else body.integer("logprobs", 0, options.MOST_TOP_LOGPROBS)
-    )
+    if isinstance(wish := body.given.get("logprobs"), bool):  # as in a chat
+        rivals = 0 if wish else None
+    else:
+        rivals = options.rivals(body, "logprobs", len(prompts) * n)
     echoes = [""] * len(prompts)
     if body.get("echo", bool):
         if rivals is not None:

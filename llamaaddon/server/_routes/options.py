@@ -13,8 +13,9 @@ from llamaaddon.server._fields import Fields, mismatch
 from llamaaddon.server._service import Service
 
 MOST_CHOICES = 64
-MOST_TOP_LOGPROBS = 20
 
+_MOST_RIVALS, _MOST_RIVALS_IN_ALL = 20, 160
+_MOST_STOPS, _LONGEST_STOP = 64, 256  # each of the choices tokenizes them all
 _MOST_BIASES = 10_000
 _BAN = -100
 _NUMBERS = "temperature top_p min_p repeat_penalty presence_penalty frequency_penalty dry_strength dry_base"
@@ -53,11 +54,7 @@ def sampling(service: Service, body: Fields) -> Json:
     for name in ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"):
         if (most := body.integer(name, -1)) is not None:
             options["max_tokens"] = None if most == -1 else most
-    stop = body.given.get("stop")
-    options["stop"] = [
-        text for text in ([stop] if isinstance(stop, str) else body.items("stop")) if text != ""
-    ]
-    options["logit_bias"] = _biases(body)
+    options["stop"], options["logit_bias"] = _stops(body), _biases(body)
     if grammar := body.get("grammar", str):
         if not service.allows_grammars:
             raise body.refusal("grammar", "is switched off: use a JSON Schema, or see --allow-grammars")
@@ -65,6 +62,15 @@ def sampling(service: Service, body: Fields) -> Json:
     if "json_schema" in body.given:
         options |= {"schema": body.need("json_schema", dict), "strict": False}
     return options
+
+
+def _stops(body: Fields) -> list[str]:
+    given = body.given.get("stop")
+    stops = [given] if isinstance(given, str) else body.items("stop", _MOST_STOPS)
+    for stop in stops:
+        if not isinstance(stop, str) or len(stop) > _LONGEST_STOP:
+            raise mismatch("stop", f"texts of at most {_LONGEST_STOP} characters", stop)
+    return [stop for stop in stops if stop]
 
 
 def _biases(body: Fields) -> dict[int, float]:
@@ -82,6 +88,14 @@ def _biases(body: Fields) -> dict[int, float]:
             raise mismatch("logit_bias", "token ids, each with a number", pair)
         biases[int(str(token))] = -math.inf if bias <= _BAN else bias
     return biases
+
+
+def rivals(body: Fields, name: str, choices: int = 1) -> int | None:
+    """How many of the likeliest tokens to list at each place, which is what makes an answer large."""
+    count = body.integer(name, 0, _MOST_RIVALS)
+    if count and count * choices > _MOST_RIVALS_IN_ALL:
+        raise body.refusal(name, f"times the number of choices must be at most {_MOST_RIVALS_IN_ALL}")
+    return count
 
 
 def output_format(wish: Fields) -> Json:

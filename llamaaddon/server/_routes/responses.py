@@ -30,7 +30,7 @@ async def answer(service: Service, body: Fields) -> Job:
     body.refuse(_UNSUPPORTED)
     # Agents offer tools that the provider would run, such as a web search, and work without them.
     tools = [tool for tool in body.children("tools") if tool.get("type", str) in (None, "function")]
-    rivals = body.integer("top_logprobs", 0, options.MOST_TOP_LOGPROBS) or None
+    rivals = options.rivals(body, "top_logprobs") or None
     chosen = {
         **options.sampling(service, body),
         **options.output_format(body.child("text").child("format")),

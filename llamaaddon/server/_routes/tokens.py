@@ -25,6 +25,8 @@ async def tokenize(service: Service, body: Fields) -> Json:
         tokens = [*before, *model.tokenize(text, is_special).tolist(), *after]
         if not has_pieces:
             return {"tokens": tokens}
+        if len(tokens) > _MOST_TOKENS:
+            raise body.refusal("with_pieces", f"takes {_MOST_TOKENS:,} tokens at most, not {len(tokens):,}")
         entries = {token: {"id": token, "piece": _piece(model, token)} for token in set(tokens)}
         return {"tokens": [entries[token] for token in tokens]}
 
