@@ -47,7 +47,7 @@ def rivals(w: Workload) -> Row:
 
 
 def with_tools(w: Workload) -> Row:
-    """The model is kept from calling, and the prompts are equally long and cached, so only generation differs."""
+    """The model is kept from calling, and both have the same cached prompt, so only generation differs."""
     job = {"do": "offer_tools", "text": texts.PROSE, "tokens": w.length(128)}
     return _cost(
         w, f"{job['tokens']} tokens with two tools offered", job | {"offers": True}, job, "without", 1.05

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import llamaaddon
-from benchmarks import feature_rows, kernel_rows, random_models, texts
+from benchmarks import feature_rows, kernel_rows, random_models, rwkv_rows, server_rows, texts
 from benchmarks.environments import (
     BARE,
+    LLAMA_SERVER,
+    OUR_SERVER,
     NODE,
-    OUR_RWKV,
     OUR_SAMPLER,
     OURS,
     PEERS,
@@ -222,17 +223,6 @@ def more_texts(w: Workload) -> Row:
     return _tenfold("texts to embed", _tiny(embeds=True, context_size=512), job, w.count(100))
 
 
-def rwkv(w: Workload) -> Row:
-    job = generate([list(range(1000, 1008))], w.count(32))
-    subjects = {OURS: OUR_RWKV, "rwkv at fp32": RWKV}
-    path = random_models.rwkv()
-    contenders = {
-        label: Contender(Setup(subject, path, w.threads), job) for label, subject in subjects.items()
-    }
-    title = "Random RWKV-7 0.1B at Q8_0, through `forward`"
-    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(2, "rwkv at fp32")])
-
-
 class Entry(NamedTuple):
     group: str
     build: Callable[[Workload], Row]
@@ -277,6 +267,8 @@ ROWS = {
     "tools": _entry("features", feature_rows.with_tools, chats=True),
     "stored": _entry("features", feature_rows.stored_prompt),
     "long-chat": _entry("features", feature_rows.long_chat, chats=True),
+    "clients": _entry("server", server_rows.clients, needs=OUR_SERVER),
+    "first-token": _entry("server", server_rows.first_token, needs=LLAMA_SERVER),
     "deep-prompt": _entry("depth", kernel_rows.deep_prompt),
     "deep-stream": _entry("depth", kernel_rows.deep_stream),
     "idle": _entry("depth", kernel_rows.beside_idle_sequences),
@@ -290,6 +282,8 @@ ROWS = {
     "schema": _constraint("A record of 8 fields by schema", texts.RECORD, GREEDY, True),
     "churn-cost": _overhead(churn, "late cost against early", "slowdown", "times", 1.1),
     "churn-memory": _overhead(churn, "growth of memory", "MB", "MB", 5),
+    "crowd-memory": _overhead(server_rows.crowd_memory, needs=OUR_SERVER),
+    "crowd-health": _overhead(server_rows.crowd_health, needs=OUR_SERVER),
     "more-requests": _overhead(more_requests),
     "longer-prompt": _overhead(longer_prompt),
     "more-texts": _overhead(more_texts),
@@ -305,5 +299,6 @@ ROWS = {
     "embed": _other(kernel_rows.embedding),
     "embed-calls": _other(kernel_rows.embedding_calls),
     "rank": _other(kernel_rows.ranking),
-    "rwkv": _other(rwkv, needs=RWKV),
+    "rwkv": _other(rwkv_rows.generating, "7", needs=RWKV),
+    **{f"rwkv-{one}": _other(rwkv_rows.generating, one, needs=RWKV) for one in ("4", "5.0", "5.1", "7a")},
 }

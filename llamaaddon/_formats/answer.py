@@ -78,7 +78,7 @@ class _Prose:
         self.passed: list[str] = []  # as the parser has it, so with what came before the answer
         self.shown: list[str] = []
         self.held = ""
-        self.trims = part == "reasoning"
+        self.trims, self._trimmed = part == "reasoning", None if part == "reasoning" else "\r\n"
 
     def agrees_with(self, whole: str) -> bool:
         self.passed = ["".join(self.passed)]
@@ -91,7 +91,7 @@ class _Prose:
         if text := self.held[:end].rstrip() if strips else self.held[:end]:
             self.held = self.held[len(text) :]
             self.passed.append(text)
-            self.shown.append(text.lstrip() if self.trims else text)
+            self.shown.append(text.lstrip(self._trimmed) if self.trims else text)
             self.trims = False
             deltas.append(Text(self.part, self.shown[-1]))
 
@@ -218,6 +218,8 @@ class AnswerParser:
     def _apply(self, parsed: _Parsed) -> None:
         self._parsed, self._open = parsed, None
         tag, start, end, is_partial = parsed["spans"][-1] if parsed["spans"] else ("", 0, 0, False)
+        if not self._content.passed or self._content.passed == [""]:  # the gap after the reasoning
+            self._content.trims = any(span[0] == "reasoning" for span in parsed["spans"])
         for prose in (self._reasoning, self._content):
             prose.update(parsed[prose.part])
             prose.release(self._deltas)
@@ -243,7 +245,7 @@ class AnswerParser:
         """The model's own, unless it is a mere count. Kimi's templates read the name from it."""
         if (_ID.fullmatch(given) or name in given) and all(call.id != given for call in self._calls):
             return given
-        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        return new_id()
 
     def _go_astray(self) -> None:
         """Keep the longest beginning that parses. Nothing after it is parsed."""
@@ -295,7 +297,7 @@ class AnswerParser:
             start, end, is_partial = spans[call.number] if call.number < len(spans) else (rest, 0, True)
             # Some formats have no mark for the end of a call, so one that touches the cut may lack arguments.
             is_partial |= is_cut and is_in_calls and not self._raw(end).strip()
-            if not is_partial and (arguments := _object(call.text)) is not None:
+            if not is_partial and (arguments := as_object(call.text)) is not None:
                 calls.append(Call(*call, arguments))
             else:
                 raw = self._raw(start, None if is_partial else end)
@@ -322,7 +324,11 @@ class AnswerParser:
         return "" if has_content or any(header.strip().endswith(raw.strip()) for header in headers) else raw
 
 
-def _object(text: str) -> dict[str, Any] | None:
+def new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def as_object(text: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # or it could not be sent back

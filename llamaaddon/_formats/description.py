@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
+from urllib.parse import unquote
 
 from llamaaddon._formats import library
 
@@ -17,9 +18,11 @@ MAX_HEADER = 4096  # bytes between the last message and the content of the answe
 MAX_ENFORCED_COUNT = 1000  # a grammar spells out each repetition and each member of an enum
 
 _THOUGHT, _WORD = "Qthought", "Qword"  # stand-ins for a model's own text
+_BARE_CALL = '{"name": "'  # how a call begins in a format that has no marker for that
 _DEEPEST_MARKER = 16  # parsers around the first marker of a rule
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 
@@ -55,7 +58,7 @@ def request(
         "eos": eos,
         "specials": [[spelling, token] for spelling, token in specials.items() if spelling],
         "tools": [
-            {"type": "function", "function": {**f, "parameters": _loosened(f.get("parameters", {}))}}
+            {"type": "function", "function": {**f, "parameters": _loosened(_flat(f.get("parameters", {})))}}
             for f in functions
         ],
         "tool_choice": tool_choice,
@@ -75,6 +78,39 @@ def _outline(messages: Sequence[Mapping[str, Any]], name: str) -> list[dict[str,
         outline.append({"role": "assistant", "content": "", "tool_calls": [call]})
         outline.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": "0"})
     return outline
+
+
+def _flat(root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With all parameters under `properties`, the only place where some formats look for them."""
+    if not root.keys() & _COMBINERS:
+        return root
+    properties: dict[str, Any] = {}
+    required: list[str] = []
+    todo, seen = [(root, True)], set()
+    for schema, always in todo:
+        if not isinstance(schema, Mapping) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        for name, member in schema.get("properties", {}).items():
+            is_other = not always and properties.get(name, member) != member
+            properties[name] = (
+                {"anyOf": [properties[name], member]} if is_other else properties.get(name, member)
+            )
+        required += schema.get("required", ()) if always else ()
+        todo += [(target_of(root, schema["$ref"]), always)] if "$ref" in schema else []
+        todo += [(each, always and key == "allOf") for key in _COMBINERS[1:] for each in schema.get(key, ())]
+    rest = {key: value for key, value in root.items() if key not in _COMBINERS}
+    return rest | {"properties": properties, "required": [*dict.fromkeys(required)]}
+
+
+def target_of(root: Any, reference: str) -> Any:
+    """What a reference within the schema points to, or None."""
+    target = root if reference == "#" or reference.startswith("#/") else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def _loosened(schema: Any) -> Any:
@@ -151,6 +187,7 @@ class Format:
         self.thinking = self._thinking(described, lead, wrappers, request["specials"])
         self.direct = self._direct(lead, wrappers)  # what leads from the generation prompt to content
         self.call_marker = self._call_marker(nodes)
+        self.has_channels = self._has_channels()
 
     def spells(self, control: str) -> bool:
         """Whether the control token with this spelling belongs to the format. Any other has no text."""
@@ -196,7 +233,17 @@ class Format:
             spans = self._parsed(lead + marker)["spans"] if self.marker.search(marker) else []
             if marker not in self.generation_prompt and any(tag == "calls" for tag, *_ in spans):
                 return marker
-        return ""
+        is_bare = not self.thinking and any(tag == "calls" for tag, *_ in self._parsed(_BARE_CALL)["spans"])
+        return _BARE_CALL if is_bare else ""
+
+    def _has_channels(self) -> bool:
+        """Whether each part is a message of its own, so that reasoning can begin after any other."""
+        if not (thinking := self.thinking) or not self.generation_prompt:
+            return False
+        again = thinking.opening + _THOUGHT + thinking.ends[0] + self.generation_prompt + thinking.opening
+        return self.generation_prompt in thinking.closing or (
+            self.requires_call and self._reads(again, "reasoning")
+        )
 
     def _thinking(
         self, described: Mapping[str, Any], lead: str, wrappers: list[str], specials: list[tuple[str, int]]

@@ -48,11 +48,17 @@ class Steering:
         self._overruns = 0
         self._detour: int | None = None
         self._watches = format.has_calls and format.is_lazy
+        triggers = [pattern.encode().decode("latin-1") for pattern in format.trigger_patterns]
+        triggers += map(re.escape, map(self._symbols, filter(None, format.trigger_words)))
+        # Bare JSON may be an answer, so it begins a call only once it has the name of a tool.
+        named = f'[^{{}}]{{0,40}}?"(?:{any_of(format.names)})"'
+        are_json = [trigger.startswith(r"\{") for trigger in triggers]
         self._triggers = [
-            re.compile(pattern.encode().decode("latin-1")) for pattern in format.trigger_patterns
+            re.compile(each + named * bare) for each, bare in zip(triggers, are_json, strict=True)
         ]
-        self._triggers.append(re.compile(any_of(map(self._symbols, format.trigger_words))))
-        self._trigger_halts = _last_bytes(format.trigger_words, format.trigger_patterns)
+        self._trigger_halts = _last_bytes(format.trigger_words, format.trigger_patterns) + b'"' * any(
+            are_json
+        )
         self.is_reasoning = self._may_reason = self._has_channels = False
         if thinking := self._thinking:
             # An end tag that opens a call is no way into a constrained answer.
@@ -61,10 +67,7 @@ class Steering:
             ] or thinking.ends
             self._end, self._end_halts = re.compile(any_of(map(self._symbols, ends))), _last_bytes(ends, [])
             self._start, self._opening = self._symbols(thinking.start), self._symbols(thinking.opening)
-            # Where each part is a message of its own, reasoning can begin after any other.
-            self._has_channels = (
-                bool(format.generation_prompt) and format.generation_prompt in thinking.closing
-            )
+            self._has_channels = format.has_channels
             self.is_reasoning = continues == "reasoning" or not (continues or thinking.opening)
             self._may_reason = not (continues or self.is_reasoning)
         self.first = self._begin(continues)  # the order for the first token
@@ -121,7 +124,7 @@ class Steering:
         if self.is_reasoning:
             return self._open("")
         if not self._constrained:
-            return self._free("", None if continues else "")
+            return self._free("")
         if thinking and self._may_reason and self._budget > 0:
             if direct:  # both ways begin with a header, perhaps with the same token
                 return self._open(thinking.opening)

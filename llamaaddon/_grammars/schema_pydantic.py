@@ -34,6 +34,7 @@ _INTEGER = "0|-?[1-9][0-9]*"
 _FRACTION = rf"(?:{_INTEGER})(?:\.[0-9]+)?"
 _KEYS = {"int": _INTEGER, "float": _FRACTION, "decimal": _FRACTION, "bool": "true|false"}
 _MARKS: tuple[object, ...] = (Required, NotRequired)
+_EXACT_PLACES = 9  # llguidance holds a number to no finer a step
 _BOUNDS = ("ge", "gt", "le", "lt", "multiple_of")
 
 
@@ -129,11 +130,12 @@ class _Narrowed(GenerateJsonSchema):
         if digits is not None:
             largest = round(10 ** (digits - (places or 0)) - 10 ** -(places or 0), places or 0)
             number.update(minimum=max(number["minimum"], -largest), maximum=min(number["maximum"], largest))
-        if places is not None:
+        if places is not None and places <= _EXACT_PLACES:
             number.setdefault("multipleOf", 10**-places)
         if any(schema.get(bound) is not None for bound in _BOUNDS):
             return number
-        return {"anyOf": [number, {"type": "string", **whole(_decimal_text(digits, places))}]}
+        text = {"type": "string", **whole(_decimal_text(digits, places))}
+        return text if (places or 0) > _EXACT_PLACES else {"anyOf": [number, text]}
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         usual = super().dict_schema(schema)

@@ -47,6 +47,8 @@ def find(name: str, log: str) -> list[str]:
 
 
 def explain_file(path: str, reason: str) -> str:
+    if "runs only in llamaaddon.rwkv" in reason:  # our converter's notice, in place of a tokenizer's name
+        return f"{path} is an RWKV model that runs only in llamaaddon.rwkv: load it with llamaaddon.rwkv.RWKV"
     return _meaning(FILE_REFUSALS, reason).format(path=path, reason=reason)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from llamaaddon._addon import _Resource
@@ -54,6 +54,11 @@ async def complete(function: Callable[[], T]) -> T:
     if cancel is not None:
         raise cancel
     return job.outcome()
+
+
+def awaited(awaitable: Awaitable[T]) -> T:
+    """Block for it. It gets a loop on another thread, since this one may have a running loop."""
+    return Worker().call(lambda: asyncio.run(asyncio.wait_for(awaitable, None)), [])
 
 
 async def _wait(worker: Worker, job: Job[Any]) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import itertools
 import threading
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from llamaaddon._core import arguments
 from llamaaddon._core.runtime import flush_log
+from llamaaddon.binding.worker import awaited
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.chat import Messages
@@ -49,17 +49,6 @@ def _wait(ticket: Ticket[R], index: int | None) -> Ticket[R]:
         ticket.cancel()
         raise
     return ticket
-
-
-def _awaited(awaitable: Awaitable[R]) -> R:
-    """On another thread, since this one may have a running loop."""
-    import asyncio
-
-    threads = ThreadPoolExecutor(1, "llamaaddon-tool")
-    try:
-        return threads.submit(asyncio.run, asyncio.wait_for(awaitable, None)).result()
-    finally:
-        threads.shutdown(wait=False)
 
 
 class Stream:
@@ -242,14 +231,17 @@ class SyncEngine(_Base):
     ) -> Transcript:
         """As `Engine.run`. Plain functions run on this thread, and each async one on a loop of its own."""
         (agent := Agent(messages, max_steps, options)).check()
-        for step in agent.steps():
-            for call in agent.take(self.chat(agent.messages, template_variables=template_variables, **step)):
-                try:
-                    outcome = agent.function_for(call)()
-                    outcome = _awaited(outcome) if inspect.isawaitable(outcome) else outcome
-                except Exception as error:
-                    outcome = error
-                agent.report(call, outcome)
+        with agent.keeping_messages():
+            for step in agent.steps():
+                for call in agent.take(
+                    self.chat(agent.messages, template_variables=template_variables, **step)
+                ):
+                    try:
+                        outcome = agent.function_for(call)()
+                        outcome = awaited(outcome) if inspect.isawaitable(outcome) else outcome
+                    except Exception as error:
+                        outcome = error
+                    agent.report(call, outcome)
         return agent.transcript()
 
     def classify(

@@ -129,14 +129,17 @@ class Engine(_Base):
     async def _run(self, agent: Agent, variables: Mapping[str, Any]) -> Transcript:
         self._inputs(Generative, "run")
         await _on_a_thread(agent.check)
-        for options in agent.steps():
-            for call in agent.take(await self.chat(agent.messages, template_variables=variables, **options)):
-                try:
-                    outcome = await _on_a_thread(agent.function_for(call))
-                    outcome = await outcome if inspect.isawaitable(outcome) else outcome
-                except Exception as error:
-                    outcome = error
-                agent.report(call, outcome)
+        with agent.keeping_messages():
+            for options in agent.steps():
+                for call in agent.take(
+                    await self.chat(agent.messages, template_variables=variables, **options)
+                ):
+                    try:
+                        outcome = await _on_a_thread(agent.function_for(call))
+                        outcome = await outcome if inspect.isawaitable(outcome) else outcome
+                    except Exception as error:
+                        outcome = error
+                    agent.report(call, outcome)
         return agent.transcript()
 
     def complete(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Executor
 from functools import cached_property
@@ -32,10 +33,15 @@ class _Pending(Generic[R]):
 
     def __init__(self, ticket: Ticket[R], threads: Executor) -> None:
         self.ticket, self._threads = ticket, threads
+        self.is_attended = False  # someone awaits it or reads it
 
     async def result(self) -> R:
         await self.wait(None)
         return self.ticket.result()
+
+    def cancel_if_unattended(self) -> None:
+        if not self.is_attended:
+            self.ticket.cancel()
 
     async def wait(self, index: int | None) -> None:
         """Until the request has ended, or has an event with this index. Leaving early cancels it."""
@@ -74,6 +80,7 @@ class _Reader(AsyncIterator[Any]):
         self._pending, self._only_text, self._next = pending, only_text, 0
         if only_text:
             pending.ticket.refuse_unless_it_streams()
+        pending.is_attended = True
 
     async def __anext__(self) -> Any:
         while True:
@@ -110,6 +117,7 @@ class Request(Coroutine[Any, Any, R]):
         self._pending.ticket.cancel()
 
     def __await__(self) -> Generator[Any, None, R]:
+        self._pending.is_attended = True
         return self._pending.result().__await__()
 
     @cached_property
@@ -140,8 +148,7 @@ class Generation(Request[Result]):
     async def accepted(self) -> None:
         """Start the work, and wait only until it is queued. Raises what is wrong with the request, so a
         server can still choose its status. Dropping the `Generation` unread then cancels it."""
-        if "_guard" not in vars(self):
-            self._guard = self.events()
+        weakref.finalize(self, self._pending.cancel_if_unattended).atexit = False
         await self._pending.wait(QUEUED)
         self._pending.ticket.raise_if_refused()
 

@@ -9,7 +9,7 @@ from chains import dictating
 from format_support import TOOLS, templates
 from pydantic import BaseModel
 
-from llamaaddon import Engine
+from llamaaddon import ContextFullError, Engine, GrammarError
 
 
 def call(name, arguments):
@@ -81,6 +81,23 @@ async def test_it_stops_at_max_steps_and_a_schema_binds_the_last_answer(run):
         "tool",
         "assistant",
     ]
+
+
+async def test_a_failure_loses_no_transcript_and_gives_no_false_value(run):
+    def fetch() -> str:
+        made.append(1)
+        return "x" * 20_000
+
+    made = []
+    with pytest.raises(GrammarError):
+        await run("Hi", tools=[fetch], regex="(", **dictating(call("fetch", "{}")))
+    assert not made
+    with pytest.raises(ContextFullError) as caught:
+        await run("Hi", tools=[fetch], **dictating(call("fetch", "{}")))
+    assert [message["role"] for message in caught.value.messages] == ["user", "assistant", "tool"]
+    done = await run("Hi", tools=[fetch], regex="1", max_steps=1, **dictating(call("fetch", "{}")))
+    with pytest.raises(GrammarError, match="max_steps"):
+        _ = done.value
 
 
 async def test_it_takes_only_functions(run):

@@ -74,6 +74,12 @@ async def test_accepted_raises_what_is_wrong_without_waiting_for_a_turn(tiny_pat
         gate.opened.set()
         await asyncio.gather(first, second)
 
+        async def started():
+            await (answer := engine.complete("e", max_tokens=50, logit_bias={65: 100})).accepted()
+            return answer
+
+        assert (await (await started())).text == "".join([text async for text in await started()]) == "A" * 50
+
 
 async def test_usage_is_known_after_a_cancel(tiny):
     stream = tiny.complete([1, 2, 3], logit_bias={65: 100})

@@ -155,6 +155,7 @@ def model_with(annotation, **bounds):
         model_with(pydantic.FiniteFloat),
         model_with(decimal.Decimal),
         model_with(decimal.Decimal, max_digits=5, decimal_places=2),
+        model_with(decimal.Decimal, max_digits=38, decimal_places=18),
         model_with(decimal.Decimal, max_digits=2, decimal_places=2, gt=0),
         model_with(dict[float, None]),
         model_with(dict[bool, None]),

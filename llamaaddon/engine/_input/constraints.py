@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -31,11 +32,14 @@ class Wish(NamedTuple):
 class Constraint:
     """Compiles on construction, which may take a while: keep it off the event loop.
 
-    When `spaced`, the output begins with one more space, for the caller to drop.
+    When `spaced`, the output begins with one more space, for the caller to drop. `is_nested` says that one
+    choice begins another.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Prompt, wish: Wish) -> None:
         self.spaced = vocabulary.opens_with_space(prompt)
+        ordered = sorted(set(wish.value)) if wish.kind == "choices" else []
+        self.is_nested = any(later.startswith(choice) for choice, later in itertools.pairwise(ordered))
         self._parse: Callable[[str], Any]
         grammar, self._parse = _schema(wish) if wish.kind == "schema" else (_compile(wish), str)
         grammar = after_a_space(grammar) if self.spaced else grammar
@@ -49,7 +53,7 @@ class Constraint:
 
     def reader(self, cut_by: str | None) -> Callable[[str], Any]:
         """What turns the output into `Result.value`."""
-        return self._parse if cut_by is None else functools.partial(_refuse, cut_by)
+        return self._parse if cut_by is None else functools.partial(refuse_value, cut_by)
 
 
 def chosen(options: Mapping[str, Any]) -> Wish | None:
@@ -101,5 +105,5 @@ def _compile(wish: Wish) -> AddonGrammar:
     return compile_gbnf(value if isinstance(value, str) else gbnf.read(os.fspath(value)))
 
 
-def _refuse(cut_by: str, text: str) -> NoReturn:
+def refuse_value(cut_by: str, text: str) -> NoReturn:
     raise GrammarError(f"there is no value: {cut_by} cut the output short after {len(text)} characters")

@@ -17,7 +17,7 @@ from llamaaddon.types import SamplerConfig
 
 MOST_CANDIDATES = 256
 _MOST_STRINGS = 1024
-_LONGEST_STOP = 4096
+_ALL_STOPS = 16384
 _MOST_TOP_LOGPROBS = 1000
 
 _SAMPLER_KEYS = {
@@ -70,8 +70,9 @@ class Options:
         self.processor = _processor(options.get("logits_processor"))
 
         self.stops = strings(options.get("stop", ()), "stop", _MOST_STRINGS)
-        if not all(0 < len(stop) <= _LONGEST_STOP for stop in self.stops):
-            raise ValueError(f"a stop string must not be empty, or longer than {_LONGEST_STOP} characters")
+        if "" in self.stops:
+            raise ValueError("a stop string must not be empty")
+        integer(sum(map(len, self.stops)), "the number of characters in all stop strings", 0, _ALL_STOPS)
         if isinstance(breakers := options.get("dry_breakers"), (list, tuple)):
             options["dry_breakers"] = strings(breakers, "dry_breakers", _MOST_STRINGS)
 

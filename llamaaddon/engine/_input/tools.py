@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from llamaaddon._formats.description import target_of
 from llamaaddon.engine._input import docstrings
 
 MAX_TOOLS = 128
@@ -250,12 +251,7 @@ def _copied(value: object, depth: int, room: list[int]) -> Any:
 
 def _check_reference(schema: dict[str, Any], reference: str) -> None:
     """A validator would download any other."""
-    target: Any = schema if reference == "#" or reference.startswith("#/") else None
-    for step in reference.split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    if target is None:
+    if target_of(schema, reference) is None:
         raise ValueError(f"the reference {reference!r:.80} does not point into its parameters")
 
 

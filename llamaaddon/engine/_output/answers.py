@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -35,6 +35,8 @@ class Answer(Decoded):
         self._halts = bytes({stop.encode()[-1] for stop in request.stops})
         # A forced token has no row of logits, to read its probability from or to show to a processor.
         self._forces = forces and not request.logprobs and request.processor is None
+        # Where one choice must be ended by the model, a search is fair only if all are.
+        self.ends_itself = forces or not (request.constraint and request.constraint.is_nested)
         self._text = TextStream(request.stops, list(self._unseen.values()))
         self._opens_text = request.prompt.is_answered
         self._position: Position | None = None  # in whatever binds the next token
@@ -98,7 +100,7 @@ class Answer(Decoded):
             if isinstance(error, Exception) and not isinstance(error, (StopIteration, StopAsyncIteration)):
                 raise
             raise RuntimeError(f"logits_processor raised {error!r}") from error  # these would end a reader
-        if isinstance(returned, np.ndarray):
+        if isinstance(returned, np.ndarray) or (isinstance(returned, Sized) and len(returned) == len(row)):
             changed[:] = returned
         return changed
 
@@ -146,13 +148,13 @@ class Answer(Decoded):
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         self.room -= 1
-        self._read(token)
+        self._interpret(token)
         if self._text.stopped:
             self._finish("stop", "a stop string")
-        elif self.matcher and self.matcher.finished():
+        elif self.matcher and self.ends_itself and self.matcher.finished():
             self._finish("stop")
 
-    def _read(self, token: int) -> None:
+    def _interpret(self, token: int) -> None:
         data = self._spelling(token)
         self._say(data, "" if data else self._unseen.get(token, ""))
 

@@ -36,7 +36,7 @@ class Beams(Group[Row]):
         self._unevaluated = deque([_Beam(0.0, Answer(self._each, forces=False))])
         self._running: dict[Row, _Beam] = {}
         self._steps: list[_Step] = []
-        self._finished: dict[bytes, _Beam] = {}  # by spelling: two sets of tokens may give one text
+        self._finished: dict[bytes | str, _Beam] = {}  # by spelling: two sets of tokens may give one text
         self._count = 0
         if self._each.limit == 0:
             self._finish([self._unevaluated.pop().answer.outcome])
@@ -60,7 +60,7 @@ class Beams(Group[Row]):
         )
         sampler, kept = answer.request.sampler, row if self._each.logprobs else None
         best = sampler.best(answer.processed(row), 2 * self._width + len(ends))
-        if not best or (self._each.constraint and all(token in ends for token, _ in best)):
+        if not best or (self._each.constraint and answer.ends_itself and {*dict(best)} <= ends):
             self._steps.append(_Step(score, answer, best[0][0] if best else -1, kept))  # it has no choice
         else:
             total = sampler.log_total(row)
@@ -88,6 +88,7 @@ class Beams(Group[Row]):
         ranked = sorted(self._finished.values(), key=self._rank)[: self._wanted]
         bar = ranked[-1].score if len(ranked) == self._wanted and not self._rank(ranked[-1])[0] else -math.inf
         if live := [(beam, parent) for beam, parent in live if beam.score > bar]:
+            self._count = max(self._count, sum(beam.answer.count() for beam, _ in live))
             # A parent's first child takes over its sequence, so those go before any that need a copy.
             heirs = {parent: beam for beam, parent in reversed(live)}
             self._unevaluated += [
@@ -104,7 +105,9 @@ class Beams(Group[Row]):
 
     def _keep(self, beam: _Beam) -> bool:
         """Whether its text is new."""
-        spelling = self._each.vocabulary.model.detokenizeBytes(beam.answer.tokens, True)
+        spelling = beam.answer.outcome.text
+        if beam.answer.outcome.finish_reason == "length" or "\ufffd" in spelling:  # some bytes do not show
+            spelling = self._each.vocabulary.model.detokenizeBytes(beam.answer.tokens, True)
         known = self._finished.get(spelling)
         self._finished[spelling] = min(known or beam, beam, key=self._rank)
         return known is None

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import re
-import secrets
-import string
 
-from llamaaddon._formats.answer import Call, CallText
+from llamaaddon._formats.answer import Call, CallText, as_object, new_id
 
 _HEAD = re.compile(r'[\[,] ?\{"name": "([^"]+)", "arguments": ')
 _STEP = re.compile(r'\\.|\\\Z|[{}"]', re.DOTALL)
@@ -16,6 +13,7 @@ _STEP = re.compile(r'\\.|\\\Z|[{}"]', re.DOTALL)
 class PlainCalls:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self._broken: list[str] = []
         self._between = ""  # since the last call's arguments
         self._open: CallText | None = None
         self._pieces: list[str] = []  # of the open call's arguments
@@ -23,9 +21,11 @@ class PlainCalls:
 
     @property
     def unfinished(self) -> str | None:
-        """The raw text of a call that has begun and not ended."""
-        text = self._between + "".join(self._pieces)
-        return text[text.index("{") :] if "{" in text else None
+        """The raw text of the calls that cannot be read, or have not ended."""
+        return "\n".join(filter(None, [*self._broken, self._raw()])) or None
+
+    def _raw(self) -> str:
+        return "".join((self._between + "".join(self._pieces)).partition("{")[1:])
 
     def feed(self, text: str) -> list[CallText]:
         deltas = []
@@ -35,15 +35,17 @@ class PlainCalls:
                 if not (head := _HEAD.search(self._between)):
                     break
                 text, self._between = self._between[head.end() :], head[0]
-                identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-                self._open = CallText(len(self.calls), identifier, head[1], "")
+                self._open = CallText(len(self.calls) + len(self._broken), new_id(), head[1], "")
             end = self._end_of_arguments(text)
             self._pieces.append(text[:end])
             deltas.append(self._open._replace(text=text[:end]))
             if end is None:
                 break
             arguments = "".join(self._pieces)
-            self.calls.append(Call(*self._open[:3], arguments, json.loads(arguments)))
+            if (parsed := as_object(arguments)) is None:  # as with a number that JSON cannot give back
+                self._broken.append(self._raw())
+            else:
+                self.calls.append(Call(*self._open[:3], arguments, parsed))
             self._open, self._between, self._pieces, text = None, "", [], text[end:]
         return deltas
 

@@ -41,9 +41,12 @@ class Reply(Answer):
         self._script: deque[int] = deque()  # tokens that an order forces, before it takes effect
         self._order: Order | None = None
         self._detour: int | None = None
-        # Models also leave the tag out. A call's beginning is then unmistakable once it has the name.
-        heads = [f'{start}"name": "{name}"' for name in manner.plain_tools for start in ("{", "[{")]
-        tags = [gap + OPENING for gap in ("", " ", "\n", "\n\n")]
+        # Models also leave the tag out. A call's beginning is then unmistakable once it has the name and a key.
+        heads = [
+            f'{start}"name": "{name}", "arguments"' for name in manner.plain_tools for start in ("{", "[{")
+        ]
+        gaps = "", " ", "\n", "\n\n"
+        tags = [f"{before}{OPENING}{after}{start}" for before in gaps for after in gaps for start in "[{"]
         self._announcements = [*tags, *heads] if heads and not manner.requires_call else []
         self._watch = TextStream(self._announcements)
         is_bound = request.constraint is not None and not self._announcements
@@ -63,7 +66,7 @@ class Reply(Answer):
         return (
             super().halts
             + (self._steering.halts if self._steering else b"")
-            + b'>"' * bool(self._announcements)
+            + b'[{"' * bool(self._announcements)
         )
 
     @property
@@ -132,7 +135,7 @@ class Reply(Answer):
         self._opens_text &= not begun
         self._say(begun.encode())
 
-    def _read(self, token: int) -> None:
+    def _interpret(self, token: int) -> None:
         if self._script:
             self._script.popleft()
             return
@@ -141,7 +144,7 @@ class Reply(Answer):
             if token != detour:
                 self._bind("")
         if not (self._parser and self._steering and self._manner.format):
-            return super()._read(token)
+            return super()._interpret(token)
         piece = self._spelling(token)
         if not self._steering.is_reasoning and token in self._unseen:
             self._say(b"", self._unseen[token])

@@ -78,6 +78,16 @@ async def test_greedy_choices_are_compared_whole(tiny):
     assert [text async for text in stream] == [second] and stream.result.value == second
 
 
+async def test_a_search_is_fair_to_a_choice_that_begins_another_and_finds_distinct_texts(smol):
+    for options in GREEDY, {"beams": 3}:
+        found = await smol.chat(
+            "What is the capital of France?", choices=["Paris", "Paris, Texas", "Rome"], **options
+        )
+        assert found.value == "Paris"
+    found = await smol.complete("The capital of France is", beams=4, stop=[".", ","], max_tokens=6)
+    assert len({each.text for each in found.candidates}) == 4
+
+
 async def test_a_trained_model_classifies(smol):
     found = await smol.classify("What is the capital of France? Answer in one word.", ["Rome", "Paris", "P"])
     assert next(iter(found)) == "Paris" and found["Paris"] > 0.9
@@ -242,7 +252,7 @@ async def test_a_processor_sees_the_tokens_and_changes_the_row(tiny):
     assert seen == [([65], np.float32), ([65, 66], np.float32), ([65, 66, 67], np.float32)]
     assert result.logprobs == pytest.approx((await tiny.score([65], result.tokens)).logprobs, abs=0.01)
     assert (await tiny.complete([65], logits_processor=count_up, max_tokens=3, beams=2)).text == "BCD"
-    returning = await tiny.complete([65], logits_processor=lambda _, row: -row, max_tokens=1, **GREEDY)
+    returning = await tiny.complete([65], logits_processor=lambda _, row: list(-row), max_tokens=1, **GREEDY)
     assert returning.tokens == [np.argmin(await logprobs_after(tiny, [65]))]
 
 

@@ -238,13 +238,60 @@ def test_the_fallback_leaves_prose_and_other_json_alone_and_follows_references(c
 
     tricky = {"place": {"city": 'a"}\\é{'}}
     with speaking(chain_path, "microsoft-Phi-3.5-mini-instruct") as engine:
-        for prose in 'I am {"name": "Bob"} and [{"name', "A <tool_ca":
+        for prose in (
+            'I am {"name": "Bob"} and [{"name',
+            "A <tool_ca",
+            "The <tool_call> tag",
+            '{"name": "add", "age": 3}',
+        ):
             result = chat(engine, tools=TOOLS, **dictating(prose))
             assert (result.text, result.tool_calls, result.finish_reason) == (prose, [], "stop")
         written = json.dumps([{"name": "visit", "arguments": tricky}], ensure_ascii=False)
         result = chat(engine, tools=[visit], **dictating(f"Sure. <tool_call>{written}"))
         assert (result.text, calls_of(result)) == ("Sure.", [("visit", tricky)])
         assert result.value == "Sure."
+
+
+def test_bare_json_is_a_call_only_with_a_tools_name_and_a_required_one_comes_at_once(chain_path):
+    with speaking(chain_path, "meta-llama-Llama-3.1-8B-Instruct") as engine:
+        result = chat(engine, tools=TOOLS, **dictating(prose := 'The record: {"name": "Bob"}'))
+        assert (result.text, result.tool_calls) == (prose, [])
+        result = chat(engine, tools=[{"name": "go"}], tool_choice="required", **dictating("Hello!"))
+        assert (result.text, calls_of(result)) == ("", [("go", {})])
+
+
+def test_a_budget_holds_across_channels_when_a_call_is_required(chain_path):
+    thought = "<|channel|>analysis<|message|>abc<|start|>assistant<|channel|>analysis<|message|>defgh"
+    with speaking(chain_path, "openai-gpt-oss-120b") as engine:
+        result = chat(
+            engine, tools=TOOLS, tool_choice="add", reasoning=3, **dictating(thought) | {"max_tokens": 60}
+        )
+    assert result.reasoning == "abc"
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$ref": "#/$defs/a%20b", "$defs": {"a b": TOOLS[0]["function"]["parameters"]}},
+        {"allOf": [TOOLS[0]["function"]["parameters"]]},
+        {
+            "properties": {"city": {"type": "string"}},
+            "anyOf": [{"required": ["city"]}, {"required": ["zip"]}],
+        },
+    ],
+)
+def test_a_format_of_tags_finds_parameters_that_are_not_at_the_root(chain_path, parameters):
+    with speaking(chain_path, "Qwen3.5-4B") as engine:
+        tools = [{"name": "get_weather", "parameters": parameters}]
+        assert calls_of(chat(engine, tools=tools, **dictating(ANSWERS["Qwen3.5-4B"]))) == BOTH[:1]
+
+
+def test_the_gap_after_reasoning_is_no_part_of_the_answer_and_an_unreadable_call_is_kept(chain_path):
+    with speaking(chain_path, "HuggingFaceTB-SmolLM3-3B") as engine:
+        assert chat(engine, **dictating("<think>\nHm.\n</think>\n\n  Yes.")).text == "  Yes."
+        tools, huge = [{"name": "f", "parameters": {"properties": {"x": {"type": "number"}}}}], '{"x": 1e999}'
+        result = chat(engine, tools=tools, **dictating(f'<tool_call>[{{"name": "f", "arguments": {huge}}}]'))
+        assert result.tool_calls == [] and huge in result.unfinished_call
 
 
 def test_a_small_trained_model_makes_a_required_call_and_continues_a_message(q8_path):
