@@ -13,9 +13,9 @@ from benchmarks import feature_rows, kernel_rows, random_models, rwkv_rows, serv
 from benchmarks.environments import (
     BARE,
     LLAMA_SERVER,
-    OUR_SERVER,
     NODE,
     OUR_SAMPLER,
+    OUR_SERVER,
     OURS,
     PEERS,
     PORTABLE,

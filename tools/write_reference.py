@@ -14,14 +14,17 @@ HEAD = """\
 
 <!-- Written by tools/write_reference.py from the docstrings; change those instead. -->
 
-Import these from `llamaaddon`, apart from the dictionaries (`llamaaddon.types`) and what the Engine
-returns (`llamaaddon.engine`). `Integers` and `Numbers` are any sequence or array of them, and `StrPath` is a
+Import these from `llamaaddon`, apart from the dictionaries (`llamaaddon.types`), what the Engine
+returns (`llamaaddon.engine`) and `llamaaddon.server`.
+ `Integers` and `Numbers` are any sequence or array of them, and `StrPath` is a
 `str` or an `os.PathLike`. Options are one mapping or keywords.
 """
 # Each section: its title, the files that define it, and the names to take (by default all public ones).
 SECTIONS = [
     ("Engine", "engine/*.py",
-     "Engine Generation SyncEngine Stream RequestOptions PromptProgress TextDelta Result Usage Score"),
+     "Engine Generation Request SyncEngine Stream RequestOptions ChatOptions PromptProgress TextDelta "
+     "ReasoningDelta ToolCallDelta Result Transcript ToolCall Usage Score RenderedPrompt Stats"),
+    ("Server", "server/app.py", "create_app"),
     ("Models and devices", "models/resolve.py devices/*.py _host/text_files.py",
      "resolve_model probe decode_text"),
     ("Addon classes", "_addon.pyi binding/model.py binding/context.py _core/grammar.py",
@@ -30,7 +33,7 @@ SECTIONS = [
     ("Dictionaries", "types.py", ""),
     ("Errors", "errors.py", ""),
 ]  # fmt: skip
-ONLY_RETURNED = {"Generation", "Stream"}
+ONLY_RETURNED = {"Generation", "Request", "Stream"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -49,9 +52,10 @@ def function(node: Function, name: str) -> str:
     node.args.args = [argument for argument in node.args.args if argument.arg not in ("self", "cls")]
     returns = ast.unparse(node.returns) if node.returns and node.name != "__init__" else "None"
     signature = f"{name}({ast.unparse(node.args)})" + f" -> {returns}" * (returns != "None")
-    if "property" in " ".join(map(ast.unparse, node.decorator_list)):
+    decorators = " ".join(map(ast.unparse, node.decorator_list))
+    if "property" in decorators:
         signature = f"{name}: {returns}"
-    prefix = "await " * isinstance(node, ast.AsyncFunctionDef)
+    prefix = "await " * (isinstance(node, ast.AsyncFunctionDef) or "coroutine_function" in decorators)
     return f"- `{prefix}{signature.replace('types.', '')}` {one_line(ast.get_docstring(node))}".rstrip()
 
 

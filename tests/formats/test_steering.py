@@ -38,8 +38,8 @@ def test_a_trigger_is_ignored_inside_reasoning():
 
 def test_the_replay_starts_inside_one_token_and_ends_inside_another():
     steering = Steering(with_tools("meta-llama-Llama-3.1-8B-Instruct"))
-    taken = [steering.take(piece, 0) for piece in (b"x" * 999, b'So: { "', b"name", b'": "')]
-    assert taken == [None, None, None, Order(bind="tools", replay=(b'{ "name": "',))]
+    taken = [steering.take(piece, 0) for piece in (b"x" * 999, b'So: { "', b'name": "add', b'", "')]
+    assert taken == [None, None, None, Order(bind="tools", replay=(b'{ "name": "add", "',))]
     assert steering.halts == b""
 
 

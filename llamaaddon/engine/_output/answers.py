@@ -101,7 +101,7 @@ class Answer(Decoded):
                 raise
             raise RuntimeError(f"logits_processor raised {error!r}") from error  # these would end a reader
         if isinstance(returned, np.ndarray) or (isinstance(returned, Sized) and len(returned) == len(row)):
-            changed[:] = returned
+            changed[:] = np.asarray(returned)
         return changed
 
     def sample(self, row: NDArray[np.float32]) -> list[int]:

@@ -41,7 +41,7 @@ class Reply(Answer):
         self._script: deque[int] = deque()  # tokens that an order forces, before it takes effect
         self._order: Order | None = None
         self._detour: int | None = None
-        # Models also leave the tag out. A call's beginning is then unmistakable once it has the name and a key.
+        # Models also leave the tag out. A call is then known by a tool's name and the key after it.
         heads = [
             f'{start}"name": "{name}", "arguments"' for name in manner.plain_tools for start in ("{", "[{")
         ]
