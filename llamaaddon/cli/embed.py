@@ -15,6 +15,13 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = commands.add_parser("embed", help="print a unit vector for each text, as one JSON array a line")
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="by default, each line of piped input")
     parser.add_argument("--truncate", action="store_true", help="cut a text that is too long")
+    prompts = parser.add_mutually_exclusive_group()
+    prompts.add_argument(
+        "--prompt-name", metavar="NAME", help="one of the model's prompts, such as query or document"
+    )
+    prompts.add_argument(
+        "--prompt", metavar="TEXT", help="what to put before each text, instead of the model's own"
+    )
     common.add_engine_flags(parser, _DEFAULT_MODEL)
     parser.set_defaults(run=_embed)
 
@@ -25,9 +32,12 @@ def _embed(args: argparse.Namespace) -> None:
         if not (piped := common.piped_input()):
             raise ValueError("there is no text: give some as arguments, or pipe in one on each line")
         texts = piped.removesuffix("\n").split("\n")  # blank ones too, so that the output lines up
+    prompts = {
+        name: getattr(args, name) for name in ("prompt_name", "prompt") if getattr(args, name) is not None
+    }
     with common.engine_from(args) as engine:
         try:
-            vectors = engine.embed(texts, truncate=args.truncate)
+            vectors = engine.embed(texts, truncate=args.truncate, **prompts)
         except ContextFullError as error:
             raise ContextFullError(str(error).replace("truncate=True", "--truncate")) from None
     for vector in vectors:

@@ -30,7 +30,9 @@ def in_settings(settings: Mapping[str, Any]) -> Prompts:
     if not isinstance(named, dict) or not all(isinstance(text, str | None) for text in named.values()):
         raise ValueError("prompts in config_sentence_transformers.json must give a text for each name")
     prompts = Prompts({name: text or "" for name, text in named.items()}, settings.get("default_prompt_name"))
-    prompts.choose(None)
+    if prompts.default_name not in (None, "query", "document", *named):
+        key = "default_prompt_name in config_sentence_transformers.json"
+        raise ValueError(f"{key} is {prompts.default_name!r}, which is not one of its prompts")
     return prompts
 
 

@@ -12,7 +12,8 @@ from llamaaddon.models.conversion.vocabulary import add_tokenizer
 
 
 def default_type(folder: Folder) -> str:
-    return "q8_0"
+    """Eight bits move its log-probabilities by up to 0.6."""
+    return "f16"
 
 
 def metadata(folder: Folder) -> GGUFWriter:

@@ -79,6 +79,8 @@ def add_generation_tokens(writer: GGUFWriter, folder: Folder, tokens: list[str])
     named = {role: ids[0] for role in ("bos", "eos") if (ids := configured(role))}
     named |= named_tokens(folder, tokens)
     named |= {role: index for role, index in (("bos", first), ("eos", last)) if index is not None}
+    if (unknown := folder.tokenizer["model"].get("unk_id")) is not None:
+        named["unk"] = unknown
     if "eos" not in named:  # llama.cpp would pick an ordinary token
         raise ValueError("neither eos_token nor eos_token_id names a token of its vocabulary")
     for role, add in (
