@@ -5,9 +5,11 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.files import replacing
@@ -15,6 +17,26 @@ from llamaaddon.models.files import source_files
 
 # Raise this when a converter's output changes, so that users' cached files are made again.
 _CONVERTER_VERSION = 1
+# The model's name, the type, and digests of the source's place and of its state.
+_CONVERSION = re.compile(r"(?s)(?P<stem>.*-(?P<type>\w+)-(?P<source>[0-9a-f]{12}))-[0-9a-f]{12}\.gguf")
+
+
+class Record(NamedTuple):
+    """What `remember` was given. A key is a word, a space and a name.
+
+    "files" and "weights" have an `hf:` name's download, and "converted" its conversion. "source" has the
+    place that a conversion was made from.
+    """
+
+    key: str
+    path: Path
+    files: list[Path]
+
+
+class Conversion(NamedTuple):
+    path: Path
+    type: str
+    source: str  # as `source_id` gives it
 
 
 def directory() -> Path:
@@ -36,25 +58,52 @@ def model_name(source: Path) -> str:
 def converted(source: Path, file_type: str, convert: Callable[[Path], None]) -> Path:
     """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically."""
     stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source_files(source)]
-    stem = f"{model_name(source)[:100]}-{file_type.upper()}-{_digest(str(source.resolve()))}"
+    stem = f"{model_name(source)[:100]}-{file_type.upper()}-{source_id(source)}"
     target = directory() / f"{stem}-{_digest([_CONVERTER_VERSION, stats])}.gguf"
     if target.exists():
         return target
 
-    locks = directory() / "locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    with _holding(locks / stem):
+    with _holding(stem):
         if not target.exists():
             convert(target)
             _remove_others(stem, target)
+            remember(f"source {source.resolve()}", source, [])
     return target
 
 
+def source_id(source: Path) -> str:
+    """What the names of a source's conversions have in common. The source need not exist any more."""
+    return _digest(os.path.realpath(source))
+
+
+def conversions() -> list[Conversion]:
+    """The files that `converted` made, and no others that a user may keep beside them."""
+    matches = ((path, _CONVERSION.fullmatch(path.name)) for path in sorted(directory().glob("*.gguf")))
+    return [
+        Conversion(path, found["type"], found["source"])
+        for path, found in matches
+        if found and path.is_file()
+    ]
+
+
+def remove_unfinished(source: str) -> int:
+    """Delete what killed conversions of a source left, once any that runs has ended. Returns the bytes."""
+    size = 0
+    for folder in directory().glob(f"*-{source}-*.gguf.partial-*"):
+        if found := _CONVERSION.match(folder.name):
+            with _holding(found["stem"]):
+                size += sum(file.lstat().st_size for file in folder.glob("*"))
+                shutil.rmtree(folder, ignore_errors=True)
+    return size
+
+
 @contextlib.contextmanager
-def _holding(path: Path) -> Iterator[None]:
+def _holding(stem: str) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
-    lock = FileLock(path)
+    locks = directory() / "locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(locks / stem)
     while not lock.is_locked:
         stop_if_cancelled()
         with contextlib.suppress(Timeout):
@@ -76,22 +125,38 @@ def remember(key: str, path: Path, files: list[Path]) -> None:
 
 def recall(key: str) -> Path | None:
     """The path that was remembered for `key`, or None if there is none or a file has gone."""
-    try:
-        content = json.loads(_record(key).read_bytes())
-        return Path(content["path"]) if all(map(os.path.isfile, content["files"])) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    record = _read(_record(key))
+    return record.path if record and all(map(os.path.isfile, record.files)) else None
+
+
+def forget(key: str) -> None:
+    if _record(key).exists():  # on a read-only disk, even removing nothing fails
+        _record(key).unlink(missing_ok=True)
+
+
+def records() -> dict[str, Record]:
+    """All that is remembered, in the order of the keys, also where files have gone."""
+    found = filter(None, map(_read, (directory() / "names").glob("*.json")))
+    return {record.key: record for record in sorted(found)}
 
 
 def downloaded_source(path: Path) -> Path | None:
     """Where the download lay that the cached file `path` was converted from. It may have gone since."""
     if path.parent == directory():
-        for record in (directory() / "names").glob("*.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                source = Path(json.loads(record.read_bytes())["path"])
-                if f"-{_digest(str(source.resolve()))}-" in path.name:
-                    return source
+        for record in records().values():
+            if f"-{source_id(record.path)}-" in path.name:
+                return record.path
     return None
+
+
+def _read(file: Path) -> Record | None:
+    try:
+        content = json.loads(file.read_bytes())
+        record = Record(content["key"], Path(content["path"]), [*map(Path, content["files"])])
+        source_id(record.path)  # which fails for a path that cannot exist
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return record if isinstance(record.key, str) and file == _record(record.key) else None
 
 
 def _record(key: str) -> Path:

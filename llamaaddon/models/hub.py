@@ -47,17 +47,20 @@ def parse(name: str | os.PathLike[str]) -> Reference | None:
     return Reference(match[1], match[2].upper() if match[2] else None, match[3])
 
 
-def fetch(reference: Reference, prefer_weights: bool = False) -> Path:
+def fetch(reference: Reference, prefer_weights: bool = False, update: bool = False) -> Path:
     """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder.
 
     A repository that has both GGUF files and safetensors gives the former, unless `prefer_weights`.
+    With `update` it is the hub's newest revision, or an error.
     """
     key = f"{'weights' if prefer_weights else 'files'} {reference}"
-    if known := cache.recall(key):
+    if not update and (known := cache.recall(key)):
         return known
     try:
         revision = _latest_revision(reference.repository)
     except ModelLoadError as unreachable:
+        if update:
+            raise
         # The cache may hold only some of the repository, so a choice made from it is not remembered.
         try:
             return _download_model(reference, _cached_revision(reference.repository), prefer_weights)[0]
@@ -139,18 +142,27 @@ def _latest_revision(repository: str) -> _Revision:
 
 def _cached_revision(repository: str) -> _Revision:
     """The newest revision in huggingface_hub's cache, with only the files that are there."""
-    from huggingface_hub import scan_cache_dir
-    from huggingface_hub.errors import CacheNotFound
-
-    try:
-        cached = [each for each in scan_cache_dir().repos if each.repo_type == "model"]
-    except CacheNotFound:
-        cached = []
-    revisions = [revision for each in cached if each.repo_id == repository for revision in each.revisions]
+    revisions = [revision for each in _cached_repositories(repository) for revision in each.revisions]
     if not revisions:
         raise FileNotFoundError(repository)
     folder = max(revisions, key=lambda revision: revision.last_modified).snapshot_path
     return _Revision(files.listing(folder), folder.joinpath)
+
+
+def shared_size(repository: str) -> int:
+    """The bytes that a repository takes in huggingface_hub's cache, which other programs use too."""
+    return sum(each.size_on_disk for each in _cached_repositories(repository))
+
+
+def _cached_repositories(repository: str) -> list[Any]:
+    from huggingface_hub import constants, scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    try:
+        cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except CacheNotFound:
+        return []
+    return [each for each in cached if (each.repo_type, each.repo_id) == ("model", repository)]
 
 
 def _explain(error: Exception, name: str) -> Exception:

@@ -24,12 +24,17 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
         return path if is_gguf(path) else convert_once(path, None)
 
     # The result is remembered apart from its source, so the downloaded weights may be deleted.
-    key = f"converted {reference}"
-    if known := cache.recall(key):
+    if known := cache.recall(f"converted {reference}"):
         return known
-    path = hub.fetch(reference)
-    if is_gguf(path):
-        return path
-    converted = convert_once(path, reference.quantization)
+    return finish(reference, hub.fetch(reference), reference.quantization)
+
+
+def finish(reference: hub.Reference, download: Path, file_type: str | None) -> Path:
+    """Convert a name's download if it needs that, and make the result what the name comes to."""
+    key = f"converted {reference}"
+    if is_gguf(download):
+        cache.forget(key)
+        return download
+    converted = convert_once(download, file_type)
     cache.remember(key, converted, [converted])
     return converted

@@ -5,7 +5,6 @@ the first to every input, so a document's tokens go in as rows that carry the di
 """
 
 import os
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models.files import source_files
+from llamaaddon.models.gguf_reader import DAMAGE, QuickReader
 
 
 class SegmentEmbeddings:
@@ -43,27 +43,8 @@ class SegmentEmbeddings:
         return rows + self._shift if segment else rows
 
 
-class _TensorReader(gguf.GGUFReader):
-    """Steps over the metadata's arrays. Parsing a vocabulary item by item takes the base class seconds."""
-
-    def _get_field_parts(
-        self, orig_offs: int, raw_type: int
-    ) -> tuple[int, list[NDArray[Any]], list[int], list[gguf.GGUFValueType]]:
-        if raw_type != gguf.GGUFValueType.ARRAY or self.endianess != gguf.GGUFEndian.LITTLE:
-            return super()._get_field_parts(orig_offs, raw_type)
-        data = self.data.data
-        item_type, count = struct.unpack_from("<IQ", data, orig_offs)
-        end = orig_offs + struct.calcsize("<IQ")
-        if item_type == gguf.GGUFValueType.STRING:
-            for _ in range(count):
-                end += 8 + struct.unpack_from("<Q", data, end)[0]
-        else:
-            end += count * np.dtype(self.gguf_scalar_to_np[item_type]).itemsize
-        return end - orig_offs, [np.frombuffer(data[orig_offs:end], np.uint8)], [], [gguf.GGUFValueType.ARRAY]
-
-
 def _tensors(path: Path) -> list[gguf.ReaderTensor]:
-    return _TensorReader(path).tensors
+    return QuickReader(path).tensors
 
 
 def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings | None:
@@ -73,7 +54,7 @@ def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings |
     """
     try:
         tensors = {tensor.name: tensor for part in source_files(Path(path)) for tensor in _tensors(part)}
-    except (ValueError, IndexError, KeyError, struct.error) as error:
+    except DAMAGE as error:
         raise ModelLoadError(f"cannot read the embeddings of {os.fspath(path)}: {error}") from error
     segments = tensors.get("token_types.weight")
     if segments is None or segments.data.ndim < 2 or len(segments.data) < 2:

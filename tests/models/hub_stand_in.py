@@ -7,6 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from models import tiny_llama
+
 COMMIT = "c0ffee" * 6 + "c0de"
 
 
@@ -17,6 +19,7 @@ class HubStandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
+        self.commit = COMMIT
         self.gated = set()
         self.requests = []
         self.downloads = []
@@ -29,6 +32,15 @@ class HubStandIn(ThreadingHTTPServer):
         self.server_close()
 
 
+def publish(hub, names):
+    hub.repositories.setdefault("org/m", {}).update({name: b"GGUF" + name.encode() for name in names})
+
+
+def publish_weights(hub, tmp_path, **changes):
+    folder = tiny_llama.write_folder(tmp_path / "published", **changes)
+    hub.repositories["org/m"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
@@ -39,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = hub.repositories[match[1]]
         if listing:
-            info = {"id": match[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": match[1], "sha": hub.commit, "siblings": [{"rfilename": name} for name in files]}
             return self.answer(200, json.dumps(info).encode(), {"Content-Type": "application/json"})
         if match[1] in hub.gated:
             return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -53,7 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, content, headers):
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), "X-Repo-Commit": COMMIT, **headers}.items():
+        for name, value in {
+            "Content-Length": len(content),
+            "X-Repo-Commit": self.server.commit,
+            **headers,
+        }.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":

@@ -4,10 +4,8 @@ import shutil
 import threading
 
 import pytest
-from huggingface_hub import HfApi, constants, hf_hub_url
-from models import tiny_llama
 from models.evaluation import tensor_types
-from models.hub_stand_in import HubStandIn
+from models.hub_stand_in import publish, publish_weights
 
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.errors import ModelLoadError
@@ -27,32 +25,6 @@ PUBLISHED = [
     "m-UD-Q5_0.gguf",
     *SPLIT,
 ]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = HubStandIn()
-    monkeypatch.setenv("LLAMAADDON_CACHE", str(tmp_path / "cache"))
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    # If huggingface_hub changes how it builds addresses, stop before any request leaves this machine.
-    assert HfApi().endpoint == server.url
-    assert hf_hub_url("org/m", "file", endpoint=server.url).startswith(server.url)
-    yield server
-    server.stop()
-
-
-def publish(hub, names):
-    hub.repositories.setdefault("org/m", {}).update({name: b"GGUF" + name.encode() for name in names})
-
-
-def publish_weights(hub, tmp_path, **changes):
-    folder = tiny_llama.write_folder(tmp_path / "published", **changes)
-    hub.repositories["org/m"] = {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(

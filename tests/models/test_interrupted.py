@@ -1,9 +1,12 @@
 """A conversion that is cancelled, killed or out of disk space says so, and leaves nothing behind."""
 
 import errno
+import functools
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from filelock import FileLock
@@ -118,3 +121,18 @@ with cancellable(pause):
         ours.touch()
         convert_model(folder, output, "f16")
         assert set(output.parent.iterdir()) == {output, notes, ours.parent}
+
+
+@posix_only
+def test_ctrl_c_stops_a_quantization_and_leaves_nothing(f16_path, output):
+    command = [sys.executable, "-m", "llamaaddon", "convert", f16_path, "-o", output, "--type", "iq3_s"]
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell may have it ignored
+    with subprocess.Popen(command, stderr=subprocess.PIPE, cwd=output.parent, preexec_fn=restore) as process:
+        try:
+            while process.poll() is None and not any(output.parent.glob("*/m.gguf")):
+                time.sleep(0.005)
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
+        finally:
+            process.kill()
+    assert list(output.parent.iterdir()) == []
