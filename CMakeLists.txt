@@ -32,6 +32,11 @@ add_custom_command(
 python_add_library(_addon MODULE WITH_SOABI _addon.cpp ${cpp_sources})
 target_include_directories(_addon PRIVATE "${sources}")
 target_link_libraries(_addon PRIVATE kernels llama ${CMAKE_DL_LIBS})
+if(TARGET mtmd)
+  target_link_libraries(_addon PRIVATE mtmd)
+else()
+  set_property(SOURCE "${sources}/images/projector.cpp" APPEND PROPERTY COMPILE_DEFINITIONS MTMD_ABSENT)
+endif()
 
 if(NOT MSVC)
   target_compile_options(_addon PRIVATE -Werror=deprecated-declarations)

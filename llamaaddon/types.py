@@ -309,6 +309,24 @@ class _ContextTraits(TypedDict):
     window: int  # the tokens that a sliding window sees, or 0
 
 
+class _Piece(NamedTuple):
+    """A run of a picture's part of the prompt: tokens, or else the cells of one tile."""
+
+    tokens: list[int]
+    cells: int
+    positions: int
+    columns: int
+    is_whole: bool
+
+
+class _Layout(NamedTuple):
+    """How the embeddings of a tile, or of a run of its cells, are evaluated."""
+
+    columns: int  # of the grid that M-RoPE lays them on, all at one position; 0 for consecutive positions
+    first: int  # the index in the tile of the first
+    is_whole: bool  # each attends to all the others
+
+
 class _Part(NamedTuple):
     """One sequence's share of a batch."""
 
@@ -318,3 +336,4 @@ class _Part(NamedTuple):
     rows: int = 0  # how many of the last inputs get logits
     sampler: AddonSampler | None = None  # of those rows; the inputs after the first of them are then a draft
     halts: bytes = b""  # a sampled token that has one of these bytes is the last
+    layout: _Layout | None = None

@@ -108,7 +108,7 @@ cdef class AddonContext(_Sequences):
             raise RuntimeError("this model has no encoder: use decodeBatch")
 
         pools = pooling not in (llama.LLAMA_POOLING_TYPE_NONE, llama.LLAMA_POOLING_TYPE_LAST)
-        causal = llama.llama_get_causal_attn(context.context)
+        causal = llama.llama_get_causal_attn(context.context) and not batch.is_whole
         if (pools and context.embeddings) or not remembers or not causal:
             limit = llama.llama_n_ubatch(context.context)
             if size > limit:
@@ -125,6 +125,8 @@ cdef class AddonContext(_Sequences):
                     )
                 if remembers and has_encoder and entry.sequence not in (self._encoded or ()):
                     raise RuntimeError(f"the last encodeBatch must cover sequence {entry.sequence} first")
+            if batch.may_skip and entry.position >= expected[entry.sequence] - (entry.row >= 0):
+                expected[entry.sequence] = entry.position
             if entry.position != expected[entry.sequence]:
                 raise DecodeError(
                     f"invalid batch: sequence {entry.sequence} must continue at position "
@@ -228,9 +230,12 @@ cdef class AddonContext(_Sequences):
         cdef list leases = [self._use().begin()], drawing = [], results = []
         try:
             batch.room = llama.llama_n_batch(self._handle.get().context)
-            for sequence, position, inputs, rows, sampler, halts in parts:
+            batch.may_skip = self._handle.get().has_grids()
+            for sequence, position, inputs, rows, sampler, halts, layout in parts:
                 outputs = list(range(len(inputs) - rows, len(inputs)))
                 indexes = self._append(batch, sequence, position, inputs, type(inputs) is not list, outputs)
+                if layout is not None:
+                    _lay_out(batch, len(inputs), layout)
                 results.append([])
                 if sampler is not None and rows:
                     try:
@@ -357,6 +362,22 @@ cdef class AddonContext(_Sequences):
         with self._use():
             sequence = self._sequence(sequenceId)
             return self._embedding(sequence, self._handle.get().last_rows[sequence])
+
+
+cdef _lay_out(native.Batch& batch, size_t count, layout):
+    """Make the batch's `count` entries the cells of a picture."""
+    cdef int columns = _integer(layout.columns, "columns", 0, 1 << 24)
+    cdef int first = _integer(layout.first, "first", 0, 1 << 24)
+    cdef size_t index
+    if count != batch.entries.size() or batch.embeddings.empty():
+        raise ValueError("a picture's embeddings need a batch to themselves")
+    if columns and not batch.may_skip:
+        raise ValueError("only a model with M-RoPE lays embeddings on a grid")
+    batch.is_whole = layout.is_whole
+    for index in range(count if columns else 0):
+        batch.entries[index].position = batch.entries[0].position
+        batch.entries[index].row = (first + index) // columns
+        batch.entries[index].column = (first + index) % columns
 
 
 cdef _drawn(native.Draw& draw, AddonGrammarEvaluationState state):

@@ -80,6 +80,10 @@ int Context::process(const Batch& batch, bool encode) {
         std::shared_lock lock(model->adapter_list, std::defer_lock);
         if (replans_) lock.lock();
         const ExhaustionThrows guard;
+        const bool is_causal = llama_get_causal_attn(context);
+        const auto restore = [&](llama_context* changed) { llama_set_causal_attn(changed, is_causal); };
+        const std::unique_ptr<llama_context, decltype(restore)> whole(batch.is_whole ? context : nullptr, restore);
+        if (whole) llama_set_causal_attn(context, false);
         planning_.emplace();  // an adapter of an odd shape fails an assertion only when a graph is built
         code = evaluate(remembers ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE, batch.entries.size());
         model->check_workers();
@@ -145,7 +149,8 @@ void Context::fill(const Batch& batch, bool output_all) {
         const int index = width ? llama_batch_ext_add_embd(batch_, entry.sequence, {row, 1, width})
                                 : llama_batch_ext_add_token(batch_, entry.sequence, entry.token);
         if (index < 0) throw std::invalid_argument("llama.cpp refused an entry of the batch");
-        const llama_pos position[4] = {entry.position, entry.position, entry.position, 0};  // M-RoPE reads four
+        const llama_pos at = entry.position;
+        const llama_pos position[4] = {at, at + std::max(entry.row, 0), at + std::max(entry.column, 0), 0};  // for M-RoPE
         llama_batch_ext_set_pos(batch_, index, position);
         llama_batch_ext_set_output_logits(batch_, index, entry.output || output_all);
         row += width;
@@ -183,6 +188,11 @@ void Context::try_token(llama_seq_id sequence) {
     const std::shared_ptr<void> finally(nullptr, [this](void*) { trying_ = false; });
     if (process(batch, false) == 0) undo(version);
     if (last_position(sequence) >= 0) undoable_[sequence] = undoable;
+}
+
+bool Context::has_grids() const {
+    const llama_rope_type type = llama_model_rope_type(model->model);
+    return type == LLAMA_ROPE_TYPE_MROPE || type == LLAMA_ROPE_TYPE_IMROPE;
 }
 
 llama_pos Context::first_position(llama_seq_id sequence) const {

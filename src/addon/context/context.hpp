@@ -22,10 +22,13 @@ struct Batch {
         llama_pos position;
         llama_seq_id sequence;
         bool output;
+        int row = -1, column = -1;  // in a picture whose cells all have one `position`, for M-RoPE
     };
     std::vector<Entry> entries;
     std::vector<float> embeddings;
     size_t room = 0;  // the most entries that it may have
+    bool is_whole = false;  // each entry also attends to those after it
+    bool may_skip = false;  // positions, as the text after such a picture does
 };
 
 class Context {
@@ -41,6 +44,8 @@ public:
     void undo(uint64_t version);
     bool has_output(size_t index) const { return index < outputs.size() && outputs[index]; }
 
+    // Whether the model has M-RoPE, which gives the cells of a picture rows and columns.
+    bool has_grids() const;
     llama_pos first_position(llama_seq_id sequence) const;
     llama_pos last_position(llama_seq_id sequence) const;
     // False, with nothing removed, when what would be left could not be continued.

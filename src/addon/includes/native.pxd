@@ -147,11 +147,15 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int32_t position
         int32_t sequence
         cbool output
+        int row
+        int column
 
     cppclass Batch:
         vector[Entry] entries
         vector[float] embeddings
         size_t room
+        cbool is_whole
+        cbool may_skip
 
     cppclass Cell "addon::Ledger::Cell":
         int32_t position
@@ -174,6 +178,7 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int32_t last_position(int32_t sequence)
         cbool remove(int32_t sequence, int32_t start, int32_t end) except +raise_in_python
         cbool can_shift()
+        cbool has_grids()
         void shift(int32_t sequence, int32_t start, int32_t end, int32_t delta) except +raise_in_python
         string save(int32_t sequence) except +raise_in_python
         string restore(int32_t sequence, string_view state, cbool suspect) except +raise_in_python

@@ -37,6 +37,8 @@ struct Model {
     void check_workers() const;
     bool is_on_stuck_device() const;
     bool is_on_the_cpu() const { return devices_.empty(); }
+    // The first of its devices, if all are GPUs of this machine; else null.
+    ggml_backend_dev_t local_gpu() const { return devices_.empty() || !workers.empty() ? nullptr : devices_[0]; }
     // Null when llama.cpp refuses.
     llama_context* new_context(const llama_context_params& params) const;
     // Leaks it if a device is stuck.
