@@ -21,6 +21,7 @@ OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
 NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
 ONNX = "onnxruntime"
 OUR_SERVER, LLAMA_SERVER = "llamaaddon serve", "llama-server"
+OUR_IMAGES, MTMD = "llamaaddon with images", "mtmd"
 PEERS = (NODE, XLLAMACPP, PYTHON)
 
 _REQUIREMENTS = {
@@ -71,6 +72,8 @@ class Environments:
             LLAMA_SERVER: [*clients, self._python(XLLAMACPP), _SUBJECTS / "peer_llama_server.py"],
             OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
             PORTABLE: [self.portable_python or "", _SUBJECTS / "ours_engine.py"],
+            OUR_IMAGES: [sys.executable, _SUBJECTS / "ours_images.py"],
+            MTMD: [sys.executable, _SUBJECTS / "bare_mtmd.py"],
             OUR_SAMPLER: [sys.executable, _SUBJECTS / "ours_sampler.py"],
             OUR_RWKV: [sys.executable, _SUBJECTS / "any_rwkv.py", OUR_RWKV],
             RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],

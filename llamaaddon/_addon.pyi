@@ -492,6 +492,26 @@ class AddonContext(_Sequences):
     def getSequenceEmbedding(self, sequenceId: Integer) -> NDArray[np.float32]:
         """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""
 
+def _reads_images() -> bool: ...
+def _settings_of(path: str) -> dict[str, str]: ...
+
+@disjoint_base
+class _Tiles:
+    """A picture as one projector has cut it."""
+    def pieces(self) -> list[types._Piece]: ...
+
+@disjoint_base
+class _Projector(_Resource):
+    """Its methods raise `RuntimeError` with mtmd's reason."""
+
+    _model: AddonModel
+    def __init__(self, model: AddonModel) -> None: ...
+    def _read(self, path: str, threads: Integer, most_tokens: Integer) -> None: ...
+    def _cut(self, width: Integer, height: Integer, pixels: bytes | None) -> _Tiles:
+        """Without `pixels`, the tiles can be counted but not encoded. Several threads may call it at once."""
+    def _encode(self, tiles: _Tiles, piece: Integer) -> NDArray[np.float32]:
+        """A row for each of the piece's cells."""
+
 @disjoint_base
 class _RwkvNetwork(_Resource):
     """The weights of a model whose vocabulary alone llama.cpp has loaded. It is disposed of with that."""

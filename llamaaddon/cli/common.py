@@ -26,6 +26,7 @@ def add_engine_flags(
     else:
         add("-m", "--model", default=default_model, help=meaning)
     add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
+    add("--image-tokens", type=int, metavar="N", help="the most that one image may take")
     add("--threads", type=int, metavar="N")
     add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
     add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
@@ -37,7 +38,7 @@ def add_engine_flags(
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
-    return {name: getattr(args, name) for name in names}
+    return {name: getattr(args, name) for name in (*names, "image_tokens")}
 
 
 def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:

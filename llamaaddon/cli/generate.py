@@ -31,6 +31,10 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         metavar="on|off|N",
         help="switch thinking, or give it a budget of tokens",
     )
+    chat.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture; may be repeated"
+    )
+    chat.add_argument("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     chat.set_defaults(run=_chat)
     complete = commands.add_parser("complete", help="continue a text, with no chat template")
     complete.set_defaults(run=_complete)
@@ -58,10 +62,12 @@ def _reasoning(text: str) -> bool | int:
 def _chat(args: argparse.Namespace) -> None:
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     options = _options(args) | {"reasoning": args.reasoning}
+    for image in args.image:  # before a model is downloaded
+        image.open("rb").close()
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
         return _converse(args, system, options)
-    messages = [*system, {"role": "user", "content": _prompt(args, "\n\n").rstrip("\n")}]
-    with _engine(args) as engine:
+    messages = [*system, {"role": "user", "content": [*args.image, _prompt(args, "\n\n").rstrip("\n")]}]
+    with _engine(args, projector=args.projector) as engine:
         return _show(engine, engine.chat(messages, stream=True, **options), args, [])
 
 
@@ -71,8 +77,8 @@ def _complete(args: argparse.Namespace) -> None:
         _show(engine, engine.complete(prompt, stream=True, **options), args, [])
 
 
-def _engine(args: argparse.Namespace) -> SyncEngine:
-    return common.engine_from(args, sequences=1, speculate=args.speculate)
+def _engine(args: argparse.Namespace, **more: Any) -> SyncEngine:
+    return common.engine_from(args, sequences=1, speculate=args.speculate, **more)
 
 
 def _prompt(args: argparse.Namespace, separator: str) -> str:
@@ -150,7 +156,7 @@ def _converse(args: argparse.Namespace, messages: list[dict[str, Any]], options:
         import readline  # noqa: F401 (gives `input` line editing and history)
 
     dropped: list[int] = []
-    with _engine(args) as engine:
+    with _engine(args, projector=args.projector) as engine:
         _notice("Ctrl-C stops an answer; Ctrl-D quits")
         while True:
             try:
@@ -173,7 +179,8 @@ def _take_turn(
     dropped: int,
 ) -> list[int]:
     """Returns the messages that the model no longer sees, of which there were `dropped` before."""
-    asked, shown = [*messages, {"role": "user", "content": line}], list[str]()
+    images = [] if any(message["role"] == "user" for message in messages) else args.image
+    asked, shown = [*messages, {"role": "user", "content": [*images, line]}], list[str]()
     stream = engine.chat(asked, stream=True, overflow="drop_oldest", **options)
     try:
         _show(engine, stream, args, shown)

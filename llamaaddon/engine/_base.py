@@ -50,10 +50,13 @@ class _Base:
         max_waiting: int | None = None,
         cache_dir: StrPath | None = None,
         cache_size: int = 8 << 30,
+        projector: StrPath | None = None,
+        image_tokens: int | None = None,
     ) -> None:
         if max_waiting is not None:
             max_waiting = arguments.integer(max_waiting, "max_waiting", 0, 2**63 - 1)
-        for name, value in (("model", model), ("draft", draft or ""), ("chat_template", chat_template or "")):
+        optional = {"draft": draft, "chat_template": chat_template, "projector": projector}
+        for name, value in ({"model": model} | {key: item or "" for key, item in optional.items()}).items():
             if not isinstance(value, (str, os.PathLike)):
                 raise TypeError(f"{name} must be a str or an os.PathLike, not {type(value).__name__}")
         if context_size is not None:
@@ -80,6 +83,8 @@ class _Base:
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
             None if cache_dir is None else arguments.path(cache_dir, "cache_dir"),
             arguments.integer(cache_size, "cache_size", 0, 2**63 - 1),
+            projector,
+            None if image_tokens is None else arguments.integer(image_tokens, "image_tokens", 1, 1 << 16),
         )
         self._tally = Tally(self._settings.sequences, max_waiting)
         self._loading = threading.RLock()  # re-entrant, for a signal handler that closes the Engine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from llamaaddon._core import lifetime
 from llamaaddon._core import model as models
 from llamaaddon._core.context import Context
 from llamaaddon._core.lifetime import Owner
+from llamaaddon._core.projector import Projector
 from llamaaddon._core.worker import worker_of
 from llamaaddon._host import digests, model_file, system
 from llamaaddon._host.logger import logger
@@ -19,6 +21,7 @@ from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
 from llamaaddon.engine._input.chat import load_template
 from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
@@ -27,6 +30,7 @@ from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Spec
 from llamaaddon.engine._loop.stored import Store
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
+from llamaaddon.models.projectors import find_projector, named_projector
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 
 _BATCH_SIZE = 512
@@ -48,6 +52,8 @@ class Settings:
     context_options: ContextOptions
     cache_dir: str | None
     cache_size: int
+    projector: StrPath | None
+    image_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,8 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     size = min(size, context.traits()["position_limit"])
 
     if options.get("embeddings"):
+        if settings.projector is not None:
+            raise ValueError(f"projector needs a generative model, and {settings.model} is not one")
         if not context.traits()["pools"]:
             raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
         from llamaaddon.models.segments import load_segment_embeddings
@@ -87,12 +95,30 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         return Loaded(model, "reranker" if ranks else "embedding", size, inputs, Pooling(context))
 
     rewinds = not (models.traits(model)["recurrent"] or context.traits()["window"])
-    generative = Generative(model, size, load_template(model, settings.chat_template), rewinds)
+    load = functools.partial(_projector, model, path, context.getBatchThreads(), settings)
+    pictures = Pictures(load, settings.image_tokens, context.traits()["pass_size"])
+    if settings.projector is not None:
+        pictures.projector()
+    generative = Generative(model, size, load_template(model, settings.chat_template), rewinds, pictures)
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)
     runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner), store)
     return Loaded(model, "generative", size, generative, runner)
+
+
+def _projector(model: AddonModel, path: Path, threads: int, settings: Settings) -> Projector | str:
+    """Or why there is none."""
+    given = settings.projector
+    if (file := find_projector(settings.model, path) if given is None else named_projector(given)) is None:
+        return f"{settings.model} reads only text: it comes with no projector, and projector= names none"
+    projector = Projector(model)
+    try:
+        projector.load(str(file), threads, settings.image_tokens)
+    except BaseException:
+        lifetime.dispose([projector])
+        raise
+    return projector
 
 
 def _store(context: Context, options: ContextOptions, settings: Settings) -> Store | None:

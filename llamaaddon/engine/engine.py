@@ -43,7 +43,8 @@ class Engine(_Base):
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
     Without `threads`, each physical core gets one, and fewer are used while the machine is busy.
     Past `max_waiting` waiting requests, a new one raises `OverloadedError`. `cache_dir` keeps what prompts
-    evaluated to on disk, within `cache_size` bytes.
+    evaluated to on disk, within `cache_size` bytes. `projector` names the file that encodes images, if it is
+    not the model's own, and `image_tokens` is the most that one image may take.
     """
 
     def _set_up(self) -> None:

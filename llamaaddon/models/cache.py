@@ -13,19 +13,21 @@ from typing import NamedTuple
 
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.files import replacing
+from llamaaddon.models.file_types import FLOAT_TYPES
 from llamaaddon.models.files import source_files
 
 # Raise this when a converter's output changes, so that users' cached files are made again.
 _CONVERTER_VERSION = 1
 # The model's name, the type, and digests of the source's place and of its state.
 _CONVERSION = re.compile(r"(?s)(?P<stem>.*-(?P<type>\w+)-(?P<source>[0-9a-f]{12}))-[0-9a-f]{12}\.gguf")
+_PROJECTOR = "MMPROJ_"  # before the type
 
 
 class Record(NamedTuple):
     """What `remember` was given. A key is a word, a space and a name.
 
     "files" and "weights" have an `hf:` name's download, and "converted" its conversion. "source" has the
-    place that a conversion was made from.
+    place that a conversion was made from. "projector" has where a download's projector is, or will be.
     """
 
     key: str
@@ -77,7 +79,27 @@ def source_id(source: Path) -> str:
 
 
 def conversions() -> list[Conversion]:
-    """The files that `converted` made, and no others that a user may keep beside them."""
+    """The models that `converted` made, and no other files that a user may keep beside them."""
+    return [each for each in _made() if not each.type.startswith(_PROJECTOR)]
+
+
+def projector_type(file_type: str) -> str:
+    """What the projector of a model of this type is stored as."""
+    return _PROJECTOR + (file_type.upper() if file_type.lower() in FLOAT_TYPES else "Q8_0")
+
+
+def projector_of(model: Conversion) -> Path | None:
+    wanted = projector_type(model.type), model.source
+    return next((each.path for each in _made() if each[1:] == wanted), None)
+
+
+def unused_projectors(source: str) -> list[Path]:
+    used = {projector_of(each) for each in conversions() if each.source == source}
+    theirs = (each for each in _made() if each.source == source and each.type.startswith(_PROJECTOR))
+    return [each.path for each in theirs if each.path not in used]
+
+
+def _made() -> list[Conversion]:
     matches = ((path, _CONVERSION.fullmatch(path.name)) for path in sorted(directory().glob("*.gguf")))
     return [
         Conversion(path, found["type"], found["source"])

@@ -18,7 +18,8 @@ def convert_model(
 
     `source` is any name that `resolve_model` takes; a GGUF source is quantized. With no `output`, the
     file goes to the model cache, where an earlier conversion is reused. An existing `output` is replaced
-    only by a complete file. The call blocks.
+    only by a complete file. The call blocks. A model that reads images also gets its projector, which is
+    written beside `output`, with "mmproj-" before the name.
 
     Raises `ValueError` for an unknown type or an `output` that is part of the source,
     `FileNotFoundError` for a missing source or output folder, `OSError` when the file cannot be written,
@@ -33,13 +34,28 @@ def convert_model(
     if target.exists() and any(target.samefile(file) for file in source_files(path)):
         raise ValueError(f"the output {target} would overwrite the source")
     _convert(path, target, file_type)
+    if _has_projector(path):
+        _convert_projector(path, target.with_name(f"mmproj-{target.name}"), file_type)
     return target
 
 
 def convert_once(source: Path, type: str | None) -> Path:
     """Return the cached conversion of a local `source`, making it if needed. None is the default type."""
     file_type = file_type_name(type or _default_type(source))
-    return cache.converted(source, file_type, lambda target: _convert(source, target, file_type))
+
+    def convert(target: Path) -> None:
+        projector_once(source, file_type)  # first, so that an interruption leaves no model without it
+        _convert(source, target, file_type)
+
+    return cache.converted(source, file_type, convert)
+
+
+def projector_once(source: Path, file_type: str) -> Path | None:
+    """The cached projector for a conversion of `source` to this type, if the model has one."""
+    if not _has_projector(source):
+        return None
+    kind = cache.projector_type(file_type)
+    return cache.converted(source, kind, lambda target: _convert_projector(source, target, file_type))
 
 
 def _output_path(output: str | os.PathLike[str]) -> Path:
@@ -72,6 +88,21 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
             floats = partial.with_name(f"{partial.name}.f16")
             write_gguf(source, floats, "f16")
             _quantize(floats, partial, file_type)
+
+
+def _has_projector(source: Path) -> bool:
+    if not source.is_dir():
+        return False
+    from llamaaddon.models.conversion import has_projector
+
+    return has_projector(source)
+
+
+def _convert_projector(source: Path, target: Path, file_type: str) -> None:
+    from llamaaddon.models.conversion import write_projector
+
+    with replacing(target) as partial:
+        write_projector(source, partial, file_type if file_type in FLOAT_TYPES else "q8_0")
 
 
 def _quantize(source: Path, target: Path, file_type: str) -> None:

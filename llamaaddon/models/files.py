@@ -10,12 +10,13 @@ from llamaaddon._host.model_file import parts, read_head
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
-    r"|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config)\.json"
+    r"|preprocessor_config|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 _SIDE_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-|imatrix")  # drafts, and importance matrices
 _QUANTIZED = re.compile(r"(?i)[-_.]i?q\d")
 _PREFERRED_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
+_NOT_THE_NAME = re.compile(r"mmproj|model|projector|(ud-)?(i?q\d\w*|b?fp?(16|32))|\d{5}-of-\d{5}|gguf")
 
 
 def is_gguf(path: Path) -> bool:
@@ -67,6 +68,28 @@ def choose_gguf(models: list[str], quantization: str | None, where: str) -> str:
     if len(matches) > 1:
         raise ValueError(f"{where} has several GGUF models; name one of {', '.join(matches)}")
     return matches[0]
+
+
+def choose_projector(names: list[str], model: str, where: str) -> str | None:
+    """The projector among `names` that belongs to the model with this file name, if there is one."""
+    offered = sorted(name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower())
+    matches = [name for name in offered if Path(name).name == f"mmproj-{model}"]
+    matches = matches or [name for name in offered if _family(name) == _family(model) != ""]
+    if not matches and {*map(_family, gguf_models(names))} <= {_family(model)}:
+        matches = offered
+    if len({*map(_family, matches)}) > 1 or (not matches and "" in map(_family, offered)):
+        raise ValueError(f"{where} may have a projector for {model}: give one of {', '.join(offered)} as projector=")
+    preferred = (name for kind in ("Q8_0", "F16", "BF16") for name in matches if _has_type(name, kind))
+    return next(preferred, matches[0] if matches else None)
+
+
+def _family(name: str) -> str:
+    """What the names of one model's files have in common."""
+    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", Path(name).name.lower()))
+
+
+def _has_type(name: str, kind: str) -> bool:
+    return bool(with_quantization([name], kind))
 
 
 def listing(folder: Path) -> list[str]:

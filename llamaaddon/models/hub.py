@@ -1,5 +1,6 @@
 """`hf:` names, and downloading what they name from the Hugging Face Hub."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -68,6 +69,30 @@ def fetch(reference: Reference, prefer_weights: bool = False, update: bool = Fal
             raise unreachable from unreachable.__cause__
     path, downloaded = _download_model(reference, revision, prefer_weights)
     cache.remember(key, path, downloaded)
+    if not prefer_weights:
+        _note_projector(reference, revision, path)
+    return path
+
+
+def _note_projector(reference: Reference, revision: _Revision, model: Path) -> None:
+    """Remember where the model's projector will lie once it has been fetched."""
+    cache.forget(key := f"projector {reference}")
+    with contextlib.suppress(ValueError):
+        if files.is_gguf(model) and (name := files.choose_projector(revision.names, model.name, "")):
+            own = next(each for each in revision.names if model.as_posix().endswith(f"/{each}"))
+            path = model.parents[own.count("/")] / name
+            cache.remember(key, path, [path])
+
+
+def fetch_projector(reference: Reference, model: Path) -> Path | None:
+    """Download once the projector that the repository has for its file `model`, if it has one."""
+    if known := cache.recall(key := f"projector {reference}"):
+        return known
+    revision = _latest_revision(reference.repository)
+    if (name := files.choose_projector(revision.names, model.name, f"hf:{reference.repository}")) is None:
+        cache.forget(key)
+        return None
+    cache.remember(key, path := revision.download(name), [path])
     return path
 
 

@@ -29,6 +29,8 @@ class StoredModel:
     shared_size: int
     """Of its download, in `huggingface_hub`'s cache."""
     path: Path
+    projector: Path | None = None
+    """The file that encodes its images, if that is here. The sizes include it."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,18 @@ class _Entry(NamedTuple):
 def pull_model(name: str | os.PathLike[str], *, update: bool = False) -> Path:
     """Download and convert a model as `resolve_model` does, and return its GGUF file. The call blocks.
 
+    The projector of a model that reads images is fetched too.
     With `update`, an `hf:` name moves to the repository's newest revision, in the type that it had, and its
     older conversions are deleted. If that fails, as without a network, the name keeps its conversion.
     """
     reference = hub.parse(name)
-    if reference is None or not update:
-        return resolve_model(name)
+    path = _updated(reference) if reference and update else resolve_model(name)
+    if reference and f"projector {reference}" in cache.records():
+        hub.fetch_projector(reference, path)
+    return path
+
+
+def _updated(reference: hub.Reference) -> Path:
     before = [entry for entry in _entries() if entry.name == str(reference)]
     converted, earlier = (cache.recall(f"{word} {reference}") for word in ("converted", "files"))
     had = next((entry.type for entry in before if entry.path == converted), None)
@@ -80,16 +88,19 @@ def list_models() -> list[StoredModel]:
     from llamaaddon.models.gguf_reader import kind_and_type
 
     records, models = cache.records(), []
-    for name, path, is_ours, file_type, _ in sorted(_entries(), key=lambda entry: entry[:2]):
+    for name, path, is_ours, file_type, source in sorted(_entries(), key=lambda entry: entry[:2]):
         if is_ours or is_gguf(path):
             kind, stated = kind_and_type(path)
         else:
             kind, stated = "unconverted", "safetensors" if path.is_dir() else "pth"
         downloads = [records[key] for word in _DOWNLOADS if (key := f"{word} {name}") in records]
-        shared = _size({file for record in downloads for file in record.files})
-        models.append(
-            StoredModel(name, kind, file_type or stated, _size([path] if is_ours else []), shared, path)
-        )
+        ours, theirs = [path] * is_ours, {file for record in downloads for file in record.files}
+        if file_type and source:
+            projector = cache.projector_of(cache.Conversion(path, file_type, source))
+            ours += filter(None, [projector])
+        elif projector := cache.recall(f"projector {name}"):
+            theirs.add(projector)
+        models.append(StoredModel(name, kind, file_type or stated, _size(ours), _size(theirs), path, projector))
     return models
 
 
@@ -120,6 +131,8 @@ def remove_model(name: str | os.PathLike[str]) -> Removal:
                 for each in chosen
                 if cache.recall(f"converted {each.name}") == each.path
             ]
+        if f"files {reference}" in keys:
+            cache.forget(f"projector {reference}")
 
     unfinished = sum(map(cache.remove_unfinished, sources))
     if not (chosen or keys or unfinished):
@@ -127,6 +140,7 @@ def remove_model(name: str | os.PathLike[str]) -> Removal:
     for key in keys:
         cache.forget(key)
     freed, kept_for = _delete(chosen)
+    freed += _delete_projectors(sources)  # also of a conversion that was interrupted
     references = [reference, *(hub.parse(entry.name) for entry in chosen)]
     repository = next((each.repository for each in references if each), None)
     return Removal(freed + unfinished, kept_for, repository, hub.shared_size(repository) if repository else 0)
@@ -166,7 +180,7 @@ def _entries() -> Iterator[_Entry]:
 
 def _delete(entries: Iterable[_Entry]) -> tuple[int, list[str]]:
     """Delete those of their files that no name comes to. Returns the bytes, and the names that do."""
-    ours, freed, kept_for = {entry.path for entry in entries if entry.is_ours}, 0, []
+    ours, freed, kept_for = {entry.path: entry.source for entry in entries if entry.is_ours}, 0, []
     claims = [each for each in cache.records().values() if each.key.startswith("converted ")]
     for path in ours:
         users = [
@@ -178,11 +192,21 @@ def _delete(entries: Iterable[_Entry]) -> tuple[int, list[str]]:
         if not users:
             freed += _size([path])
             path.unlink(missing_ok=True)
+    freed += _delete_projectors(filter(None, ours.values()))
     in_use = {each.source for each in cache.conversions()}
     for key, record in cache.records().items():
         if key.startswith("source ") and cache.source_id(record.path) not in in_use:
             cache.forget(key)
     return freed, sorted(kept_for)
+
+
+def _delete_projectors(sources: Iterable[str]) -> int:
+    """Delete those that no conversion needs any more. Returns the bytes."""
+    unused = {path for source in sources for path in cache.unused_projectors(source)}
+    freed = _size(unused)
+    for path in unused:
+        path.unlink(missing_ok=True)
+    return freed
 
 
 def _local_sources(name: str | os.PathLike[str]) -> set[str]:

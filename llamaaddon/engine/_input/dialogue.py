@@ -18,8 +18,9 @@ from llamaaddon.engine._input import overflow
 from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation, Messages, Rendered
 from llamaaddon.engine._input.constraints import Wish
 from llamaaddon.engine._input.formats import Formats
+from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Manner, Prompt
+from llamaaddon.engine._input.requests import Item, Manner, Prompt, cells_in
 from llamaaddon.engine._input.tools import MAX_TOOLS, Toolbox
 from llamaaddon.errors import ContextFullError
 
@@ -47,6 +48,7 @@ class Dialogue:
         self.conversation = Conversation(messages, variables, continue_final_message=self.continues)
         self.parallel = arguments.flag(options.get("parallel_tool_calls", True), "parallel_tool_calls")
         self.tools, self.choice = kept_tools(options.get("tools", ())), _kept(options.get("tool_choice"))
+        self.images: dict[int, list[Item]] = {}  # those that have been read, by index
         if self.tools and self.conversation.has_tools:
             raise ValueError("tools were given twice: as tools= and in template_variables")
         if (policy := options.get("overflow", "error")) not in ("error", "drop_oldest"):
@@ -71,10 +73,13 @@ class Dialogue:
 
 
 class Chats:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, marks: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, marks: bool, pictures: Pictures | None = None
+    ) -> None:
         """`marks` says that the model's cache needs to know where the generation prompt begins."""
         self.template, self._vocabulary, self._marks = template, vocabulary, marks
         self._formats = Formats(template)
+        self._pictures = pictures
 
     def prepare(self, dialogue: Dialogue, max_tokens: int | None, must_fit: bool = True) -> Turn:
         toolbox = self._toolbox(dialogue)
@@ -162,6 +167,8 @@ class Chats:
         answer = min(_USUAL_ANSWER, limit // 4) if max_tokens is None else min(max_tokens, limit // 2)
         room = limit - max(answer, 1)
         sizes = [self._size(text) + _FRAME + _CALL * calls for text, calls in conversation.outline]
+        for number, indexes in conversation.shown.items():
+            sizes[number] += sum(cells_in(self._image(dialogue, index)) for index in indexes)
         *earlier, last = overflow.omissions(conversation.roles, sizes, room)
         for dropped in earlier:
             with contextlib.suppress(ContextFullError):
@@ -185,7 +192,33 @@ class Chats:
         prompt = vocabulary.as_prompt(tokens, not dialogue.continues)
         history = rendered.history_length
         marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
-        return dataclasses.replace(prompt, marks=marks, dropped=changes.dropped), rendered
+        prompt = dataclasses.replace(prompt, marks=marks, dropped=changes.dropped)
+        return self._with_images(prompt, dialogue, must_fit) if dialogue.conversation.images else prompt, rendered
+
+    def _with_images(self, prompt: Prompt, dialogue: Dialogue, must_fit: bool) -> Prompt:
+        conversation, tokens = dialogue.conversation, prompt.source or prompt.ids
+        places = {at: ~token for at, token in enumerate(tokens) if token < 0}
+        kept = conversation.shown.keys() - prompt.dropped
+        if lost := {index for number in kept for index in conversation.shown[number]} - {*places.values()}:
+            raise ValueError(f"the chat template would drop {conversation.images[min(lost)].name}")
+        images, size = {}, len(tokens)
+        for at, index in places.items():
+            images[at] = self._image(dialogue, index)
+            size += cells_in(images[at]) - 1
+            if must_fit and size > self._vocabulary.limit:
+                name, cells = conversation.images[index].name, cells_in(images[at])
+                what = f"{name} takes {cells} tokens, which image_tokens can lower, so the prompt"
+                self._vocabulary.check_fit(what, size, is_exact=len(images) == len(places))
+        items = [item for at, token in enumerate(tokens) for item in images.get(at, [token])]
+        marks = [mark + sum(len(images[at]) - 1 for at in images if at < mark) for mark in prompt.marks]
+        return dataclasses.replace(prompt, tokens=items, marks=marks)
+
+    def _image(self, dialogue: Dialogue, index: int) -> list[Item]:
+        if self._pictures is None or self._vocabulary.has_encoder:
+            raise ValueError("this model reads only text")
+        if index not in dialogue.images:
+            dialogue.images[index] = self._pictures.items(dialogue.conversation.images[index])
+        return dialogue.images[index]
 
 
 def kept_tools(tools: Any) -> Any:

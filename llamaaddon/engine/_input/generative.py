@@ -14,6 +14,7 @@ from llamaaddon.engine._input.adapters import Adapters
 from llamaaddon.engine._input.chat import ChatTemplate, Messages
 from llamaaddon.engine._input.dialogue import Chats, Dialogue, Turn
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
+from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
 from llamaaddon.engine._input.requests import Classify, Generate, Known, Preparation, Rate, Sample, Search
 from llamaaddon.engine.options import ChatOptions, RequestOptions
@@ -28,13 +29,15 @@ _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 
 class Generative:
-    def __init__(self, model: Model, limit: int, template: ChatTemplate | str, rewinds: bool) -> None:
+    def __init__(
+        self, model: Model, limit: int, template: ChatTemplate | str, rewinds: bool, pictures: Pictures | None = None
+    ) -> None:
         """`template` is the reason why there is none, if there is none."""
         self._model = model
         self._limit = limit
         self._vocabulary = Vocabulary(model, limit)
         self._chats = (
-            template if isinstance(template, str) else Chats(template, self._vocabulary, not rewinds)
+            template if isinstance(template, str) else Chats(template, self._vocabulary, not rewinds, pictures)
         )
         self._adapters = Adapters(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
@@ -78,7 +81,7 @@ class Generative:
 
         def build() -> Known:
             prompt, text, *_ = chats.prepare(dialogue, options.max_tokens, must_fit=False)
-            return Known(RenderedPrompt(text, prompt.source or prompt.ids, list(prompt.dropped)))
+            return Known(RenderedPrompt(text, prompt.source or prompt.spelled_out(), list(prompt.dropped)))
 
         return Preparation(build)
 

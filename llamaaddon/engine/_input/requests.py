@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
+from itertools import accumulate
+from typing import TYPE_CHECKING, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,8 +17,22 @@ if TYPE_CHECKING:
     from llamaaddon._core.sampler import Sampler
     from llamaaddon._formats.description import Format, Part
     from llamaaddon.engine._input.constraints import Constraint
+    from llamaaddon.engine._input.pictures import Picture
     from llamaaddon.engine._input.prompts import Vocabulary
     from llamaaddon.engine.options import LogitsProcessor
+    from llamaaddon.types import _Layout
+
+
+class Tile(NamedTuple):
+    """Where in a picture a span's embeddings come from."""
+
+    picture: Picture
+    piece: int
+    layout: _Layout
+
+
+def _no_rows() -> NoReturn:
+    raise LookupError("this span has no rows of its own")
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,13 @@ class Span:
     key: Hashable
     cells: int
     positions: int
-    rows: Callable[[], NDArray[np.float32]] = field(compare=False)  # one for each cell; made when needed
+    # A row for each cell is made when needed: by this, which is quick, or else from the tile.
+    rows: Callable[[], NDArray[np.float32]] = field(default=_no_rows, compare=False)
+    tile: Tile | None = field(default=None, compare=False)
+
+    def bare(self) -> Span:
+        """For a cache, which must not keep pictures alive."""
+        return Span(self.key, self.cells, self.positions)
 
 
 Item: TypeAlias = int | Span  # a token is its own key, and takes one cell and one position
@@ -59,6 +80,21 @@ class Prompt:
     @cached_property
     def ids(self) -> list[int]:
         return [item for item in self.tokens if isinstance(item, int)]
+
+    def spelled_out(self) -> list[int]:
+        """With -1 for each cell of a span."""
+        return [each for item in self.tokens for each in ([-1] * item.cells if isinstance(item, Span) else [item])]
+
+
+def cells_in(items: Sequence[Item]) -> int:
+    return sum(item.cells if isinstance(item, Span) else 1 for item in items)
+
+
+def starts_of(items: Sequence[Item]) -> Sequence[int]:
+    """The position at which each begins, and then the next."""
+    if Span not in map(type, items):
+        return range(len(items) + 1)
+    return [0, *accumulate(item.positions if isinstance(item, Span) else 1 for item in items)]
 
 
 Text: TypeAlias = list[int] | Span  # what is read in one pass

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from llamaaddon._core.context import Context, Part
 from llamaaddon.engine._input.requests import Adapter, Classify, Generate, Rate, Sample, Search
+from llamaaddon.engine._loop.encoding import Encoding
 from llamaaddon.engine._loop.memory import Memory
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
 from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler, Task
@@ -52,6 +53,8 @@ class _Branch(Task):
         self.call, self.output = call, output
         self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
         self.may_be_stored = not self.spans
+        for index, span in self.spans.items():
+            self.tokens[index] = span.bare()
         if isinstance(call.output, Group):
             self.family = call.arrival
             self.may_be_stored &= output is call.output.first
@@ -67,6 +70,7 @@ class Decoding(Runner[_Call]):
         super().__init__(context)
         self._memory = Memory(context, sequences, store)
         self._scheduler = Scheduler[_Branch](self._memory.cache, Limits(context.getBatchSize(), SCORED_ROWS))
+        self._encoding = Encoding()
         self._sequences = sequences
         self._speculator = speculator
         self._adapter: Hashable = None
@@ -104,6 +108,7 @@ class Decoding(Runner[_Call]):
         branch.call.branches.remove(branch)
         self._scheduler.remove(branch)
         self._memory.forget(branch)
+        self._encoding.forget(branch)
 
     def _calls(self) -> list[_Call]:
         return list(map(_CALL, [*self._scheduler.running, *self._scheduler.waiting]))
@@ -123,8 +128,10 @@ class Decoding(Runner[_Call]):
         scheduler = self._scheduler
         if scheduler.waiting:
             self._admit()
-        if scheduler.running:
-            self._step(scheduler.plan())
+        if chunks := scheduler.plan(self._encoding.is_ready):
+            self._step(chunks)
+        elif scheduler.running:
+            self._encoding.wait()
         elif scheduler.waiting:
             self._memory.wait_for_the_disk()
         return bool(scheduler.running or scheduler.waiting)
@@ -168,10 +175,15 @@ class Decoding(Runner[_Call]):
             for chunk in chunks:
                 branch, start = chunk.task, chunk.start
                 span = branch.spans.get(start)
-                inputs: Any = span.rows() if span else branch.tokens[start : chunk.end] + draft
+                inputs: Any = branch.tokens[start : chunk.end] + draft
+                layout = None
+                if span and span.tile:
+                    inputs, layout = self._encoding.rows(branch, span, span.tile), span.tile.layout
+                elif span:
+                    inputs = span.rows()
                 position = branch.position(start) if branch.spans else start
                 rows, output = chunk.rows + len(draft), branch.output
-                parts.append(Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts))
+                parts.append(Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts, layout))
             started = time.perf_counter()
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from concurrent import futures
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from typing import cast
 
 from llamaaddon._core.context import Context
 from llamaaddon._core.model import traits
+from llamaaddon.engine._input.requests import starts_of
 from llamaaddon.engine._loop.prefix_cache import Checkpoint, Match, PrefixCache, Slot
 from llamaaddon.engine._loop.scheduler import Task
 from llamaaddon.engine._loop.stored import WORTH_STORING, Found, Store
@@ -77,6 +79,9 @@ class Memory:
             context.copy_sequence(source.id, slot.id)
             if self.cache.window:  # a copy has the last window alone, which is all that the source needs
                 source.id, slot.id = slot.id, source.id
+        # Cells are trimmed by position, and the spans of one grid all have the same.
+        while length - 1 in task.spans and not task.spans[length - 1].positions:
+            length -= 1
         slot.tokens = task.tokens[:length]
         self.trim(task)
 
@@ -91,7 +96,8 @@ class Memory:
         """Any sequence's growth may have overwritten the cells that another's window has passed."""
         for slot in self.cache.slots if self.cache.window else ():
             oldest = self._context.getSequenceKvCacheMinPosition(slot.id)
-            slot.floor = oldest + self.cache.window - 1 if oldest > 0 else 0
+            floor = oldest + self.cache.window - 1
+            slot.floor = bisect.bisect_left(starts_of(slot.tokens), floor) if oldest > 0 else 0
 
     def pause(self, task: Task) -> None:
         checkpoint = self.cache.add_checkpoint(task.slot, self._context.get_state(task.slot.id))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llamaaddon.engine._input.requests import Item
+from llamaaddon.engine._input.requests import Item, starts_of
 
 # Copying a sequence costs up to this fraction of evaluating it, so a tiny match is not worth a copy.
 _COPY_COST = 1 / 100
@@ -107,9 +107,8 @@ class PrefixCache:
 
     def add_checkpoint(self, slot: Slot, state: bytes) -> Checkpoint:
         kept, length = self.checkpoints, len(slot.tokens)
-        kept.append(
-            Checkpoint(list(slot.tokens), slot.adapter, state, 0 if self.can_rewind(length) else length)
-        )
+        floor = 0 if self.can_rewind(starts_of(slot.tokens)[-1]) else length
+        kept.append(Checkpoint(list(slot.tokens), slot.adapter, state, floor))
         del kept[: -_CHECKPOINTS_PER_SEQUENCE * len(self.slots)]
         while len(kept) > 1 and sum(len(checkpoint.state) for checkpoint in kept) > _CHECKPOINT_BYTES:
             del kept[0]

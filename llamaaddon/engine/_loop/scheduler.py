@@ -118,7 +118,7 @@ class Scheduler(Generic[T]):
             if waits or (match := better(task, known)) is None:
                 passed_over.append(task)
                 continue
-            if not self.cache.can_rewind(task.prompt_length):
+            if not self.cache.can_rewind(task.position(task.prompt_length)):
                 task.pauses = sorted(
                     at for at in self._pauses(task) if match.length < at < task.prompt_length
                 )
@@ -139,12 +139,15 @@ class Scheduler(Generic[T]):
         if not self.cache.rewinds:
             shared = max((at for at in other.pauses if at <= shared), default=0)
         worth = 1 if _are_siblings(other, task) else _WORTH_WAITING_FOR
-        return shared >= max(cached, len(other.slot.tokens)) + worth
+        return task.cells(shared) >= task.cells(max(cached, len(other.slot.tokens))) + worth
 
-    def plan(self) -> list[Chunk[T]]:
-        """The next batch, all with one adapter. Streams come first, and prompts share what is left."""
+    def plan(self, is_ready: Callable[[T], bool] | None = None) -> list[Chunk[T]]:
+        """The next batch, all with one adapter. Streams come first, and prompts share what is left.
+
+        It is empty if no task `is_ready`.
+        """
         chunks, readers, spans = [], [], []
-        for task in self._take_turn():
+        for task in self._take_turn([*filter(is_ready, self.running)] if is_ready else self.running):
             start = len(task.slot.tokens)
             if start in task.spans:
                 spans.append(Chunk(task, start, start + 1, int(start + 1 >= task.prompt_length)))
@@ -181,16 +184,16 @@ class Scheduler(Generic[T]):
             chunks.append(Chunk(task, start, end, rows))
         return chunks
 
-    def _take_turn(self) -> list[T]:
-        """The running tasks whose adapter has its turn."""
-        if len(self.running) < 2:
-            return self.running
-        adapters = list(dict.fromkeys(task.adapter for task in self.running))
+    def _take_turn(self, tasks: list[T]) -> list[T]:
+        """Those whose adapter has its turn."""
+        if len(tasks) < 2:
+            return tasks
+        adapters = list(dict.fromkeys(task.adapter for task in tasks))
         if self._steps_left <= 0 or self._turn not in adapters:
             following = adapters.index(self._turn) + 1 if self._turn in adapters else 0
             self._turn, self._steps_left = adapters[following % len(adapters)], _STEPS_PER_TURN
         self._steps_left -= 1
-        return [task for task in self.running if task.adapter == self._turn]
+        return [task for task in tasks if task.adapter == self._turn]
 
     def observe(self, chunks: list[Chunk[T]], seconds: float) -> None:
         """Learn from a step's duration how much of a prompt fits beside the streams on this machine."""

@@ -19,6 +19,7 @@ from llamaaddon.models.conversion.architectures import (
     distilbert,
     gemma3,
     gpt2,
+    idefics3,
     llama,
     mistral,
     qwen2,
@@ -53,6 +54,7 @@ _CONVERTERS: dict[str, _Converter] = {
         (distilbert, "DistilBertModel DistilBertForMaskedLM"),
         (gemma3, "Gemma3ForCausalLM Gemma3ForConditionalGeneration"),
         (gpt2, "GPT2LMHeadModel"),
+        (idefics3, "Idefics3ForConditionalGeneration SmolVLMForConditionalGeneration"),
         (llama, "LlamaForCausalLM"),
         (mistral, "MistralForCausalLM MistralModel"),
         (qwen2, "Qwen2ForCausalLM Qwen2Model"),
@@ -92,6 +94,22 @@ def write_gguf(source: Path, target: Path, file_type: str) -> None:
             writer, tensors = rwkv.convert(weights)
         weights.refuse_remaining()
         write(writer, tensors, target, file_type, model_name(source))
+
+
+def has_projector(source: Path) -> bool:
+    """Whether the model has an encoder for images that `write_projector` converts."""
+    with _explaining(source):
+        return source.is_dir() and _converter(Folder(source)) is idefics3
+
+
+def write_projector(source: Path, target: Path, file_type: str) -> None:
+    """As one of the float types or "q8_0"."""
+    with _explaining(source):
+        folder = Folder(source)
+        writer, weights = idefics3.projector_metadata(folder), folder.weights()
+        tensors = dict(idefics3.projector_tensors(folder, weights))
+        weights.refuse_remaining()
+        write(writer, tensors, target, file_type, f"{model_name(source)} projector")
 
 
 def _converter(folder: Folder) -> _Converter:

@@ -18,16 +18,14 @@ from llamaaddon.models.progress import progress
 def write(
     writer: gguf.GGUFWriter, tensors: dict[str, Tensor], target: Path, file_type: str, name: str
 ) -> None:
-    """Write the metadata in `writer`, then `tensors`. `file_type` is one of the float types."""
+    """Write the metadata in `writer`, then `tensors`. `file_type` is one of the float types, or "q8_0"."""
     matrix_type = GGMLQuantizationType[file_type.upper()]
-    types = {
-        key: GGMLQuantizationType.F32 if tensor.exact or len(tensor.shape) == 1 else matrix_type
-        for key, tensor in tensors.items()
-    }
+    types = {key: _type_of(tensor, matrix_type) for key, tensor in tensors.items()}
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[file_type])
     for key, tensor in tensors.items():
-        size = math.prod(tensor.shape) * gguf.GGML_QUANT_SIZES[types[key]][1]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[types[key]]
+        size = math.prod(tensor.shape) // block * block_bytes
         writer.add_tensor_info(key, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[key])
 
     total = sum(math.prod(tensor.shape) for tensor in tensors.values())
@@ -47,6 +45,12 @@ def write(
                 file.write(_encode(key, tensor, types[key]).reshape(-1).data)
                 advance(math.prod(tensor.shape))
             writer.write_padding(file, file.tell())
+
+
+def _type_of(tensor: Tensor, matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
+    if tensor.exact or len(tensor.shape) == 1:
+        return GGMLQuantizationType.F32
+    return GGMLQuantizationType.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] else matrix_type
 
 
 def _encode(key: str, tensor: Tensor, stored_as: GGMLQuantizationType) -> NDArray[Any]:

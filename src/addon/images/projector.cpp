@@ -9,6 +9,22 @@
 
 namespace addon {
 
+std::map<std::string, std::string> settings_of(const std::string& path) {
+    const AssertionsThrow guard;
+    const std::unique_ptr<gguf_context, decltype(&gguf_free)> file(gguf_init_from_file(path.c_str(), {true, nullptr}), gguf_free);
+    if (!file) throw std::runtime_error("the file is truncated or damaged");
+    std::map<std::string, std::string> settings;
+    for (int64_t index = 0; index < gguf_get_n_kv(file.get()); ++index) {
+        const char* key = gguf_get_key(file.get(), index);
+        const gguf_type type = gguf_get_kv_type(file.get(), index);
+        if (type == GGUF_TYPE_STRING) settings[key] = gguf_get_val_str(file.get(), index);
+        if (type == GGUF_TYPE_UINT32) settings[key] = std::to_string(gguf_get_val_u32(file.get(), index));
+        if (type == GGUF_TYPE_INT32) settings[key] = std::to_string(gguf_get_val_i32(file.get(), index));
+        if (type == GGUF_TYPE_FLOAT32) settings[key] = std::to_string(gguf_get_val_f32(file.get(), index));
+    }
+    return settings;
+}
+
 #ifdef MTMD_ABSENT
 
 const bool Projector::kIsBuilt = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,9 @@ struct Tiles {
     std::vector<Piece> pieces;
     std::shared_ptr<mtmd_input_chunks> chunks;
 };
+
+// A GGUF file's texts, and its 32-bit numbers as text. Throws if it cannot be read.
+std::map<std::string, std::string> settings_of(const std::string& path);
 
 class Projector {
 public:

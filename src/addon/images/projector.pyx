@@ -7,6 +7,11 @@ def _reads_images() -> bool:
     return images.kIsBuilt
 
 
+def _settings_of(path: str) -> dict[str, str]:
+    cdef dict found = images.settings_of(os.fsencode(path))
+    return {key.decode(errors="replace"): value.decode(errors="replace") for key, value in found.items()}
+
+
 cdef class _Tiles:
     """A picture as one projector has cut it."""
 

@@ -2,6 +2,7 @@
 from libc.stdint cimport int32_t, uint32_t
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
+from libcpp.map cimport map
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -12,6 +13,7 @@ from native_errors cimport raise_in_python
 
 cdef extern from "images/projector.hpp" namespace "addon" nogil:
     const cbool kIsBuilt "addon::Projector::kIsBuilt"
+    map[string, string] settings_of(string path) except +raise_in_python
 
     cppclass Piece:
         vector[int32_t] tokens

@@ -112,7 +112,7 @@ async def test_a_model_without_a_template_needs_an_override(tiny_path, tmp_path)
         ([*HI, {"content": "x"}], ValueError, "message 1 has no role"),
         ([{"role": "user", "text": "x"}], ValueError, "no content"),
         ([{"role": "user", "content": 3}], TypeError, "not int"),
-        ([{"role": "user", "content": [{"type": "image"}]}], ValueError, "only text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], ValueError, "only text"),
     ],
 )
 def test_malformed_messages_are_refused(smol, messages, error, message):

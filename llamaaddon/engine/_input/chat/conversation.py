@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from llamaaddon.engine._input.chat import images
 from llamaaddon.engine._input.chat.snapshot import MOST_BYTES, Snapshot, too_large
 
 MOST_MESSAGES = 100_000
@@ -33,6 +35,12 @@ class Conversation:
             raise ValueError("continue_final_message and add_generation_prompt exclude each other")
         if any(isinstance(value, str) and len(value) > MOST_BYTES for value in variables.values()):
             raise too_large()
+        self.images: list[images.Image] = []
+        self.image_tag = ""  # with four digits for its index, it stands for an image in a message's text
+        self.shown: dict[int, range] = {}  # the indexes of each message's images
+        for number, message in enumerate(checked):
+            if isinstance(message.get("content"), list):
+                checked[number] = message | {"content": self._with_tags(message["content"], number)}
         self.roles = [message["role"] for message in checked]
         self.outline = [(message.get("content") or "", _count_calls(message)) for message in checked]
         self.has_calls = any(calls for _, calls in self.outline)
@@ -44,6 +52,20 @@ class Conversation:
         self.size = len(self.messages) + len(self.variables)
         if self.size > MOST_BYTES:
             raise too_large()
+
+    def _with_tags(self, parts: list[dict[str, Any]], number: int) -> str:
+        self.image_tag = self.image_tag or f"{secrets.randbelow(10**20):020}"
+        first, texts = len(self.images), []
+        for part in parts:
+            if "text" in part:
+                texts.append(part["text"])
+                continue
+            if (index := len(self.images)) == images.MOST_IMAGES:
+                raise ValueError(f"the conversation has more than the limit of {index:,} images")
+            texts.append(f"{self.image_tag}{index:04}")
+            self.images.append(images.kept(part["image"], f"image {index - first} of message {number}"))
+        self.shown[number] = range(first, len(self.images))
+        return "".join(texts)
 
 
 def checked_messages(messages: Messages) -> list[dict[str, Any]]:
@@ -69,10 +91,11 @@ def _message(given: Any, number: int) -> dict[str, Any]:
         if len(content) > MOST_BYTES:
             raise too_large()
     elif isinstance(content, (list, tuple)):
-        texts = [_text_of(part, number) for part in content]
+        parts = [_part(part, number) for part in content]
+        texts = [part["text"] for part in parts if "text" in part]
         if sum(map(len, texts)) > MOST_BYTES:
             raise too_large()
-        return {**message, "content": "".join(texts)}
+        return {**message, "content": "".join(texts) if len(texts) == len(parts) else parts}
     elif content is not None:
         raise TypeError(f"the content of message {number} must be text, not {type(content).__name__}")
     elif not _may_be_silent(message):
@@ -96,12 +119,14 @@ def _as_dict(value: Any) -> dict[str, Any] | None:
     return value.model_dump() if hasattr(value, "model_dump") else None
 
 
-def _text_of(given: object, number: int) -> str:
-    part = _as_dict(given) or {}
+def _part(given: object, number: int) -> dict[str, Any]:
+    part = {"text": given} if isinstance(given, str) else _as_dict(given) or {}
+    if (image := images.image_in(part or given, f"an image in message {number}")) is not None:
+        return {"type": "image", "image": image}
     kind = part.get("type", "text")
     text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
         raise ValueError(
-            f"message {number} has a part ({kind!s:.40}) with no text, and only text is supported"
+            f"message {number} has a part ({kind!s:.40}) with no text, and only text and images are supported"
         )
-    return text
+    return {"type": "text", "text": text}

@@ -67,6 +67,15 @@ class Dialect:
         return "".join(self._try(talk) for talk in talks)
 
     @functools.cached_property
+    def image_sign(self) -> str:
+        """The markers that it writes for an image among a message's parts, tagged; or nothing."""
+        parts = [{"type": "text", "text": "sample_before"}, {"type": "image"}]
+        content = [*parts, {"type": "text", "text": "sample_after"}]
+        text = self._try([_QUESTION | {"content": content}], tools=self.no_tools)
+        between, found, _ = text.partition("sample_before")[2].partition("sample_after")
+        return between.strip() if found and self._compiled.markers.untag(between) != between else ""
+
+    @functools.cached_property
     def renders_tools(self) -> bool:
         return "sample_function" in self._try([_QUESTION])
 

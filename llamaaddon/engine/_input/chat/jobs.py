@@ -42,6 +42,7 @@ class Changes(NamedTuple):
         None  # tools for the system message, since the template ignores them
     )
     is_plain: bool = False  # calls and results become ordinary text
+    image_tag: str = ""
 
 
 def describe(forms: Forms, name: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def render(
         if any("tool_calls" in message for message in messages) and not form.dialect.renders_calls:
             form = forms[forms.name_for(has_tools=True)]
         user_defined = form.user_defined
-        rendering = Rendering(form, messages, variables, continues, most)
+        rendering = Rendering(form, messages, variables, continues, most, changes.image_tag)
         parts = rendering.parts()
         opening = rendering.generation_prompt() if splits and not continues else ""
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from typing import Any, TypeAlias
 
 from llamaaddon.engine._input.chat.stand_ins import Remote, changed, fields_of
@@ -48,6 +49,24 @@ def joined(*texts: str) -> str:
 
 def with_function(call: Message, **changes: object) -> Message:
     return call | {"function": call["function"] | changes}
+
+
+def with_image_parts(messages: list[Message], tag: re.Pattern[str]) -> tuple[list[Message], list[str]]:
+    """With typed parts in place of the tags in users' messages; and those tags, in order."""
+    done, tags = [], []
+    for message in messages:
+        if message["role"] == "user":
+            content = message["content"]
+            texts = tag.split(content if isinstance(content, str) else content[0]["text"])
+            parts = [
+                {"type": "image"} if n % 2 else {"type": "text", "text": text}
+                for n, text in enumerate(texts)
+                if text
+            ]
+            message = message | {"content": parts} if texts[1:] else message
+            tags += texts[1::2]
+        done.append(message)
+    return done, tags
 
 
 def refuse_surrogates(value: object, name: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -14,7 +15,7 @@ from llamaaddon.engine._input.chat import losses
 from llamaaddon.engine._input.chat.dialect import Dialect
 from llamaaddon.engine._input.chat.jinja import Compiled
 from llamaaddon.engine._input.chat.markers import looks_like_marker
-from llamaaddon.engine._input.chat.messages import REASONING, Message
+from llamaaddon.engine._input.chat.messages import REASONING, Message, with_image_parts
 from llamaaddon.engine._input.chat.rewrites import REWRITES, Rewrite, remarks_into_reasoning, renaming
 from llamaaddon.engine._input.chat.stand_ins import Change, changed
 
@@ -58,9 +59,16 @@ class Rendering:
     """Raises `ValueError` if the template refuses the conversation, or drops part of it, in every form."""
 
     def __init__(
-        self, form: Form, messages: list[Message], variables: dict[str, Any], continues: bool, most: int
+        self,
+        form: Form,
+        messages: list[Message],
+        variables: dict[str, Any],
+        continues: bool,
+        most: int,
+        image_tag: str = "",
     ) -> None:
         """`most` is the number of characters that the prompt may have."""
+        self._image = re.compile(rf"({image_tag}\d{{4}})") if image_tag else None
         self._form, self._markers, self._most = form, form.compiled.markers, most
         self._defaults = form.defaults() | {"tools": form.dialect.no_tools}
         self._messages, self._variables, self._continues = messages, variables, continues
@@ -74,10 +82,11 @@ class Rendering:
         self._text = self._fit()
 
     def parts(self) -> list[str]:
-        """Text, a marker of the template's, text and so on."""
+        """Text, a marker of the template's or an image's tag, text and so on."""
         render = self._continued if self._continues else functools.partial(self._render, self._messages)
         text = render(None) if self._continues else self._text
-        return self._markers.parts(text, render, self._form.compiled.sparing)
+        parts = self._markers.parts(text, render, self._form.compiled.sparing)
+        return [each for part in parts for each in self._image.split(part)] if self._image else parts
 
     def generation_prompt(self) -> str:
         """What the template adds to open the answer."""
@@ -139,7 +148,17 @@ class Rendering:
     def _render(self, messages: list[Message], change: Change | None = None, **settings: bool) -> str:
         for rewrite in self._rewrites:
             messages = rewrite(messages)
-        given = self._variables | {"messages": self._form.dialect.spelled(messages)}
+        messages = self._form.dialect.spelled(messages)
+        if self._image and (sign := self._form.dialect.image_sign):
+            # The template lays out an image as it knows how, and the tag then takes the place of its sign.
+            typed, tags = with_image_parts(messages, self._image)
+            with contextlib.suppress(ValueError):
+                if len(texts := self._rendered(typed, change, settings).split(sign)) == len(tags) + 1:
+                    return "".join(map(str.__add__, texts, [*tags, ""]))
+        return self._rendered(messages, change, settings)
+
+    def _rendered(self, messages: list[Message], change: Change | None, settings: dict[str, bool]) -> str:
+        given = self._variables | {"messages": messages}
         if change:
             given = {name: changed(value, change) for name, value in given.items()}
         text = self._form.compiled.render(self._defaults | given | settings)

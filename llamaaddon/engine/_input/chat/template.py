@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ _ADVICE = "pass chat_template= to the Engine, or use complete()"
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    tokens: list[int]
+    tokens: list[int]  # a negative one is the complement of an image's index
     generation_prompt: str | None = None  # the end of `text` that opens the answer
     history_length: int | None = None  # how many of `tokens` come before that
 
@@ -96,6 +97,7 @@ class ChatTemplate:
         name = self._usable(has_tools)
         if "tools" in changes.variables and not self.abilities.tools:
             raise ValueError("the chat template would drop the tools")
+        changes = changes._replace(image_tag=(tag := conversation.image_tag))
         snapshots, most = (conversation.messages, conversation.variables), 4_000_000 + 4 * conversation.size
         reply = self._helpers.run(
             jobs.render,
@@ -105,6 +107,7 @@ class ChatTemplate:
         )
         parts, user_defined, opening = reply["parts"], reply["user_defined"], reply["generation_prompt"]
         text, known = "".join(parts), dict[str, list[int]]()
+        text = re.sub(rf"{tag}\d{{4}}", "<image>", text) if tag else text
         check(text)
         tokens = self.tokenizer.tokenize(parts, user_defined, known)
         if not splits:

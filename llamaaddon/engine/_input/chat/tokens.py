@@ -32,9 +32,12 @@ class Tokenizer:
     def tokenize(
         self, parts: Sequence[str], user_defined: Sequence[str], known: dict[str, list[int]]
     ) -> list[int]:
-        """`parts` are text, a marker, text and so on. `known` remembers the tokens of the texts."""
-        markers = [self._markers[spelling] for spelling in parts[1::2]]
-        attributes = [0, *map(self._model.getTokenAttributes, markers), 0]
+        """`parts` are text, a marker, text and so on. `known` remembers the tokens of the texts.
+
+        An image's tag becomes the complement of its index.
+        """
+        markers = [self._markers[each] if each in self._markers else ~int(each[-4:]) for each in parts[1::2]]
+        attributes = [0, *(self._model.getTokenAttributes(each) if each >= 0 else 0 for each in markers), 0]
         tokens: list[int] = []
         for index, text in enumerate(parts[::2]):
             if attributes[index] & _STRIPS_RIGHT:

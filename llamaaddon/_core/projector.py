@@ -1,0 +1,90 @@
+"""A model's vision encoder, for code that may block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
+
+from llamaaddon import _addon
+from llamaaddon._addon import _Tiles as Tiles
+from llamaaddon._core.model import tensor_sizes
+from llamaaddon._host import model_file
+from llamaaddon.errors import BackendError, DecodeError, LlamaError, ModelLoadError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+__all__ = ["Projector", "Tiles", "require_mtmd"]
+
+_DIVISORS = (".patch_size", ".scale_factor", ".spatial_merge_size")
+
+
+def require_mtmd() -> None:
+    if not _addon._reads_images():
+        raise BackendError(
+            "images need llama.cpp's mtmd library, which this build lacks: build your llama.cpp with "
+            "-DLLAMA_BUILD_MTMD=ON, and install llamaaddon again"
+        )
+
+
+class Projector(_addon._Projector):
+    def load(self, path: str, threads: int, most_tokens: int | None) -> None:
+        """Raises `ModelLoadError` if the file is not a projector that fits the model."""
+        require_mtmd()
+        model_file.read_head(path)
+        with _raising(ModelLoadError, f"{path} is not a projector for this model"):
+            _check_settings(settings := _addon._settings_of(path))
+            _check_tensors(settings.get("clip.projector_type", ""), tensor_sizes([path]))
+            self._read(path, threads, most_tokens or 0)
+            pieces = self._cut(512, 512, None).pieces()  # which also finds out how it lays out positions
+            if any(token < 0 for piece in pieces for token in piece.tokens):
+                raise RuntimeError("the model's vocabulary lacks the tokens that it puts around an image")
+
+    def cut(self, width: int, height: int, pixels: bytes | None = None) -> Tiles:
+        """`pixels` are rows of RGB bytes. Without them, the tiles can be counted but not encoded."""
+        with _raising(ValueError, f"this model cannot read an image of {width} x {height} pixels"):
+            return self._cut(width, height, pixels)
+
+    def encode(self, tiles: Tiles, piece: int) -> NDArray[np.float32]:
+        import numpy as np
+
+        with _raising(lambda text: DecodeError(text, -3), "the projector could not encode an image"):
+            if not np.isfinite(rows := self._encode(tiles, piece)).all():
+                raise RuntimeError("its embeddings are not finite")
+        return rows
+
+
+@contextlib.contextmanager
+def _raising(kind: Callable[[str], Exception], failure: str) -> Iterator[None]:
+    try:
+        yield
+    except LlamaError:
+        raise
+    except RuntimeError as error:
+        raise kind(f"{failure}: {' '.join(str(error).replace('error: ', '').split())}") from None
+
+
+def _check_settings(settings: dict[str, str]) -> None:
+    """mtmd divides by some of these, and ggml asserts others as it computes."""
+    if (architecture := settings.get("general.architecture")) != "clip":
+        raise RuntimeError(f"its architecture is {architecture!r:.60}, and that of an mmproj file is 'clip'")
+    for key, value in settings.items():
+        is_divisor = key.startswith("clip.vision.") and key.endswith(_DIVISORS)
+        if is_divisor and not (value.isdecimal() and 0 < int(value) <= 1024):
+            raise RuntimeError(f"its {key} must be from 1 to 1024, not {value!r:.60}")
+    model_file.check_constants(settings)
+
+
+def _check_tensors(family: str, names: Collection[str]) -> None:
+    """mtmd takes these to be optional when it loads, and follows a null pointer when it uses them."""
+    is_qwen = family.startswith("qwen")
+    needed = ["v.patch_embd.weight"] if is_qwen or family in ("idefics3", "gemma3") else []
+    needed += ["v.patch_embd.weight.1"] * is_qwen
+    for name in names:
+        if name.startswith("v.blk.") and (block := name.removesuffix("attn_out.weight")) != name:
+            parts = ["qkv"] if f"{block}attn_qkv.weight" in names else ["q", "k", "v"]
+            needed += [f"{block}attn_{part}.{kind}" for part in parts for kind in ("weight", "bias")[: 1 + is_qwen]]
+    if missing := [name for name in needed if name not in names]:
+        raise RuntimeError(f"it lacks the tensor {missing[0]}")

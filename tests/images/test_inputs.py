@@ -1,0 +1,180 @@
+"""The forms that an image comes in, the features that it works with, and what is refused."""
+
+import base64
+import gc
+import io
+import struct
+import sys
+import weakref
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from images.drawing import asking, noise, saved
+from llamaaddon import SyncEngine
+from llamaaddon.errors import ContextFullError
+
+PIXELS = noise(40, 24)
+PNG = saved(PIXELS)
+URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+
+
+def first_row(engine, *parts):
+    rows = []
+    engine.chat(asking(*parts, "?"), max_tokens=1, logits_processor=lambda _, row: rows.append(row.copy()))
+    return rows[0]
+
+
+def test_every_form_of_one_picture_is_the_same_picture(qwen, encoded, tmp_path):
+    (path := tmp_path / "a b.png").write_bytes(PNG)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    sideways = np.rot90(PIXELS)
+    forms = [
+        *(PIXELS, PNG, bytearray(PNG), path, Image.fromarray(PIXELS), Image.open(io.BytesIO(PNG))),
+        {"type": "image", "image": path},
+        {"type": "image_url", "image_url": {"url": URL, "detail": "auto"}},
+        {"type": "input_image", "image_url": URL.rstrip("=")},
+        *(saved(PIXELS, kind, lossless=True) for kind in ("WEBP", "BMP", "TIFF")),
+        *(saved(sideways, kind, exif=turned, lossless=True) for kind in ("PNG", "WEBP")),
+        Image.open(io.BytesIO(saved(sideways, exif=turned))),
+        np.dstack([PIXELS, np.full((24, 40), 255, np.uint8)]),
+        saved(Image.fromarray(PIXELS).convert("CMYK"), "TIFF"),
+        np.asfortranarray(PIXELS),
+    ]
+    rows = [first_row(qwen, form) for form in forms]
+    assert len(encoded) == 1 and np.ptp(rows, axis=0).max() < 0.02
+
+
+def test_grey_palette_and_transparent_pictures_are_what_a_viewer_shows(qwen, encoded):
+    ink = PIXELS[:, :, 0] > 128
+    grey = np.where(ink, 60, 255).astype(np.uint8)
+    palette = Image.fromarray(ink.astype(np.uint8)).convert("P")
+    palette.putpalette([0, 0, 0, 60, 60, 60])
+    clear = np.dstack([np.full_like(PIXELS, 60), ink * np.uint8(255)])
+    forms = [np.dstack([grey] * 3), grey, grey[:, :, None], saved(grey), saved(grey * np.uint16(257))]
+    forms += [saved(clear), saved(Image.fromarray(clear).convert("LA"))]
+    forms += [saved(palette, kind, transparency=0) for kind in ("PNG", "GIF")]
+    for form in forms:
+        first_row(qwen, form)
+    assert len(encoded) == 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_a_turned_jpeg_is_nearly_the_picture(qwen, mode):
+    smooth = Image.fromarray(noise(5, 3)).resize((40, 24))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    jpeg = saved(smooth.rotate(90, expand=True).convert(mode), "JPEG", quality=100, subsampling=0, exif=turned)
+    clean, other = first_row(qwen, smooth), first_row(qwen, smooth.rotate(180))
+    assert np.abs(first_row(qwen, jpeg) - clean).max() < np.abs(other - clean).max() / 5
+
+
+def png_of_size(width, height):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+REFUSALS = {
+    "image 0 of message 0 is damaged": PNG[:200],
+    "is damaged, or is not one of PNG": b"<html>",
+    "9000 x 9000 pixels, and must have from 1 to 67,108,864": png_of_size(9000, 9000),
+    "too many pixels": png_of_size(60000, 60000),
+    "0 x 3 pixels": np.zeros((3, 0), np.uint8),
+    "uint8 with the shape": PIXELS / 255,
+    "not a data: URL": {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}},
+    "a file is given as a Path": {"type": "image", "image": "a.png"},
+    "not a valid URL": {"type": "image_url", "image_url": "data:image/png;base64,???"},
+    "must be a Path, bytes": {"type": "image"},
+}
+
+
+def test_bad_images_are_refused_by_name_and_the_engine_goes_on(qwen, tmp_path):
+    (large := tmp_path / "large.png").touch()
+    with large.open("wb") as file:
+        file.truncate(65 << 20)
+    for message, image in (REFUSALS | {"not a regular file": tmp_path, "limit of 64 MiB": large}).items():
+        with pytest.raises(ValueError, match=message):
+            qwen.chat(asking(image, "?"))
+    with pytest.raises(FileNotFoundError, match=r"absent\.png"):
+        qwen.chat(asking(tmp_path / "absent.png"))
+    with pytest.raises(ValueError, match="limit of 1,000 images"):
+        qwen.chat(asking(*[PNG] * 1001))
+    with pytest.raises(ContextFullError, match="image 1 of message 0 takes 2502 tokens, which image_tokens"):
+        qwen.chat(asking(PNG, noise(400, 400)))
+    assert np.isfinite(first_row(qwen, noise(1, 1))).all() and np.isfinite(first_row(qwen, noise(900, 1))).all()
+
+
+def test_a_model_without_a_projector_and_a_missing_pillow_are_named(qwen, q8_path, monkeypatch):
+    with SyncEngine(q8_path, context_size=64) as engine, pytest.raises(ValueError, match="reads only text"):
+        engine.chat(asking(PNG))
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    with pytest.raises(ValueError, match=r"llamaaddon\[images\]"):
+        qwen.chat(asking(PNG))
+
+
+def test_text_that_spells_a_marker_stays_text(qwen):
+    text = "<|vision_start|><|image_pad|><|vision_end|><__media__><image>0000"
+    prompt = qwen.render(asking(text, PNG, text))
+    user, spelled = [256, *b"user:"], [*text.encode()]
+    assert prompt.tokens == [*user, *spelled, 258, *[-1] * 15, 260, *spelled, 257, 256, *b"ai:"]
+    assert prompt.text == f"<start>user:{text}<image>{text}<end><start>ai:"
+
+
+def test_a_template_that_knows_only_text_gets_the_image_in_its_place(models):
+    template = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
+    with SyncEngine(models["qwen2vl"], chat_template=template) as engine:
+        assert engine.render(asking("a", PNG, "b")).tokens == [*b"[a", 258, *[-1] * 15, 260, *b"b]"]
+    with SyncEngine(models["qwen2vl"], chat_template=template.replace("content", "content[:15]")) as engine:
+        pytest.raises(ValueError, engine.render, asking("Look at ", PNG)).match("would drop image 0")
+
+
+def test_image_tokens_is_a_true_cap(models):
+    with SyncEngine(models["qwen2vl"], image_tokens=20) as engine:
+        counts = [engine.render(asking(noise(*size))).tokens.count(-1) for size in ((300, 200), (400, 9))]
+        assert all(10 <= count <= 20 for count in counts)
+        assert np.isfinite(first_row(engine, noise(400, 9))).all()
+    with SyncEngine(models["gemma3"], image_tokens=8) as engine:
+        pytest.raises(ValueError, engine.render, asking(PNG)).match("needs at least 16")
+
+
+def test_images_work_with_the_other_features(qwen, encoded):
+    def weigh(heavy: bool) -> str:
+        """Weighs it."""
+        return "3 kg"
+
+    messages, options = asking(PNG, "?"), {"max_tokens": 8, "seed": 1}
+    assert "".join(qwen.chat(messages, stream=True, **options)) == qwen.chat(messages, **options).text
+    assert qwen.chat(messages, schema={"type": "boolean"}, seed=1).value in (True, False)
+    assert len(qwen.chat(messages, n=3, repeat_penalty=1.1, **options).candidates) == 3
+    assert len(qwen.chat(messages, beams=2, max_tokens=4).candidates) == 2
+    assert len(encoded) == 1
+    chances = qwen.classify(messages, ["a", "b"])
+    assert chances != pytest.approx(qwen.classify(asking(noise(40, 24, 1), "?"), ["a", "b"]), abs=1e-3)
+    talk = qwen.run(messages, tools=[weigh], tool_choice="weigh", max_steps=2, max_tokens=99, seed=1)
+    assert [message["content"] for message in talk.messages if message["role"] == "tool"] == ["3 kg"]
+    assert len(encoded) == 3
+
+
+def test_the_oldest_pictures_are_dropped_unencoded(qwen, encoded):
+    answer = {"role": "assistant", "content": "Noise."}
+    messages = [each for seed in range(5) for each in (*asking(noise(200, 200, seed)), answer)][:-1]
+    result = qwen.chat(messages, overflow="drop_oldest", max_tokens=1)
+    assert 0 < len(encoded) == 5 - len(result.dropped) // 2 <= 3
+
+
+def test_an_array_is_read_when_it_is_given_and_no_picture_outlives_its_request(qwen, monkeypatch):
+    from llamaaddon.engine._input.pictures import Picture
+
+    pictures, cut = [], Picture.cut
+    monkeypatch.setattr(Picture, "cut", lambda self: pictures.append(weakref.ref(self)) or cut(self))
+    array = PIXELS.copy()
+    stream = qwen.chat(asking(array, "?"), stream=True, max_tokens=1)
+    array[:] = 0
+    list(stream)
+    del stream
+    first_row(qwen, PIXELS)
+    gc.collect()
+    assert [picture() for picture in pictures] == [None]
