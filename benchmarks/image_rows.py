@@ -27,6 +27,8 @@ def first_token(w: Workload, again: bool) -> Row:
         OURS: Contender(w.setup(OUR_IMAGES, model=model), job),
     }
     title = "SmolVLM-256M Q8_0, first token " + (
-        "of a second question on a picture, which mtmd's helper reads anew" if again else "after a picture of 5 tiles"
+        "of a second question on a picture, which mtmd's helper reads anew"
+        if again
+        else "after a picture of 5 tiles"
     )
     return Row(title, "ms", field("seconds", 1000), contenders, [Target(20 if again else 2, OURS)])

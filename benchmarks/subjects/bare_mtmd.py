@@ -21,7 +21,12 @@ class _Options(ctypes.Structure):
 
 
 class _Text(ctypes.Structure):
-    _fields_ = [("text", ctypes.c_char_p), ("size", _SIZE), ("adds", ctypes.c_bool), ("parses", ctypes.c_bool)]
+    _fields_ = [
+        ("text", ctypes.c_char_p),
+        ("size", _SIZE),
+        ("adds", ctypes.c_bool),
+        ("parses", ctypes.c_bool),
+    ]
 
 
 def _call(name: str, result: Any, *arguments: Any) -> Any:
@@ -60,7 +65,13 @@ class Mtmd:
         text, listed = _Text(encoded, len(encoded), True, True), (_POINTER * len(images))(*bitmaps)
         where = 0, 0, 512, True, ctypes.byref(ctypes.c_int32())
         if _call(
-            "mtmd_tokenize", ctypes.c_int32, self._mtmd, chunks, ctypes.byref(text), listed, _SIZE(len(images))
+            "mtmd_tokenize",
+            ctypes.c_int32,
+            self._mtmd,
+            chunks,
+            ctypes.byref(text),
+            listed,
+            _SIZE(len(images)),
         ) or _call("mtmd_helper_eval_chunks", ctypes.c_int32, self._mtmd, self._context, chunks, *where):
             raise RuntimeError("mtmd could not read the prompt")
         self.prompt_tokens = _call("mtmd_helper_get_n_tokens", _SIZE, chunks)
@@ -79,11 +90,13 @@ class Jobs:
         self.hello = {"version": _addon._llama_version()}
 
     def look(self, job: dict[str, Any]) -> dict[str, Any]:
-        """The picture is decoded before the clock starts. The helper has no cache, so `again` changes nothing."""
+        """The picture is decoded before the clock starts. With no cache, `again` changes nothing."""
         from PIL import Image
 
         setup, pixels = self._setup, np.asarray(Image.open(job["picture"]).convert("RGB"))
-        self._mtmd = self._mtmd or Mtmd(setup["model"], job["projector"], setup["threads"], setup["context_size"])
+        self._mtmd = self._mtmd or Mtmd(
+            setup["model"], job["projector"], setup["threads"], setup["context_size"]
+        )
         start = perf_counter()
         token = int(self._mtmd.logits(job["prompt"], [pixels]).argmax())
         return {"seconds": perf_counter() - start, "token": token, "prompt_tokens": self._mtmd.prompt_tokens}

@@ -85,6 +85,8 @@ def _check_tensors(family: str, names: Collection[str]) -> None:
     for name in names:
         if name.startswith("v.blk.") and (block := name.removesuffix("attn_out.weight")) != name:
             parts = ["qkv"] if f"{block}attn_qkv.weight" in names else ["q", "k", "v"]
-            needed += [f"{block}attn_{part}.{kind}" for part in parts for kind in ("weight", "bias")[: 1 + is_qwen]]
+            needed += [
+                f"{block}attn_{part}.{kind}" for part in parts for kind in ("weight", "bias")[: 1 + is_qwen]
+            ]
     if missing := [name for name in needed if name not in names]:
         raise RuntimeError(f"it lacks the tensor {missing[0]}")

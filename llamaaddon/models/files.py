@@ -78,7 +78,9 @@ def choose_projector(names: list[str], model: str, where: str) -> str | None:
     if not matches and {*map(_family, gguf_models(names))} <= {_family(model)}:
         matches = offered
     if len({*map(_family, matches)}) > 1 or (not matches and "" in map(_family, offered)):
-        raise ValueError(f"{where} may have a projector for {model}: give one of {', '.join(offered)} as projector=")
+        raise ValueError(
+            f"{where} may have a projector for {model}: give one of {', '.join(offered)} as projector="
+        )
     preferred = (name for kind in ("Q8_0", "F16", "BF16") for name in matches if _has_type(name, kind))
     return next(preferred, matches[0] if matches else None)
 

@@ -100,7 +100,9 @@ def list_models() -> list[StoredModel]:
             ours += filter(None, [projector])
         elif projector := cache.recall(f"projector {name}"):
             theirs.add(projector)
-        models.append(StoredModel(name, kind, file_type or stated, _size(ours), _size(theirs), path, projector))
+        models.append(
+            StoredModel(name, kind, file_type or stated, _size(ours), _size(theirs), path, projector)
+        )
     return models
 
 

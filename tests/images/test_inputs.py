@@ -67,7 +67,9 @@ def test_a_turned_jpeg_is_nearly_the_picture(qwen, mode):
     smooth = Image.fromarray(noise(5, 3)).resize((40, 24))
     turned = Image.Exif()
     turned[0x0112] = 6
-    jpeg = saved(smooth.rotate(90, expand=True).convert(mode), "JPEG", quality=100, subsampling=0, exif=turned)
+    jpeg = saved(
+        smooth.rotate(90, expand=True).convert(mode), "JPEG", quality=100, subsampling=0, exif=turned
+    )
     clean, other = first_row(qwen, smooth), first_row(qwen, smooth.rotate(180))
     assert np.abs(first_row(qwen, jpeg) - clean).max() < np.abs(other - clean).max() / 5
 
@@ -104,7 +106,9 @@ def test_bad_images_are_refused_by_name_and_the_engine_goes_on(qwen, tmp_path):
         qwen.chat(asking(*[PNG] * 1001))
     with pytest.raises(ContextFullError, match="image 1 of message 0 takes 2502 tokens, which image_tokens"):
         qwen.chat(asking(PNG, noise(400, 400)))
-    assert np.isfinite(first_row(qwen, noise(1, 1))).all() and np.isfinite(first_row(qwen, noise(900, 1))).all()
+    assert (
+        np.isfinite(first_row(qwen, noise(1, 1))).all() and np.isfinite(first_row(qwen, noise(900, 1))).all()
+    )
 
 
 def test_a_model_without_a_projector_and_a_missing_pillow_are_named(qwen, q8_path, monkeypatch):
@@ -127,8 +131,9 @@ def test_a_template_that_knows_only_text_gets_the_image_in_its_place(models):
     template = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
     with SyncEngine(models["qwen2vl"], chat_template=template) as engine:
         assert engine.render(asking("a", PNG, "b")).tokens == [*b"[a", 258, *[-1] * 15, 260, *b"b]"]
-    with SyncEngine(models["qwen2vl"], chat_template=template.replace("content", "content[:15]")) as engine:
-        pytest.raises(ValueError, engine.render, asking("Look at ", PNG)).match("would drop image 0")
+    engine = SyncEngine(models["qwen2vl"], chat_template=template.replace("content", "content[:15]"))
+    with engine, pytest.raises(ValueError, match="would drop image 0"):
+        engine.render(asking("Look at ", PNG))
 
 
 def test_image_tokens_is_a_true_cap(models):
@@ -136,8 +141,9 @@ def test_image_tokens_is_a_true_cap(models):
         counts = [engine.render(asking(noise(*size))).tokens.count(-1) for size in ((300, 200), (400, 9))]
         assert all(10 <= count <= 20 for count in counts)
         assert np.isfinite(first_row(engine, noise(400, 9))).all()
-    with SyncEngine(models["gemma3"], image_tokens=8) as engine:
-        pytest.raises(ValueError, engine.render, asking(PNG)).match("needs at least 16")
+    engine = SyncEngine(models["gemma3"], image_tokens=8)
+    with engine, pytest.raises(ValueError, match="needs at least 16"):
+        engine.render(asking(PNG))
 
 
 def test_images_work_with_the_other_features(qwen, encoded):

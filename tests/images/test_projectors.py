@@ -71,7 +71,11 @@ def test_a_projector_that_does_not_fit_is_refused_on_opening(models, tmp_path):
     model = models["gemma3"]
     narrow = write_projector(tmp_path / "narrow.gguf", "gemma3", width=48)
     (short := tmp_path / "short.gguf").write_bytes(model.with_name("mmproj-F32.gguf").read_bytes()[:-999])
-    for projector, reason in {narrow: r"n_embd = 64.*n_embd = 48", model: "is 'gemma3'", short: "short"}.items():
+    for projector, reason in {
+        narrow: r"n_embd = 64.*n_embd = 48",
+        model: "is 'gemma3'",
+        short: "short",
+    }.items():
         with pytest.raises(ModelLoadError, match=reason):
             SyncEngine(model, projector=projector).open()
     with pytest.raises(FileNotFoundError):

@@ -22,7 +22,9 @@ def test_the_prompt_and_the_first_chances_are_those_of_transformers(encoded):
         result = engine.chat(messages, max_tokens=len(RECORDED["logprobs"]), temperature=0, top_logprobs=20)
         assert "hotel" in result.text.lower() and RECORDED["answer"].startswith(result.text)
         for ours, theirs in zip(result.top_logprobs, RECORDED["logprobs"], strict=False):
-            assert [dict(ours)[token] for token, _ in theirs] == pytest.approx([it for _, it in theirs], abs=0.1)
+            assert [dict(ours)[token] for token, _ in theirs] == pytest.approx(
+                [it for _, it in theirs], abs=0.1
+            )
         chances = engine.classify(messages, ["Hotel.", "Garden."])
         assert chances["Hotel."] > 0.99 and len(encoded) == 5
 
@@ -31,7 +33,9 @@ def test_the_command_line_reads_a_word(tmp_path):
     word("HOTEL").save(path := tmp_path / "sign.jpg")
     command = [sys.executable, "-m", "llamaaddon", "chat", "-m", SMOLVLM, "--image", path, QUESTION]
     options = ["--image-tokens", "128", "--temperature", "0", "--max-tokens", "12"]
-    done = subprocess.run([*command, *options], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [*command, *options], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
+    )
     assert (done.returncode, "hotel" in done.stdout.lower()) == (0, True), done.stdout + done.stderr
 
 
@@ -43,8 +47,12 @@ def test_the_server_reads_a_word_from_inline_data():
     with in_a_thread(app) as address, client_of(address) as client:
 
         def ask(url):
-            messages = asking({"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION})
-            return client.chat.completions.create(model="eyes", messages=messages, temperature=0, max_tokens=12)
+            messages = asking(
+                {"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}
+            )
+            return client.chat.completions.create(
+                model="eyes", messages=messages, temperature=0, max_tokens=12
+            )
 
         assert "hotel" in ask(url).choices[0].message.content.lower()
         parts = asking({"type": "input_image", "image_url": url}, {"type": "input_text", "text": QUESTION})

@@ -26,7 +26,10 @@ def test_a_published_projector_is_fetched_once_when_it_is_needed(hub):
     hub.requests.clear()
     assert find_projector("hf:org/m", model) == projector and hub.requests == []
     [listed] = list_models()
-    assert (listed.projector, listed.shared_size) == (projector, model.stat().st_size + projector.stat().st_size)
+    assert (listed.projector, listed.shared_size) == (
+        projector,
+        model.stat().st_size + projector.stat().st_size,
+    )
     assert named_projector("hf:org/m/mmproj-F32.gguf").read_bytes() == b"GGUFmmproj-F32.gguf"
 
 
@@ -54,7 +57,9 @@ def folder(tmp_path):
         shapes |= {f"vision_model.{name}.weight": shape, f"vision_model.{name}.bias": shape[:1]}
     random = np.random.default_rng(0)
     weights = {name.replace("model.", "model.text_model."): it for name, it in tiny_llama.weights().items()}
-    weights |= {f"model.{name}": random.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
+    weights |= {
+        f"model.{name}": random.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()
+    }
     tiny_llama.write_safetensors(folder / "model.safetensors", weights)
     vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = {"architectures": ["Idefics3ForConditionalGeneration"], "text_config": text}
@@ -88,8 +93,9 @@ def test_an_output_has_its_projector_beside_it(folder, tmp_path):
 
 
 def test_a_vocabulary_without_the_projectors_markers_is_refused(folder):
-    with SyncEngine(folder, chat_template="{{ messages[0].content }}") as engine:
-        pytest.raises(ModelLoadError, engine.chat, asking(noise(9, 9))).match("not a projector for this model")
+    engine = SyncEngine(folder, chat_template="{{ messages[0].content }}")
+    with engine, pytest.raises(ModelLoadError, match="not a projector for this model"):
+        engine.chat(asking(noise(9, 9)))
 
 
 @pytest.mark.parametrize("change", [{"hidden_act": "relu"}, {"patch_size": 0}, {"num_hidden_layers": 2}])

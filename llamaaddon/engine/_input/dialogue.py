@@ -193,7 +193,9 @@ class Chats:
         history = rendered.history_length
         marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
         prompt = dataclasses.replace(prompt, marks=marks, dropped=changes.dropped)
-        return self._with_images(prompt, dialogue, must_fit) if dialogue.conversation.images else prompt, rendered
+        return self._with_images(
+            prompt, dialogue, must_fit
+        ) if dialogue.conversation.images else prompt, rendered
 
     def _with_images(self, prompt: Prompt, dialogue: Dialogue, must_fit: bool) -> Prompt:
         conversation, tokens = dialogue.conversation, prompt.source or prompt.ids

@@ -30,14 +30,21 @@ _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 class Generative:
     def __init__(
-        self, model: Model, limit: int, template: ChatTemplate | str, rewinds: bool, pictures: Pictures | None = None
+        self,
+        model: Model,
+        limit: int,
+        template: ChatTemplate | str,
+        rewinds: bool,
+        pictures: Pictures | None = None,
     ) -> None:
         """`template` is the reason why there is none, if there is none."""
         self._model = model
         self._limit = limit
         self._vocabulary = Vocabulary(model, limit)
         self._chats = (
-            template if isinstance(template, str) else Chats(template, self._vocabulary, not rewinds, pictures)
+            template
+            if isinstance(template, str)
+            else Chats(template, self._vocabulary, not rewinds, pictures)
         )
         self._adapters = Adapters(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}

@@ -47,7 +47,9 @@ class Pictures:
         self._load, self._most_tokens, self._batch = load, most_tokens, batch
         self._lock = threading.Lock()
         self._projector: Projector | str | None = None
-        self._plans: dict[bytes, _Plan] = {}  # by the digest of a file, which each turn of a chat brings again
+        self._plans: dict[
+            bytes, _Plan
+        ] = {}  # by the digest of a file, which each turn of a chat brings again
 
     def projector(self) -> Projector:
         """Finds and loads it, the first time."""
@@ -104,7 +106,7 @@ class Pictures:
         self, projector: Projector, width: int, height: int, name: str
     ) -> tuple[tuple[int, int], list[_Piece]]:
         """mtmd's own cap is rough, so the picture shrinks until its tiles are within ours."""
-        scale, counts = 1.0, []
+        scale, counts = 1.0, list[int]()
         while max(size := (max(round(width * scale), 1), max(round(height * scale), 1))) > 8 or not counts:
             stop_if_cancelled()
             pieces = projector.cut(*size).pieces()

@@ -83,7 +83,9 @@ class Prompt:
 
     def spelled_out(self) -> list[int]:
         """With -1 for each cell of a span."""
-        return [each for item in self.tokens for each in ([-1] * item.cells if isinstance(item, Span) else [item])]
+        return [
+            each for item in self.tokens for each in ([-1] * item.cells if isinstance(item, Span) else [item])
+        ]
 
 
 def cells_in(items: Sequence[Item]) -> int:

@@ -183,7 +183,9 @@ class Decoding(Runner[_Call]):
                     inputs = span.rows()
                 position = branch.position(start) if branch.spans else start
                 rows, output = chunk.rows + len(draft), branch.output
-                parts.append(Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts, layout))
+                parts.append(
+                    Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts, layout)
+                )
             started = time.perf_counter()
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:

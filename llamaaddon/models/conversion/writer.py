@@ -50,7 +50,9 @@ def write(
 def _type_of(tensor: Tensor, matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
     if tensor.exact or len(tensor.shape) == 1:
         return GGMLQuantizationType.F32
-    return GGMLQuantizationType.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] else matrix_type
+    return (
+        GGMLQuantizationType.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] else matrix_type
+    )
 
 
 def _encode(key: str, tensor: Tensor, stored_as: GGMLQuantizationType) -> NDArray[Any]:

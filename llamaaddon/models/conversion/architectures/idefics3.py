@@ -95,5 +95,7 @@ def _vision(folder: Folder) -> Json:
     vision["scale_factor"] = folder.config.get("scale_factor", 2)
     for key in (*_DEFAULTS, "scale_factor"):
         if type(vision[key]) is not int or not 0 < vision[key] < 2**31:
-            raise ValueError(f"the encoder's {key} in config.json must be an integer above 0, not {vision[key]!r}")
+            raise ValueError(
+                f"the encoder's {key} in config.json must be an integer above 0, not {vision[key]!r}"
+            )
     return vision
