@@ -2,7 +2,6 @@
 # cython: unraisable_tracebacks=False
 """The native layer: blocking, memory-safe, and unaware of asyncio."""
 
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport PyObject
 from cython.operator cimport dereference
