@@ -32,12 +32,11 @@ def _embed(args: argparse.Namespace) -> None:
         if not (piped := common.piped_input()):
             raise ValueError("there is no text: give some as arguments, or pipe in one on each line")
         texts = piped.removesuffix("\n").split("\n")  # blank ones too, so that the output lines up
-    prompts = {
-        name: getattr(args, name) for name in ("prompt_name", "prompt") if getattr(args, name) is not None
-    }
     with common.engine_from(args) as engine:
         try:
-            vectors = engine.embed(texts, truncate=args.truncate, **prompts)
+            vectors = engine.embed(
+                texts, truncate=args.truncate, prompt_name=args.prompt_name, prompt=args.prompt
+            )
         except ContextFullError as error:
             raise ContextFullError(str(error).replace("truncate=True", "--truncate")) from None
     for vector in vectors:

@@ -263,9 +263,17 @@ class SyncEngine(_Base):
         """As `Engine.score`."""
         return self._result(self._inputs(Generative, "score").score(context, continuation, lora))
 
-    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> NDArray[np.float32]:
         """As `Engine.embed`."""
-        return self._result(self._inputs(Pooled, "embed", "embedding").embed(texts, truncate))
+        preparation = self._inputs(Pooled, "embed", "embedding").embed(texts, truncate, prompt_name, prompt)
+        return self._result(preparation)
 
     def rank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Engine.rank`."""

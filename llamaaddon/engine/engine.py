@@ -175,13 +175,22 @@ class Engine(_Base):
         return Request(self._pending(self._inputs(Generative, "score").score(context, continuation, lora)))
 
     @like_a_coroutine_function
-    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> Request[NDArray[np.float32]]:
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> Request[NDArray[np.float32]]:
         """One unit vector for each text, as rows; a single text gives a single vector.
 
         A text longer than `context_size` raises `ContextFullError`, unless `truncate` allows cutting it:
-        at the model's `max_seq_length`, unless `context_size` was given.
+        at the model's `max_seq_length`, unless `context_size` was given. Before each text goes `prompt`, or
+        the model's own of the name `prompt_name`, such as "query" or "document", or else its default one.
         """
-        return Request(self._pending(self._inputs(Pooled, "embed", "embedding").embed(texts, truncate)))
+        preparation = self._inputs(Pooled, "embed", "embedding").embed(texts, truncate, prompt_name, prompt)
+        return Request(self._pending(preparation))
 
     @like_a_coroutine_function
     def rank(

@@ -1,5 +1,6 @@
 """Each family against results recorded from transformers, by `models/record_transformers.py`."""
 
+import asyncio
 import json
 import warnings
 from pathlib import Path
@@ -10,8 +11,8 @@ from models import families, tiny_bert, tiny_llama, vocabularies
 from models.evaluation import log_softmax, logits, metadata
 from models.families import QUERY, TEXTS
 
-from llamaaddon import AddonModel, ModelLoadError, SyncEngine, resolve_model
-from llamaaddon.engine._input.pooled import Pooled
+from llamaaddon import AddonModel, Engine, ModelLoadError, SyncEngine, resolve_model
+from llamaaddon.cli import main
 from llamaaddon.models import convert_model
 from llamaaddon.models.conversion import check_settings
 
@@ -44,10 +45,6 @@ def multilingual():
         yield llm
 
 
-def embed(llm, texts, **prompts):
-    return llm._result(llm._inputs(Pooled, "embed", "embedding").embed(texts, True, **prompts))
-
-
 async def assert_predicts(path, tokens, recorded):
     found = np.take_along_axis(log_softmax(await logits(path, tokens)), np.array(recorded["best"]), 1)
     np.testing.assert_allclose(found, recorded["log_probabilities"], atol=0.02)
@@ -66,11 +63,23 @@ async def test_a_decoder_predicts_as_in_transformers(convert, name):
 def test_an_embedder_has_sentence_transformers_pooling_length_and_prompts(convert, name):
     with SyncEngine(convert(name), gpu_layers=0) as llm:
         np.testing.assert_allclose(llm.embed(TEXTS, truncate=True), RECORDED[name]["default"], atol=0.002)
-        np.testing.assert_allclose(
-            embed(llm, QUERY, prompt_name="query"), RECORDED[name]["query"], atol=0.002
-        )
-        np.testing.assert_allclose(embed(llm, QUERY, prompt="query, "), RECORDED[name]["query"], atol=0.002)
-        np.testing.assert_allclose(embed(llm, QUERY, prompt=""), RECORDED[name]["none"], atol=0.002)
+        np.testing.assert_allclose(llm.embed(QUERY, prompt_name="query"), RECORDED[name]["query"], atol=0.002)
+        np.testing.assert_allclose(llm.embed(QUERY, prompt="query, "), RECORDED[name]["query"], atol=0.002)
+        np.testing.assert_allclose(llm.embed(QUERY, prompt=""), RECORDED[name]["none"], atol=0.002)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "expected"), [("prompt_name", "query", "query"), ("prompt", "", "none")]
+)
+def test_the_asyncio_engine_and_the_command_take_prompts_too(convert, capsys, option, value, expected):
+    async def embedded():
+        async with Engine(path, gpu_layers=0) as llm:
+            return await llm.embed(QUERY, **{option: value})
+
+    path = convert("xlm-roberta")
+    assert main(["embed", QUERY, "-m", str(path), f"--{option.replace('_', '-')}={value}"]) == 0
+    for vector in json.loads(capsys.readouterr().out), asyncio.run(embedded()):
+        np.testing.assert_allclose(vector, RECORDED["xlm-roberta"][expected], atol=0.002)
 
 
 @pytest.mark.parametrize("name", families.RERANKERS)
@@ -114,8 +123,8 @@ async def test_a_real_vocabulary_gives_the_ids_of_tokenizers_and_its_text_back(t
 def test_a_wrong_choice_of_prompt_is_explained(convert):
     files = {"config_sentence_transformers.json": {"prompts": {"passage": "passage, "}}}
     with SyncEngine(convert("roberta", files=files), gpu_layers=0) as llm:
-        np.testing.assert_array_equal(embed(llm, "a", prompt_name="document"), llm.embed("passage, a"))
-        np.testing.assert_array_equal(embed(llm, "a", prompt_name="query"), llm.embed("a"))
+        np.testing.assert_array_equal(llm.embed("a", prompt_name="document"), llm.embed("passage, a"))
+        np.testing.assert_array_equal(llm.embed("a", prompt_name="query"), llm.embed("a"))
         for options, error, message in [
             (
                 {"prompt_name": "qery"},
@@ -127,7 +136,7 @@ def test_a_wrong_choice_of_prompt_is_explained(convert):
             ({"prompt": "\ud800"}, ValueError, "prompt is not valid Unicode"),
         ]:
             with pytest.raises(error, match=message):
-                embed(llm, "a", **options)
+                llm.embed("a", **options)
 
 
 def test_a_file_that_does_not_say_its_prompts_warns_when_one_is_named(tmp_path):
@@ -136,8 +145,9 @@ def test_a_file_that_does_not_say_its_prompts_warns_when_one_is_named(tmp_path):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             plain = llm.embed("a")
-        with pytest.warns(UserWarning, match="no query prompt is used: pass its text as prompt="):
-            np.testing.assert_array_equal(embed(llm, "a", prompt_name="query"), plain)
+        with pytest.warns(UserWarning, match="no query prompt is used: pass its text as prompt=") as caught:
+            np.testing.assert_array_equal(llm.embed("a", prompt_name="query"), plain)
+        assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(("config", "size"), [({"sliding_window": 64}, 64), ({"sliding_window": None}, 256)])
