@@ -17,7 +17,9 @@ from llamaaddon.cli import common
 from llamaaddon.models import DEFAULT_MODEL
 
 _KEY_VARIABLE = "LLAMAADDON_API_KEY"
-_OWN_OPTIONS = "sequences max_waiting speculate draft kv_type flash_attention mmap chat_template cache_dir"
+_APP_OPTIONS = "allow_grammars max_body_size max_requests client_timeout"
+_ENGINE_OPTIONS = """sequences max_waiting speculate draft kv_type flash_attention mmap chat_template
+    projector cache_dir cache_size"""
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -34,7 +36,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--allow-grammars", action="store_true", help="let requests bring GBNF, which can be slow for all")
     add("--max-body-size", type=int, metavar="BYTES", help="of one request (16 MiB)")
     add("--max-requests", type=int, metavar="N", help="held at once, over all models (512)")
-    add("--client-timeout", type=float, metavar="SECONDS", help="for a client that stops sending or reading")
+    add("--client-timeout", type=float, default=60, metavar="SECONDS", help="for a client that stalls (60)")
     add("--shutdown-timeout", type=float, default=30, metavar="SECONDS", help="for running answers (30)")
     add("--access-log", action="store_true", help="print a line for each request")
 
@@ -47,6 +49,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--flash-attention", action=argparse.BooleanOptionalAction)
     add("--mmap", action=argparse.BooleanOptionalAction, help="map the weights, so that processes share them")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's")
+    add("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     add("--cache-dir", metavar="FOLDER", help="keep what prompts evaluated to on disk")
     add("--cache-size", type=int, metavar="BYTES", help="of that folder (8 GiB)")
 
@@ -67,16 +70,16 @@ def _serve(args: argparse.Namespace) -> None:
             f" set {_KEY_VARIABLE} or --api-key",
             stacklevel=1,
         )
-    options = common.engine_options(args) | _given(args, f"{_OWN_OPTIONS} cache_size")
+    options = common.engine_options(args) | _given(args, _ENGINE_OPTIONS)
     engines = {name: llamaaddon.Engine(model, **options) for name, model in _named(args.model).items()}
     app = create_app(
         engines,
         api_key=key,
         allowed_hosts=[args.host, *args.allow_host],
         allowed_origins=args.allow_origin,
-        **_given(args, "allow_grammars max_body_size max_requests client_timeout"),
+        **_given(args, _APP_OPTIONS),
     )
-    run(app, engines, family, address, args.shutdown_timeout, args.access_log)
+    run(app, engines, family, address, args.client_timeout, args.shutdown_timeout, args.access_log)
 
 
 def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
