@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 
 from llamaaddon import AddonModel
 from llamaaddon.server._errors import Json
@@ -11,6 +12,9 @@ from llamaaddon.server._service import Service
 
 _MOST_CHARACTERS = 1 << 20  # since tokenizing cannot be interrupted
 _MOST_TOKENS = 1 << 18
+_MOST_SLOW_TOKENS = 30_000
+_SLOW = 1 | 8 | 16 | 32  # the attributes unknown, control, user-defined and byte
+_PART = 4096  # characters
 _WORDPIECE = 3
 
 
@@ -22,6 +26,8 @@ async def tokenize(service: Service, body: Fields) -> Json:
     before, after = _frame(model) if body.get("add_special", bool) else ([], [])
 
     def work() -> Json:
+        if len(text) > _PART and _is_slow(model, text, is_special):
+            raise body.refusal("content", f"has more than {_MOST_SLOW_TOKENS:,} special and byte tokens")
         tokens = [*before, *model.tokenize(text, is_special).tolist(), *after]
         if not has_pieces:
             return {"tokens": tokens}
@@ -53,12 +59,23 @@ def _vocabulary(service: Service, body: Fields) -> AddonModel:
     return (models[0] if len(models) == 1 else service.chosen(body, "generative")).engine.model
 
 
+def _is_slow(model: AddonModel, text: str, is_special: bool) -> bool:
+    """llama.cpp's time grows with the square of the number of some tokens, so they are counted in parts."""
+    total = 0
+    for start in range(0, len(text), _PART):
+        counts = Counter(model.tokenize(text[start : start + _PART], is_special).tolist())
+        total += sum(count for token, count in counts.items() if model.getTokenAttributes(token) & _SLOW)
+        if total > _MOST_SLOW_TOKENS:
+            return True
+    return False
+
+
 def _frame(model: AddonModel) -> tuple[list[int], list[int]]:
+    """The tokens that the model wants before a text, and after it."""
     if model.getVocabularyType() == _WORDPIECE:
         return [model.tokenBos()], [model.sepToken()]
-    return [model.tokenBos()] * model.shouldPrependBosToken(), [
-        model.tokenEos()
-    ] * model.shouldAppendEosToken()
+    before = [model.tokenBos()] if model.shouldPrependBosToken() else []
+    return before, [model.tokenEos()] if model.shouldAppendEosToken() else []
 
 
 def _piece(model: AddonModel, token: int) -> str | list[int]:
