@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from starlette.responses import JSONResponse
 
+from llamaaddon.engine import ChatOptions
 from llamaaddon.errors import ContextFullError, DisposedError, GrammarError, LlamaError, OverloadedError
 
 Json: TypeAlias = dict[str, Any]
@@ -27,6 +28,8 @@ _FIELDS = {
     "dry_strength": ("dry_multiplier",),
 }
 _SUBJECTS = ("messages", "prompt", "input", "documents", "content", "tokens")
+# Any other word is prose, even if the request has such a field: "user", or the "n" of a quoted line break.
+_NAMES = {*ChatOptions.__annotations__, *_FIELDS, *_SUBJECTS, "query", "suffix"} - {"n", "content", "tokens"}
 
 
 class Refusal(Exception):
@@ -57,7 +60,14 @@ def overloaded(message: str) -> Refusal:
 
 
 def refusal_for(error: Exception, fields: Collection[str]) -> Refusal:
-    """`fields` are those that the request had."""
+    """`fields` are those that the request had. The error loses its traceback: a `Generation` keeps its
+    error, and through that would keep the request's body, and itself."""
+    refusal = _refusal_for(error, fields)
+    error.__traceback__ = None
+    return refusal
+
+
+def _refusal_for(error: Exception, fields: Collection[str]) -> Refusal:
     if isinstance(error, Refusal):
         return error
     message = str(error).replace("truncate=True", '"truncate": true')
@@ -75,7 +85,7 @@ def refusal_for(error: Exception, fields: Collection[str]) -> Refusal:
 
 def _culprit(error: Exception, fields: Collection[str]) -> str | None:
     """The first field that the message speaks of, or else the request's main one."""
-    words = [word for word in re.findall(r"\w+", str(error)[:200]) if word not in ("model", "text")]
+    words = [word for word in re.findall(r"\w+", str(error)[:200]) if word in _NAMES]
     if isinstance(error, ContextFullError):
         words = [word for word in ("document", "query") if word in words]
     elif isinstance(error, GrammarError):  # its message quotes the schema, whose words mean nothing here

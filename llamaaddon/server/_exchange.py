@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from llamaaddon.server._errors import Json, Refusal, overloaded, refusal_for
-from llamaaddon.server._fields import Fields
+from llamaaddon.server._fields import Fields, growth_of
 from llamaaddon.server._guard import Key
 from llamaaddon.server._job import Job
 from llamaaddon.server._service import Service
@@ -68,16 +68,19 @@ class _Exchange:
     async def run(self) -> None:
         try:
             self._admit()
-            body = await asyncio.wait_for(self._read(), self._room.client_timeout)
+            reply = self._answer(await asyncio.wait_for(self._read(), self._room.client_timeout))
         except ClientDisconnect:
             return
         except asyncio.TimeoutError:
             message = f"the body did not arrive within {self._room.client_timeout:g} seconds"
-            return await self._refuse(Refusal(message, status=408, headers={"Connection": "close"}))
+            reply = self._refuse(Refusal(message, status=408, headers={"Connection": "close"}))
         except Refusal as refusal:
-            return await self._refuse(refusal)
-        # Nothing cancels a handler whose client has left, so it is raced against that.
-        work, leaving = asyncio.create_task(self._answer(body)), asyncio.create_task(self._until_gone())
+            reply = self._refuse(refusal)
+        await self._while_the_client_listens(reply)
+
+    async def _while_the_client_listens(self, reply: Coroutine[object, object, None]) -> None:
+        """Nothing else cancels a handler whose client has left, or has stopped reading."""
+        work, leaving = asyncio.create_task(reply), asyncio.create_task(self._until_gone())
         try:
             while not (work.done() or leaving.done() or self._is_stalled()):
                 pause = self._room.client_timeout / 4
@@ -111,12 +114,18 @@ class _Exchange:
         parts = []
         async for part in self._request.stream():
             parts.append(part)
-            self.size += len(part)
-            self._room.size += len(part)
-            self._check_size(self.size)
-            if self._room.size > _BODIES_AT_ONCE * self._room.max_body_size:
-                raise overloaded("the server holds too many large requests already")
-        return Fields.parse(b"".join(parts))
+            self._check_size(self.size + len(part))
+            self._hold(len(part))
+        body = b"".join(parts)
+        self._hold(growth_of(body))
+        return Fields.parse(body)
+
+    def _hold(self, size: int) -> None:
+        """A request that is alone always has room, since no later try would find more."""
+        self.size += size
+        self._room.size += size
+        if self._room.size > max(_BODIES_AT_ONCE * self._room.max_body_size, self.size):
+            raise overloaded("the server holds too many large requests already")
 
     async def _until_gone(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":

@@ -13,7 +13,8 @@ from llamaaddon.server._errors import Json, Refusal
 
 T = TypeVar("T")
 
-_MOST_VALUES = 1_000_000  # once parsed, a value of two bytes takes sixty
+_MOST_VALUES = 1_000_000
+_VALUE_SIZE = 64  # bytes, about, that `[],` takes once it is parsed
 _MOST_ITEMS = 10_000
 _MOST_OBJECTS = 50_000  # that are read, which is done on the event loop
 _KINDS = {str: "text", bool: "true or false", int: "an integer", float: "a number", list: "a list"}
@@ -33,8 +34,6 @@ class Fields:
 
     @classmethod
     def parse(cls, body: bytes) -> Fields:
-        if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
-            raise Refusal(f"the body has more than {_MOST_VALUES:,} commas and brackets", status=413)
         try:
             return cls(from_json(decode_text(body, "it"), allow_inf_nan=False, cache_strings="keys"))
         except ValueError as error:
@@ -89,6 +88,13 @@ class Fields:
         for name, reason in reasons.items():
             if self.given.get(name):
                 raise self.refusal(name, f"is not supported: {reason}")
+
+
+def growth_of(body: bytes) -> int:
+    """About how many bytes parsing will add. It refuses a body with too many values."""
+    if (count := sum(map(body.count, b",[{"))) > _MOST_VALUES:
+        raise Refusal(f"the body has more than {_MOST_VALUES:,} commas and brackets", status=413)
+    return count * _VALUE_SIZE
 
 
 def mismatch(path: str, wanted: str, value: object) -> Refusal:

@@ -21,8 +21,7 @@ class Guard:
     """Any web page can send a request to this machine, and point its own name at it to read the answer."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
-        self._app, self._origins = app, set(origins)
-        self._hosts = {"localhost", *(_name_in(host) or host for host in map(str.lower, hosts))}
+        self._app, self._hosts, self._origins = app, {"localhost", *hosts}, set(origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._objection(scope) if scope["type"] == "http" else None
@@ -67,9 +66,17 @@ class Key:
             )
 
 
+def as_host(text: str) -> str:
+    """As it stands in the header, without the port."""
+    host = text.lower() if isinstance(text, str) else ""
+    if not (name := host if host == "*" else _name_in(host) or _name_in(f"[{host.partition('%')[0]}]")):
+        raise ValueError(f"a host is * or one name or address, as in llm.example; not {text!r}")
+    return name
+
+
 def as_origin(text: str) -> str:
     """As a browser sends it."""
-    if not _ORIGIN.fullmatch(origin := text.lower().removesuffix("/")):
+    if not (isinstance(text, str) and _ORIGIN.fullmatch(origin := text.lower().removesuffix("/"))):
         raise ValueError(f"an origin is * or a scheme and a host, as in http://localhost:3000; not {text!r}")
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 

@@ -49,8 +49,9 @@ class Job:
 
     async def aclose(self) -> None:
         for pump in self._pumps:
-            if not pump.cancel() and not pump.cancelled():
-                pump.exception()  # the first has been reported, and asyncio would log the others
+            # Only the first failure has been reported. asyncio would log the others.
+            if not pump.cancel() and not pump.cancelled() and (error := pump.exception()):
+                error.__traceback__ = None  # as in `refusal_for`
         for generation in self._generations:
             await generation.aclose()
 
@@ -82,7 +83,7 @@ class Job:
                 await news.wait()
                 news.clear()
                 ended = [pump for pump in self._pumps if pump.done()]
-                if not deltas and not ended:
+                if not deltas and len(ended) < len(self._pumps):
                     yield b":\n\n"
                 while deltas:
                     ready = deltas[:_MOST_AT_ONCE]

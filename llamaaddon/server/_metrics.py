@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from llamaaddon.engine import Stats
 
 _BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_FROM_STATS = {
-    "llamacpp:prompt_tokens_total": "Prompt tokens that were evaluated",
-    "llamacpp:tokens_predicted_total": "Tokens that were generated",
-    "llamacpp:requests_processing": "Requests that are running",
-    "llamacpp:requests_deferred": "Requests that are waiting",
-    "llamaaddon:cached_tokens_total": "Prompt tokens that came from the cache",
-    "llamaaddon:requests_finished_total": "Requests that ran to their end",
-    "llamaaddon:requests_failed_total": "Requests that ended in an error",
-    "llamaaddon:requests_cancelled_total": "Requests whose client left",
-    "llamaaddon:requests_refused_total": "Requests that found the queue full",
+_FROM_STATS: dict[str, tuple[str, Callable[[Stats], int]]] = {
+    "llamacpp:prompt_tokens_total": ("Prompt tokens evaluated", lambda s: s.prompt_tokens - s.cached_tokens),
+    "llamacpp:tokens_predicted_total": ("Tokens generated", lambda s: s.completion_tokens),
+    "llamacpp:requests_processing": ("Requests that are running", lambda s: s.running),
+    "llamacpp:requests_deferred": ("Requests that are waiting", lambda s: s.waiting),
+    "llamaaddon:cached_tokens_total": ("Prompt tokens that came from the cache", lambda s: s.cached_tokens),
+    "llamaaddon:requests_finished_total": ("Requests that ran to their end", lambda s: s.finished),
+    "llamaaddon:requests_failed_total": ("Requests that ended in an error", lambda s: s.failed),
+    "llamaaddon:requests_cancelled_total": ("Requests whose client left", lambda s: s.cancelled),
+    "llamaaddon:requests_refused_total": ("Requests that found the queue full", lambda s: s.refused),
 }
 
 
@@ -38,11 +38,10 @@ class Histogram:
 
 
 def exposition(models: Mapping[str, tuple[Stats, Histogram]], statuses: Mapping[int, int]) -> str:
-    columns = {_label(model): _values(stats) for model, (stats, _) in models.items()}
     lines = []
-    for row, (name, meaning) in enumerate(_FROM_STATS.items()):
+    for name, (meaning, read) in _FROM_STATS.items():
         lines += _head(name, meaning, "counter" if name.endswith("_total") else "gauge")
-        lines += [f"{name}{{{label}}} {values[row]}" for label, values in columns.items()]
+        lines += [f"{name}{{{_label(model)}}} {read(stats)}" for model, (stats, _) in models.items()]
     name = "llamaaddon:time_to_first_token_seconds"
     lines += _head(name, "From reading a request to its first token", "histogram")
     for model, (_, first_tokens) in models.items():
@@ -51,13 +50,6 @@ def exposition(models: Mapping[str, tuple[Stats, Histogram]], statuses: Mapping[
     lines += _head(name, "Answers to POST requests", "counter")
     lines += [f'{name}{{status="{status}"}} {count}' for status, count in sorted(statuses.items())]
     return "\n".join([*lines, ""])
-
-
-def _values(stats: Stats) -> tuple[int, ...]:
-    """In the order of `_FROM_STATS`."""
-    tokens = stats.prompt_tokens - stats.cached_tokens, stats.completion_tokens
-    ends = stats.finished, stats.failed, stats.cancelled, stats.refused
-    return *tokens, stats.running, stats.waiting, stats.cached_tokens, *ends
 
 
 def _head(name: str, meaning: str, kind: str) -> list[str]:

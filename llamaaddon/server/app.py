@@ -16,7 +16,7 @@ from starlette.routing import Route
 from llamaaddon.engine import Engine
 from llamaaddon.server._errors import Refusal
 from llamaaddon.server._exchange import Endpoint, Handler, Room
-from llamaaddon.server._guard import Guard, Key, as_origin
+from llamaaddon.server._guard import Guard, Key, as_host, as_origin
 from llamaaddon.server._routes import chat, completions, pooled, responses, status, tokens
 from llamaaddon.server._service import Service
 
@@ -72,11 +72,12 @@ def create_app(
         Route("/v1/models/{name:path}", pages.model),
         Route("/metrics", pages.metrics),
     ]
-    origins = [as_origin(origin) for origin in allowed_origins]
-    middleware = [Middleware(Guard, allowed_hosts, origins)]
+    hosts, origins = [*map(as_host, allowed_hosts)], [*map(as_origin, allowed_origins)]
+    middleware = [Middleware(Guard, hosts, origins)]
     if origins:
-        everything = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
-        middleware.append(Middleware(CORSMiddleware, allow_origins=origins, **everything))  # type: ignore[arg-type]
+        middleware.append(
+            Middleware(CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        )
     return Starlette(
         routes=routes,
         middleware=middleware,
@@ -88,7 +89,9 @@ def create_app(
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         path = request.scope["path"]
-        hint = "; a client's base URL ends in /v1" * (f"/v1{path}" in (*_POSTED, "/v1/models"))
+        meant = "/v1" + path.removeprefix(request.scope.get("root_path", "")).removeprefix("/v1/v1")
+        is_misplaced = error.status_code == 404 and meant in (*_POSTED, "/v1/models")
+        hint = "; a client's base URL ends in /v1, once" if is_misplaced else ""
         message = f"{error.detail}: {request.method} {path:.200}{hint}"
         error = Refusal(message, status=error.status_code, headers=error.headers)
     assert isinstance(error, Refusal)

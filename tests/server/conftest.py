@@ -44,6 +44,7 @@ async def async_client(server):
 def small_engine(tiny_path):
     """It takes minutes to fill its context."""
     template = "{% for message in messages %}{{ message.content }}{% endfor %}{{ ending }}"
+    template += "{% if complaint %}{{ raise_exception(complaint) }}{% endif %}"
     options = {"sequences": 2, "max_waiting": 2, "threads": 1, "chat_template": template}
     return llamaaddon.Engine(tiny_path, context_size=1 << 16, **options)
 

@@ -1,5 +1,6 @@
 """Clients that leave, stall or crowd in."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -7,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llamaaddon.server import _job
-from server.serving import HI, data_in, read_all, until
+from llamaaddon.server import _job, create_app
+from server.serving import HI, KEY, data_in, read_all, until
 
 CHAT, RESPOND = "/v1/chat/completions", "/v1/responses"
 FOREVER = {"max_tokens": -1, "ignore_eos": True, "seed": 1}
@@ -19,6 +20,11 @@ ROUTES = {CHAT: FOREVER | {"messages": HI}, "/v1/completions": ENDLESS, RESPOND:
 def load_of(engine):
     stats = engine.stats()
     return stats.running, stats.waiting
+
+
+def no_job_is_kept():
+    gc.collect()
+    return not any(type(each) is _job.Job for each in gc.get_objects())
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +76,16 @@ def test_a_full_queue_is_429_and_a_waiting_stream_gets_signs_of_life(small, smal
             assert small.http.get("/health").status_code == 200
 
 
+def test_signs_of_life_go_on_after_one_of_the_prompts_has_ended(small, monkeypatch):
+    """The second prompt is long, so it is still being read."""
+    monkeypatch.setattr(_job, "_SILENCE", 0.02)
+    body = {"prompt": ["Hi", "z" * 60_000], "max_tokens": 1, "ignore_eos": True, "stream": True}
+    with small.http.stream("POST", "/v1/completions", json=body) as reply:
+        lines = reply.iter_lines()
+        next(line for line in lines if line.startswith("data:"))
+        assert [line for _, line in zip(range(5), filter(None, lines), strict=False)] == [":"] * 5
+
+
 def test_a_client_that_stops_reading_is_dropped(small, small_engine):
     cancelled = small_engine.stats().cancelled
     with small.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}) as stalled:
@@ -98,6 +114,27 @@ def test_unfinished_bodies_are_bounded_in_number_size_and_time(small, count, siz
     assert any(words in reply for reply in replies)
 
 
+def test_a_body_takes_the_room_of_its_parsed_values(small, small_engine):
+    """These 90 KB become 2 MB, which is more than 16 of the largest bodies."""
+    with small.send("/v1/completions", ENDLESS | {"unknown": [[]] * 22_000}):
+        until(lambda: load_of(small_engine) == (1, 0))
+        reply = small.post("/tokenize", content="")
+        assert reply.status_code == 429 and "large" in reply.json()["error"]["message"]
+
+
+async def test_a_client_that_does_not_read_its_refusal_loses_its_place(small_engine):
+    app = create_app({"tiny": small_engine}, api_key=KEY, client_timeout=0.01)
+    scope = {"type": "http", "method": "POST", "path": "/tokenize", "headers": []}
+    statuses = []
+
+    async def never(message=None):
+        statuses.extend([message["status"]] if message else [])
+        await asyncio.Event().wait()
+
+    await asyncio.wait_for(app(scope, never, never), 60)
+    assert statuses == [401]
+
+
 def test_in_a_crowd_each_gets_its_answer_or_429_and_nothing_is_kept(small, small_engine):
     body = {"prompt": "Hi", "temperature": 0, "max_tokens": 4}
     expected = small.post("/v1/completions", **body).json()["choices"]
@@ -113,7 +150,15 @@ def test_in_a_crowd_each_gets_its_answer_or_429_and_nothing_is_kept(small, small
 
     with ThreadPoolExecutor(12) as threads:
         assert set(threads.map(visit, range(300))) <= {True, 429}
-    until(lambda: gc.collect() < 0 or not any(type(each) is _job.Job for each in gc.get_objects()))
+    until(no_job_is_kept)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_is_refused_or_fails_is_not_kept(small, stream):
+    assert small.post("/v1/completions", prompt="Hi", top_p=2, stream=stream).status_code == 400
+    body = {"prompt": ["a", "b"], "grammar": 'root ::= "xyz"', "logit_bias": {ord("z"): -100}}
+    assert "no token can come next" in small.post("/v1/completions", stream=stream, **body).text
+    until(no_job_is_kept)
 
 
 def test_a_failure_after_the_headers_ends_the_stream_in_each_protocols_way(small):

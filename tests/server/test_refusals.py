@@ -89,6 +89,7 @@ def schema(value):
         ("/rerank", "documents", [LONG], ""),
         ("/rerank", "top_n", 0, ""),
         ("/tokenize", "content", "a" * (2**20 + 1), ""),
+        ("/tokenize", "content", "<|im_end|> a" * 31_000, ""),
         ("/detokenize", "tokens", [1, -1], "[1]"),
     ],
     ids=lambda value: str(value)[:24],
@@ -98,6 +99,12 @@ def test_a_bad_field_is_named_before_a_stream_begins(server, route, field, value
     assert reply.status_code == 400, reply.text
     error = reply.json()["error"]
     assert (error["param"], error["type"]) == (field + param, "invalid_request_error"), error
+
+
+def test_a_word_in_a_complaint_is_not_taken_for_a_field(small):
+    variables = {"complaint": "Roles must alternate user/assistant, n times"}
+    error = small.post(CHAT, messages=HI, user="a", n=1, chat_template_kwargs=variables).json()["error"]
+    assert error["param"] == "messages" and variables["complaint"] in error["message"]
 
 
 def test_common_mistakes_have_their_code_and_remedy(server):

@@ -1,6 +1,8 @@
 """The command, and `create_app` in an application of the user's."""
 
 import contextlib
+import inspect
+import re
 import signal
 import socket
 
@@ -28,6 +30,7 @@ def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
             "/v1/completions",
             {"model": "other", "prompt": "Hi", "ignore_eos": True, "max_tokens": -1},
         )
+        unfinished = address.send(route, body, length=1000)
         whole, leaving = address.send(route, body), address.send(route, body)
         until(lambda: 'processing{model="other"} 2' in address.http.get("/metrics").text)
         with (
@@ -43,7 +46,24 @@ def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
             assert data_in(short.read().decode())[-1] == "[DONE]"
             assert "shutting down" in data_in(endless.read().decode())[-1]["error"]["message"]
         assert read_all(whole).startswith(b"HTTP/1.1 503")
+        assert read_all(unfinished) == b""
         assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+def test_the_command_drops_a_client_that_never_ends_its_headers(tiny_path):
+    with as_a_command("-m", tiny_path, "--threads=1", "--client-timeout=1") as (_, address):
+        silent, slow = (socket.create_connection(("127.0.0.1", address.port), 60) for _ in range(2))
+        slow.sendall(b"POST /tokenize HTTP/1.1\r\n")
+        with address.send("/tokenize", {"content": "a"}) as usual:
+            assert read_all(usual).endswith(b'{"tokens":[97]}')
+        assert read_all(silent) == read_all(slow) == b""
+
+
+def test_each_of_the_engines_options_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    flags = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
+    assert {name.replace("_", "-") for name in inspect.signature(llamaaddon.Engine).parameters} <= flags
 
 
 @pytest.mark.filterwarnings("default")
@@ -67,6 +87,9 @@ def test_leaving_loopback_without_a_key_warns(flags, warns, capsys, monkeypatch)
         ("--port=70000", "--port"),
         ("--api-key=", "API key"),
         ("--allow-origin=localhost:3000", "a scheme and a host"),
+        ("--allow-host=http://llm.example", "one name or address"),
+        ("--allow-host=*.example", "one name or address"),
+        ("--allow-host=", "one name or address"),
         ("--max-requests=0", "max_requests"),
         ("-m a=b -m a=c", "two models are named a"),
     ],
@@ -105,6 +128,8 @@ def test_the_app_mounts_in_another_and_leaves_its_engines_alone(tiny_path):
     with in_a_thread(app) as address:
         assert address.events("/llm/v1/completions", prompt="Hi", seed=1)[-1] == "[DONE]"
         assert address.post("/llm/v1/embeddings", input="Hi").json()["error"]["code"] == "model_not_found"
+        for route in ("/llm/completions", "/llm/v1/v1/completions"):
+            assert "ends in /v1" in address.post(route).json()["error"]["message"]
         for reply in (address.http.get("/unopened/health"), address.post("/unopened/tokenize", content="")):
             assert reply.status_code == 503 and "not open" in reply.json()["error"]["message"]
 

@@ -91,9 +91,7 @@ class _Writer(Chunks):
         entries, offsets = rated(self._model, delta), []
         for entry in entries:
             offsets.append(self._offsets[delta.candidate])
-            self._offsets[delta.candidate] += sum(
-                byte & 0xC0 != 0x80 for byte in entry["bytes"]
-            )  # characters
+            self._offsets[delta.candidate] += _characters_begun(entry["bytes"])
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
@@ -103,6 +101,10 @@ class _Writer(Chunks):
             ],
             "text_offset": offsets,
         }
+
+
+def _characters_begun(utf8: list[int]) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
 
 
 def _choice(index: int, text: str, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:

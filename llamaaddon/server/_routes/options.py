@@ -122,8 +122,10 @@ def conversing(body: Fields, tools: list[Fields], effort: str | None) -> Json:
     if body.get("continue_final_message", bool):
         options["continue_final_message"] = True
     budget = body.integer("reasoning_budget", -1)
-    if effort == "none" or budget not in (None, -1):
-        options["reasoning"] = effort != "none" and budget
+    if effort == "none":
+        options["reasoning"] = False
+    elif budget not in (None, -1):
+        options["reasoning"] = budget
     if effort not in (None, "none"):
         variables.setdefault("reasoning_effort", effort)
     return options
