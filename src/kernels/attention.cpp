@@ -3,6 +3,9 @@
 // A survey of the mask, made once for all layers, divides the tokens into runs that see much the same cells,
 // and lists those. So hidden cells cost nothing, and the other sequences of a unified cache are never read.
 // A task takes one run, some key heads and, when tokens are few, one part of the run's cells.
+//
+// Among few tokens, each meets the same operations as it would alone: parts begin at fixed places in the list,
+// and the cells of later tokens come last and weigh nothing. So guessing ahead changes no logit.
 
 #include <algorithm>
 #include <cmath>
@@ -21,6 +24,17 @@ struct Run {
     int open_count = 0, bias_stride = 0;
     std::vector<float> bias{};
 };
+
+// Where in a run's cells a part begins. Parts double in size after the first eight, and then after every four.
+constexpr size_t start_of_part(int part) {
+    return part < 8 ? 256 * size_t(part) : (4 + part % 4) * (size_t(128) << part / 4);
+}
+
+constexpr int parts_for(size_t cells) {
+    int parts = 1;
+    while (start_of_part(parts) < cells) ++parts;
+    return parts;
+}
 
 int group_of(const ggml_tensor& node) { return int(node.src[0]->ne[2] / node.src[1]->ne[2]); }
 
@@ -150,43 +164,50 @@ public:
           heads_(int(node.src[1]->ne[2])),
           result_size_(node.ne[0] + 2),
           slopes_(slopes_of(int(node.ne[1]), ggml_get_op_params_f32(&node, 1))) {
-        // The parts depend on shapes alone, so the number of threads does not change a result.
-        constexpr int kFewTokens = 16, kCellsInAPart = 256;
-        if (survey_->tokens * survey_->slices <= kFewTokens)
-            parts_ = 1 << std::ilogb(std::clamp(survey_->columns / kCellsInAPart, 1, kMostParts));
-        if (parts_ > 1) partial.reserve(parts_ * part_size() * sizeof(float));
+        if (may_have_parts()) partial.reserve(parts_for(survey_->columns) * part_size() * sizeof(float));
     }
 
-    bool has_parts() const { return parts_ > 1; }
+    bool may_have_parts() const { return has_few_tokens() && parts_for(survey_->columns) > 1; }
+    size_t merge_count() const { return parts() > 1 ? survey_->runs.size() : 0; }
     size_t task_count(int threads) const {
-        return survey_->runs.size() * parts_ * divide_up(heads_, heads_in_a_task(threads));
+        const int parts = this->parts();
+        return survey_->runs.size() * parts * divide_up(heads_, heads_in_a_task(threads, parts));
     }
 
     void attend(size_t task, int threads) const {
-        const int each = heads_in_a_task(threads), sets = int(divide_up(heads_, each));
-        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_),
-                  part = int(task / sets % parts_);
-        const Run& run = survey_->runs[task / sets / parts_];
+        const int parts = this->parts(), each = heads_in_a_task(threads, parts), sets = int(divide_up(heads_, each));
+        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_), part = int(task / sets % parts);
+        const Run& run = survey_->runs[task / sets / parts];
         const int rows = run.tokens * survey_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
         float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * rows * result_size_);
         for (int head = begin; head < end; head += at_once) {
             Attention job = describe(run, head, part);
             job.heads = at_once;
             job.scratch = scratch;
-            job.results = has_parts() ? partial_results(run, head, part) : scratch + Attention::kScratchFloats;
+            job.results = parts > 1 ? partial_results(run, head, part) : scratch + Attention::kScratchFloats;
             set_.attend(job);
-            if (!has_parts()) deliver(run, head, at_once, job.results);
+            if (parts == 1) deliver(run, head, at_once, job.results, 1);
         }
     }
 
     void merge(size_t index) const {
-        deliver(survey_->runs[index], 0, heads_, partial_results(survey_->runs[index], 0, 0));
+        deliver(survey_->runs[index], 0, heads_, partial_results(survey_->runs[index], 0, 0), parts());
     }
 
 private:
+    bool has_few_tokens() const { return survey_->tokens * survey_->slices <= 16; }
+
+    // Known once the survey has been made.
+    int parts() const {
+        size_t cells = 0;
+        for (size_t run = 0; has_few_tokens() && run < survey_->runs.size(); ++run)
+            cells = std::max(cells, survey_->runs[run].cells.size());
+        return parts_for(cells);
+    }
+
     // As many as still leave each thread a few tasks.
-    int heads_in_a_task(int threads) const {
-        const size_t fair = heads_ * survey_->runs.size() * parts_ / (2 * threads);
+    int heads_in_a_task(int threads, int parts) const {
+        const size_t fair = heads_ * survey_->runs.size() * parts / (2 * threads);
         return std::clamp(int(fair), 1, survey_->tokens > set_.few_rows ? 1 : std::min(heads_, Attention::kMostHeads));
     }
 
@@ -217,8 +238,11 @@ private:
         job.scale = ggml_get_op_params_f32(&node_, 0);
         job.cap = ggml_get_op_params_f32(&node_, 2);
         job.slopes = &slopes_[head * job.group];
+        job.row_by_row = (has_few_tokens() ? 1 : run.tokens) * job.group <= set_.few_rows;
 
-        const int begin = int(run.cells.size() * part / parts_), end = int(run.cells.size() * (part + 1) / parts_);
+        const size_t count = run.cells.size();
+        const int begin = int(std::min(start_of_part(part), count));
+        const int end = int(has_few_tokens() ? std::min(start_of_part(part + 1), count) : count);
         job.cells = run.cells.data() + begin;
         job.cell_count = end - begin;
         job.open_count = std::max(run.open_count - begin, 0);
@@ -228,19 +252,19 @@ private:
     }
 
     // Joins the parts of each row, with its head's sink, and divides by the sum of the weights.
-    void deliver(const Run& run, int first_head, int heads, const float* results) const {
-        const size_t size = node_.ne[0], stride = has_parts() ? part_size() : 0;
+    void deliver(const Run& run, int first_head, int heads, const float* results, int parts) const {
+        const size_t size = node_.ne[0], stride = parts > 1 ? part_size() : 0;
         const float* sinks = node_.src[4] ? static_cast<const float*>(node_.src[4]->data) : nullptr;
         const auto join = [&](const float* result, float sink, float* to) {
             float highest = sink, total = 0, factors[kMostParts];
-            for (int part = 0; part < parts_; ++part) highest = std::max(highest, result[part * stride + size]);
+            for (int part = 0; part < parts; ++part) highest = std::max(highest, result[part * stride + size]);
             const auto weight = [&](float score) { return score == highest ? 1 : std::exp(score - highest); };
-            for (int part = 0; part < parts_; ++part) {
+            for (int part = 0; part < parts; ++part) {
                 factors[part] = weight(result[part * stride + size]);
                 total += factors[part] * result[part * stride + size + 1];
             }
             if (sinks) total += weight(sink);
-            for (int part = 0; part < parts_; ++part, result += stride) {
+            for (int part = 0; part < parts; ++part, result += stride) {
                 const float factor = total == 0 ? 0 : factors[part] / total;
                 for (size_t at = 0; at < size; ++at) to[at] = factor * result[at] + (part ? to[at] : 0);
             }
@@ -257,7 +281,7 @@ private:
         }
     }
 
-    static constexpr int kMostParts = 16;
+    static constexpr int kMostParts = parts_for(size_t(1) << 31);
     const InstructionSet& set_;
     const ggml_tensor& node_;
     const std::shared_ptr<Survey> survey_;
@@ -265,19 +289,17 @@ private:
     const int heads_;   // of keys
     const size_t result_size_;
     const std::vector<float> slopes_;
-    int parts_ = 1;
 };
 
 }  // namespace
 
 bool Plan::add_attention(const ggml_tensor& node) {
     if (node.op != GGML_OP_FLASH_ATTN_EXT || !is_covered(node)) return false;
-    const auto surveyed = survey(node);
-    const auto work = std::make_shared<Attending>(set_, node, surveyed, workspace_.partial_attention);
+    const auto work = std::make_shared<Attending>(set_, node, survey(node), workspace_.partial_attention);
     add_step({[work](int threads) { return work->task_count(threads); },
               [work](size_t task, int threads) { work->attend(task, threads); }});
-    if (work->has_parts())
-        add_step({[surveyed](int) { return surveyed->runs.size(); }, [work](size_t run, int) { work->merge(run); }});
+    if (work->may_have_parts())
+        add_step({[work](int) { return work->merge_count(); }, [work](size_t run, int) { work->merge(run); }});
     return true;
 }
 

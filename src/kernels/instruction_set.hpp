@@ -68,6 +68,7 @@ struct Attention {
     const char* queries;
     size_t token_stride, head_stride;
     int tokens, group, heads;
+    bool row_by_row;      // or else rows lie side by side in a vector, and there is one head
     float scale, cap;     // a score is cap * tanh(scale * q.k / cap); a cap of 0 is none
     const float* slopes;  // multiplies the bias, for each query head
 

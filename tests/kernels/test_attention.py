@@ -175,3 +175,16 @@ def test_what_is_declined_gets_llama_cpps_very_result(kernels, cache, size):
 def test_a_mask_that_the_graph_computes_is_declined(kernels):
     case = Case(causal(3, 64), computed=True)
     np.testing.assert_array_equal(case.compute(kernels), case.compute(0))
+
+
+@CACHES
+@pytest.mark.parametrize(("cells", "group"), [(40, 1), (264, 3), (2055, 8), (2565, 2)])
+def test_a_token_among_a_few_gets_the_same_bits_as_alone(kernels, cache, cells, group):
+    """Guessing ahead relies on this. The larger cases straddle the start of a part."""
+    case = Case(causal(16, cells), cache, group=group)
+    together, queries, mask = case.compute(kernels), case.queries, case.mask
+    np.testing.assert_allclose(together, case.exact(), atol=2e-5, rtol=0)
+    case.shape = (1, 1, *case.shape[2:])
+    for token in 0, 8, 15:
+        case.queries, case.mask = queries[:, token : token + 1], mask[:, token : token + 1]
+        np.testing.assert_array_equal(case.compute(kernels)[0, 0], together[0, token])

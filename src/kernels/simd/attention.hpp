@@ -330,7 +330,7 @@ private:
 
 template <class Cells>
 void attend_to(const Attention& job) {
-    (job.tokens * job.group <= kFewRows) ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
+    job.row_by_row ? FewRows<Cells>(job).run() : ManyRows<Cells>(job).run();
 }
 
 void attend(const Attention& job) { job.quantized ? attend_to<QuantizedCells>(job) : attend_to<HalfCells>(job); }
