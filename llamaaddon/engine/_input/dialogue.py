@@ -256,7 +256,7 @@ def _calls_schema(toolbox: Toolbox, names: list[str], most: int) -> str:
     calls, definitions = [], {}
     for name in names:
         parameters = toolbox.tools[name].definition["function"]["parameters"]
-        if parameters.get("properties") == {}:
+        if parameters.get("properties") == {} and not parameters.get("required"):
             parameters = {"additionalProperties": False} | parameters
         definitions[name] = moved(parameters, f"#/$defs/{name}")
         members = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{name}"}}

@@ -116,6 +116,11 @@ def test_tools_choose_the_template_that_is_named_for_them(tmp_path, chatml):
         chatml("Hi", tools=TOOLS)
 
 
+def test_a_programs_own_notes_on_a_message_warn_and_change_nothing(chatml):
+    with pytest.warns(UserWarning, match="ignores the key 'timestamp'"):
+        assert chatml([user("Hi", timestamp=17)]) == chatml("Hi")
+
+
 def test_the_generation_prompt_is_told_apart(qwen):
     prompt = qwen("Hi", {"enable_thinking": False}, splits=True)
     assert prompt.generation_prompt == "<|im_start|>assistant\n<think>\n\n</think>\n\n"

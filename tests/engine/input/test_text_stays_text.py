@@ -202,6 +202,13 @@ def test_an_answer_may_bring_its_own_reasoning(vocabulary):
     assert inline == apart and "Hmm" not in apart.text and max(apart.tokens) < 256
 
 
+@pytest.mark.parametrize(("template", "is_reasoning"), [("Qwen-Qwen3-0.6B", False), ("Qwen3.5-4B", True)])
+def test_a_lone_closing_tag_ends_reasoning_only_if_the_template_opens_it(vocabulary, template, is_reasoning):
+    with renderer(vocabulary, source_of(template)) as render:
+        text = render([user("Hi"), assistant("Write </think> to close it."), user("Go on")]).text
+    assert "to close it." in text and ("Write </think>" in text) != is_reasoning
+
+
 def test_a_user_cannot_forge_a_turn_in_gpt_oss(tmp_path):
     harmony = [
         "<|startoftext|>",

@@ -89,6 +89,13 @@ def test_each_family_calls_and_its_message_goes_back_into_the_history(chain_path
         assert "get_weather" in cut.unfinished_call and cut.unfinished_call.endswith("Pa")
 
 
+def test_the_fallback_takes_a_required_argument_that_has_no_schema(chain_path):
+    tools = [{"name": "go", "parameters": {"required": ["a"]}}]
+    with speaking(chain_path, "microsoft-Phi-3.5-mini-instruct") as engine:
+        result = chat(engine, tools=tools, **dictating('[{"name": "go", "arguments": {"a": 1}}]'))
+    assert calls_of(result) == [("go", {"a": 1})]
+
+
 def test_every_pinned_template_takes_a_tool_conversation(chain_path, monkeypatch):
     monkeypatch.setattr("sys.frozen", True, raising=False)  # spares starting a process for each
     call = {

@@ -164,10 +164,19 @@ class Dialect:
         """An answer may be sent back as the model wrote it, with its reasoning in front."""
         for opening, closing in _THINKING_TAGS:
             if closing in self._compiled.literals:
+                tag = self._compiled.markers.tag
                 if content.lstrip().startswith(opening):
-                    content = content.replace(opening, self._compiled.markers.tag(opening), 1)
-                content = content.replace(closing, self._compiled.markers.tag(closing), 1)
+                    content = content.replace(opening, tag(opening), 1).replace(closing, tag(closing), 1)
+                elif closing in content and tag(opening) in self._end_of_prompt:
+                    content = content.replace(closing, tag(closing), 1)
         return content
+
+    @functools.cached_property
+    def _end_of_prompt(self) -> str:
+        """Where a template may open the reasoning for the model, which then writes only the closing tag."""
+        tail = self._try([_QUESTION], tools=self.no_tools).rpartition("sample_question")[2]
+        closings = (self._compiled.markers.tag(closing) for _, closing in _THINKING_TAGS)
+        return "" if any(closing in tail for closing in closings) else tail
 
 
 def _restyle(message: Message, style: _CallStyle) -> None:

@@ -94,4 +94,5 @@ def render(
         raise ValueError("a value in the conversation is nested too deeply") from None
     except (TooLong, TypeError) as error:
         raise ValueError(str(error)) from None
-    return {"parts": parts, "user_defined": user_defined, "generation_prompt": opening}
+    reply = {"parts": parts, "user_defined": user_defined, "generation_prompt": opening}
+    return reply | {"ignored_keys": rendering.ignored_keys}

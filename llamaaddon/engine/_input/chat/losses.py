@@ -18,6 +18,7 @@ _MOST_SUSPECTS = 8  # each costs a render
 # Traced, left to the template, or a client's notes that were never meant for the model.
 _KNOWN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", REASONING}
 _NOTES = {"annotations", "parsed", "cache_control", "id", "tool_name"}
+_MEDIA = re.compile("image|audio|video|file|attachment|document")
 
 
 class _Piece(NamedTuple):
@@ -47,17 +48,23 @@ def lost_piece(messages: list[Message], text: str, render: Render, suspects: lis
     return None
 
 
-def lost_key(messages: list[Message], text: str, render: Render) -> str | None:
-    """Names the first key of the caller's own that has no effect on `text`."""
+def lost_keys(messages: list[Message], text: str, render: Render) -> list[str]:
+    """The caller's own keys that have no effect on `text`. Raises for one that was meant for the model."""
     places: dict[str, int] = {}
     for number, message in enumerate(messages):
         for key, value in message.items():
             if key not in _KNOWN_KEYS and key not in _NOTES and value:
                 places.setdefault(key, number)
-    for key, number in places.items():
-        if _gives(render, [{k: v for k, v in one.items() if k != key} for one in messages], text):
-            return f"the key {key!r:.60} of message {number}"
-    return None
+
+    def is_lost(key: str) -> bool:
+        return _gives(render, [{k: v for k, v in one.items() if k != key} for one in messages], text)
+
+    media = [key for key in places if _MEDIA.match(str(key).lower())]
+    for key in media[:_MOST_SUSPECTS]:
+        if is_lost(key):
+            raise ValueError(f"the chat template would drop the key {key!r:.60} of message {places[key]}")
+    others = [key for key in places if key not in media]
+    return [f"{key!r:.60}" for key in others[:_MOST_SUSPECTS] if is_lost(key)]
 
 
 def _is_plainly_there(messages: list[Message], text: str) -> bool:

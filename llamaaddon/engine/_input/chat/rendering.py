@@ -79,6 +79,7 @@ class Rendering:
         has_calls = any("tool_calls" in one for one in messages)
         self._remarks_are_reasoning = has_calls and form.dialect.remarks_are_reasoning
         self._rewrites: Sequence[Rewrite] = ()
+        self.ignored_keys: list[str] = []
         self._text = self._fit()
 
     def parts(self) -> list[str]:
@@ -121,10 +122,9 @@ class Rendering:
                     if len(left := losses.untraced(messages, other, render, spares)) < len(suspects):
                         kept, text, suspects = self._rewrites, other, left
                 self._rewrites = kept
-        if lost := losses.lost_piece(messages, text, render, suspects) or losses.lost_key(
-            messages, text, render
-        ):
+        if lost := losses.lost_piece(messages, text, render, suspects):
             raise ValueError(f"the chat template would drop {lost}")
+        self.ignored_keys = losses.lost_keys(messages, text, render)
         return text
 
     def _accepted(self) -> str:

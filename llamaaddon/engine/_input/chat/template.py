@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,6 +106,8 @@ class ChatTemplate:
             self._limits(has_tools, len(conversation.roles), conversation.size),
             conversation.snapshot.answer,
         )
+        for key in reply["ignored_keys"]:
+            warnings.warn(f"the chat template ignores the key {key} of a message", stacklevel=1)
         parts, user_defined, opening = reply["parts"], reply["user_defined"], reply["generation_prompt"]
         text, known = "".join(parts), dict[str, list[int]]()
         text = re.sub(rf"{tag}\d{{4}}", "<image>", text) if tag else text
