@@ -28,7 +28,7 @@ class Setup:
     threads: int | None  # None leaves them to the Engine
     sequences: int = 1
     context_size: int | None = 2048
-    speculate: bool = False
+    speculate: bool = False  # ours with its default options, and a peer with its own guessing from the prompt
     embeds: bool = False
     kernels: str | None = None
     reserved_for: str = ""  # a row that must not see what other rows did to the process
@@ -116,10 +116,13 @@ class Pool:
                 "sequences": setup.sequences,
                 "context_size": setup.context_size,
                 "embeds": int(setup.embeds),
+                "speculate": int(setup.speculate),
             }
             if setup.subject in (OURS, PORTABLE, OUR_SERVER):
-                own = {"speculate": setup.speculate, "kernels": setup.kernels}
-                message["engine"] = self._engine | {key: value for key, value in own.items() if value}
+                own = {"speculate": None if setup.speculate else False, "kernels": setup.kernels}
+                message["engine"] = {
+                    key: item for key, item in own.items() if item is not None
+                } | self._engine
             elif setup.subject == BARE and setup.model is not None:
                 message |= self[replace(setup, subject=OURS)].hello["settings"]
             self._processes[setup] = Process(setup.subject, self.environments.command(setup.subject), message)

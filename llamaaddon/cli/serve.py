@@ -43,7 +43,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add = common.add_engine_flags(parser, DEFAULT_MODEL, several=True).add_argument
     add("--sequences", type=int, metavar="N", help="requests that run at once (4)")
     add("--max-waiting", type=int, default=256, metavar="N", help="past these, a request gets 429 (256)")
-    add("--speculate", action="store_true", help="guess ahead; faster when the answer quotes the prompt")
+    add("--speculate", action=argparse.BooleanOptionalAction, help="guess ahead (on where it can be)")
     add("--draft", metavar="MODEL", help="guess ahead with a smaller model")
     add("--kv-type", metavar="TYPE", help="quantize the cache, for example q8_0")
     add("--flash-attention", action=argparse.BooleanOptionalAction)

@@ -24,9 +24,10 @@ from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
+from llamaaddon.engine._loop.guessers import DraftModel
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
 from llamaaddon.engine._loop.runner import Runner
-from llamaaddon.engine._loop.speculation import ModelDrafter, NgramDrafter, Speculator
+from llamaaddon.engine._loop.speculation import Speculator
 from llamaaddon.engine._loop.stored import Store
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
@@ -46,7 +47,7 @@ class Settings:
     context_size: int | None
     gpu_layers: int | Literal["auto"]
     draft: StrPath | None
-    speculate: bool
+    speculate: bool | None  # None is wherever the model allows it
     chat_template: StrPath | None
     model_options: ModelOptions
     context_options: ContextOptions
@@ -203,10 +204,10 @@ def _is_worth_copying(path: Path) -> bool:
 
 def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:
     if settings.draft is None and not settings.speculate:
-        return None
+        return Speculator() if settings.speculate is None and _takes_back(context.model) else None
     _require_rewinding(context.model, "model")
     if settings.draft is None:
-        return Speculator(NgramDrafter())
+        return Speculator()
     path = resolve_model(settings.draft)
     context_options = settings.context_options | {
         "contextSize": max(size, 128),
@@ -223,12 +224,17 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
     _require_rewinding(draft, "draft model")
     draft_context = _context(draft, context_options)
     context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
-    return Speculator(ModelDrafter(draft_context, context.model))
+    return Speculator(DraftModel(draft_context, context.model))
+
+
+def _takes_back(model: models.Model) -> bool:
+    """Whether a wrong guess can be removed from its memory."""
+    traits = models.traits(model)
+    return not (traits["recurrent"] or traits["has_encoder"])
 
 
 def _require_rewinding(model: models.Model, role: str) -> None:
-    traits = models.traits(model)
-    if traits["recurrent"] or traits["has_encoder"]:
+    if not _takes_back(model):
         raise ValueError(
             f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
         )

@@ -37,8 +37,9 @@ class Engine(_Base):
     `model` is any name that `resolve_model` takes. `sequences` requests run at once, and the rest wait in
     order. Each may use `context_size` tokens: by default the training size, at most 4096. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
-    as `tensor_split` says. `speculate` guesses ahead from the text so far, and `draft` with a smaller
-    model. `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
+    as `tensor_split` says. Where the model allows it, the Engine guesses ahead from the text so far:
+    `speculate=False` switches that off, and `draft` names a smaller model to guess with.
+    `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
     processes share them; by default they are copied where that is faster and there is room.
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
     Without `threads`, each physical core gets one, and fewer are used while the machine is busy.

@@ -305,9 +305,9 @@ cdef class AddonContext(_Sequences):
             self._check_sampler(sampler)
             return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
 
-    def _last_logits(self, sequenceId: int) -> NDArray[np.float32]:
+    def _last_logits(self, sequenceId: int, back: int = 0) -> NDArray[np.float32]:
         with self._use():
-            index = self._handle.get().last_rows[self._sequence(sequenceId)]
+            index = self._handle.get().last_rows[self._sequence(sequenceId)] - back
             _integer(index, "the sequence's last row", 0, INT32_MAX, IndexError)
             return _array(self._logits(index), self._vocabulary_size, "float32")
 

@@ -22,7 +22,9 @@ def release(request):
 
 
 def recorded(release, part):
-    return json.loads((release / "surface.json").read_text("utf-8"))[part]
+    text = (release / "surface.json").read_text("utf-8")
+    # The one default that has changed on purpose. It changes the speed, and not what is sampled.
+    return json.loads(text.replace(".speculate=False", ".speculate=None"))[part]
 
 
 def lost(then, now):

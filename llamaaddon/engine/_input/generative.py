@@ -170,6 +170,8 @@ class Generative:
             sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
             room = self._limit - prompt.start
+            stops = options.stops + (manner.format.stops if manner and manner.format else [])
+            seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
             each = Generate(
                 prompt,
                 adapter,
@@ -177,18 +179,19 @@ class Generative:
                 sampler,
                 constraint,
                 banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
-                stops=options.stops + (manner.format.stops if manner and manner.format else []),
+                stops=stops,
+                unseen=vocabulary.controls_in(stops),
                 limit=room if options.max_tokens is None else min(options.max_tokens, room),
                 logprobs=options.logprobs,
                 lists_rivals=options.rivals is not None,
                 processor=options.processor,
                 manner=manner,
+                is_seeded=seed is not None,
             )
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)
             if wish and wish.kind == "choices" and _weighs_whole(wish.value, each, options):
                 return Search(each, min(len(wish.value), _CHOICES_WEIGHED), 1)
-            seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
             return Sample(each, options.n, seed) if options.n and options.n > 1 else each
 
         is_slow = is_slow or wish is not None or bool({"dry_strength", "lora"} & options.given.keys())

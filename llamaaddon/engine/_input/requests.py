@@ -138,11 +138,13 @@ class Generate(NamedTuple):
     constraint: Constraint | None
     banned: set[int]
     stops: list[str]
+    unseen: dict[int, str]  # the control tokens that the stops spell
     limit: int  # the most tokens to generate
     logprobs: bool
     lists_rivals: bool
     processor: LogitsProcessor | None
     manner: Manner | None
+    is_seeded: bool
 
     def fork(self, seed: int | None) -> Generate:
         """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""

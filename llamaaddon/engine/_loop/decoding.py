@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
 from llamaaddon._core.context import Context, Part
 from llamaaddon.engine._input.requests import Adapter, Classify, Generate, Rate, Sample, Search
 from llamaaddon.engine._loop.encoding import Encoding
+from llamaaddon.engine._loop.guessers import Guesser
 from llamaaddon.engine._loop.memory import Memory
+from llamaaddon.engine._loop.prefix_cache import common_length
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
 from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler, Task
-from llamaaddon.engine._loop.speculation import Speculator
+from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
 from llamaaddon.engine._loop.stored import Store
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
@@ -23,7 +24,7 @@ from llamaaddon.engine._output.outputs import Decoded, Row, Scores
 from llamaaddon.engine._output.replies import answer_to
 from llamaaddon.errors import DisposedError
 
-SCORED_ROWS = 32  # a row takes four bytes for each token of the vocabulary
+SCORED_ROWS = FULL_STEP  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
 
 _OUTPUTS: dict[type, Any] = {
@@ -53,6 +54,7 @@ class _Branch(Task):
         self.call, self.output = call, output
         self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
         self.may_be_stored = not self.spans
+        self.guesser: Guesser | None = None
         for index, span in self.spans.items():
             self.tokens[index] = span.bare()
         if isinstance(call.output, Group):
@@ -164,43 +166,68 @@ class Decoding(Runner[_Call]):
     def _step(self, chunks: list[Chunk[_Branch]]) -> None:
         """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
-        branches, scheduler = list(map(_TASK, chunks)), self._scheduler
+        branches, started = list(map(_TASK, chunks)), time.perf_counter()
+        speculator = self._speculator if self._speculator and _have_room_for_guesses(chunks) else None
         try:
-            speculator = self._speculator if len(scheduler.running) == 1 else None
-            draft = _draft(speculator, chunks[0]) if speculator else []
-            is_everyone = not speculator and len(chunks) == len(scheduler.running)
-            is_awaited = scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
-            steps = min(map(_steps_unattended, chunks)) if is_everyone and not is_awaited else 1
-            parts = []
-            for chunk in chunks:
-                branch, start = chunk.task, chunk.start
-                span = branch.spans.get(start)
-                inputs: Any = branch.tokens[start : chunk.end] + draft
-                layout = None
-                if span and span.tile:
-                    inputs, layout = self._encoding.rows(branch, span, span.tile), span.tile.layout
-                elif span:
-                    inputs = span.rows()
-                position = branch.position(start) if branch.spans else start
-                rows, output = chunk.rows + len(draft), branch.output
-                parts.append(
-                    Part(branch.slot.id, position, inputs, rows, output.sampler, output.halts, layout)
-                )
-            started = time.perf_counter()
+            drafts, steps = self._look_ahead(chunks, speculator)
+            parts = list(map(self._part, chunks, drafts))
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:
             self._fail(map(_CALL, branches), error)
             self._memory.forget_emptied()
             return
-        if not draft:
-            taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
-            scheduler.observe(chunks, (time.perf_counter() - started) / taken)
-        for chunk, sampled in zip(chunks, results, strict=True):
+        taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
+        seconds, guesses = (time.perf_counter() - started) / taken, sum(map(len, drafts))
+        if not guesses:
+            self._scheduler.observe(chunks, seconds)
+        if speculator and all(chunk.end - chunk.start == 1 for chunk in chunks):
+            speculator.costs.observe(len(chunks), guesses, seconds)
+        for chunk, sampled, draft in zip(chunks, results, drafts, strict=True):
             try:
-                self._advance(chunk, sampled, draft)
+                try:
+                    self._advance(chunk, sampled, draft)
+                finally:
+                    if draft:
+                        self._memory.trim(chunk.task)
                 self._pass_on(chunk.task)
             except Exception as error:
                 self._fail([chunk.task.call], error)
+
+    def _look_ahead(
+        self, chunks: list[Chunk[_Branch]], speculator: Speculator | None
+    ) -> tuple[Sequence[list[int]], int]:
+        """The guesses that follow each chunk, and how many steps the native call may take."""
+        scheduler = self._scheduler
+        if speculator:
+            streams, is_seeded = [], False
+            for chunk in chunks:
+                branch, answer = chunk.task, cast("Answer", chunk.task.output)
+                branch.guesser = speculator.guesser(
+                    branch.tokens, len(scheduler.running) == 1, branch.guesser
+                )
+                streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
+                is_seeded |= answer.request.is_seeded
+            # A batch's shape shows in the last digits of its logits, so with a seed no clock may shape it.
+            drafts = speculator.drafts(streams, repeatable=is_seeded)
+            if is_seeded or not speculator.is_calm:
+                return drafts, 1
+        is_everyone = len(chunks) == len(scheduler.running)
+        is_awaited = scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
+        return [[]] * len(chunks), min(
+            map(_steps_unattended, chunks)
+        ) if is_everyone and not is_awaited else 1
+
+    def _part(self, chunk: Chunk[_Branch], draft: list[int]) -> Part:
+        branch, output, start = chunk.task, chunk.task.output, chunk.start
+        inputs: Any = branch.tokens[start : chunk.end] + draft
+        layout, span = None, branch.spans.get(start)
+        if span and span.tile:
+            inputs, layout = self._encoding.rows(branch, span, span.tile), span.tile.layout
+        elif span:
+            inputs = span.rows()
+        position = branch.position(start) if branch.spans else start
+        sampler = None if draft and len(draft) >= output.unattended else output.sampler
+        return Part(branch.slot.id, position, inputs, chunk.rows + len(draft), sampler, output.halts, layout)
 
     def _evaluate(
         self, branches: list[_Branch], parts: list[Part], encode: bool = False, steps: int = 1
@@ -221,9 +248,6 @@ class Decoding(Runner[_Call]):
         slot, output = branch.slot, branch.output
         followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # guessed right, or stepped on from
         slot.tokens += branch.tokens[start:end] + followed
-        if draft and self._speculator:
-            self._memory.trim(branch)
-            self._speculator.observe(len(draft), len(followed))
         if isinstance(sampled, Exception):
             raise sampled
         if start < branch.prompt_length:
@@ -236,7 +260,7 @@ class Decoding(Runner[_Call]):
             self._memory.store(branch)
             branch.may_be_stored = False
         if isinstance(output, Answer):
-            branch.tokens += output.take(sampled or output.sample(self._context.last_logits(slot.id)))
+            self._answer(branch, output, sampled, draft, end)
         elif isinstance(output, Row):
             output.outcome = self._context.last_logits(slot.id)
         elif isinstance(output, Scores):
@@ -245,17 +269,32 @@ class Decoding(Runner[_Call]):
                 output.last_row = self._context.last_logits(slot.id)
             output.take(first, self._context.score(slot.id, rows, output.continuation[first : first + rows]))
 
+    def _answer(
+        self, branch: _Branch, answer: Answer, sampled: list[int], draft: list[int], end: int
+    ) -> None:
+        """Sample each row that is valid, because the guesses before it were right, and not yet sampled.
 
-def _draft(speculator: Speculator, chunk: Chunk[_Branch]) -> list[int]:
-    branch, output = chunk.task, chunk.task.output
-    # A matcher's mask is computed in Python, one token at a time.
-    if not isinstance(output, Answer) or output.matcher or branch.spans:
-        return []
-    if chunk.start + 1 != len(branch.tokens):
-        return []
-    guesses = speculator.draft(cast("list[int]", branch.tokens), output.unattended - 1)
-    halts, spelling = set(output.halts), output.request.vocabulary.model.getTokenBytes
-    return list(itertools.takewhile(lambda token: halts.isdisjoint(spelling(token, True)), guesses))
+        The context leaves those to Python where a matcher, a processor or a change of course needs it.
+        """
+        slot = branch.slot
+        while True:
+            used = len(slot.tokens) - end
+            sampled = sampled or answer.sample(self._context.last_logits(slot.id, len(draft) - used))
+            branch.tokens += answer.take(sampled)
+            if not draft:
+                return
+            slot.tokens += draft[used : common_length(draft, branch.tokens[end:])]
+            if answer.outcome is not None or len(slot.tokens) < len(branch.tokens):
+                return
+            sampled = []
+
+
+def _have_room_for_guesses(chunks: list[Chunk[_Branch]]) -> bool:
+    """Whether a few streams are all that there is. A prompt would leave no arithmetic to spare."""
+    return len(chunks) < FULL_STEP and all(
+        isinstance(chunk.task.output, Answer) and chunk.rows and chunk.start >= chunk.task.prompt_length
+        for chunk in chunks
+    )
 
 
 def _steps_unattended(chunk: Chunk[_Branch]) -> int:

@@ -1,100 +1,102 @@
-"""Guessing a lone stream's next tokens, so that one step can confirm several."""
+"""Decides how many guesses each stream adds to a step, from their chances and from what steps have cost."""
 
 from __future__ import annotations
 
-import math
-from typing import Protocol
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
 
-from llamaaddon._core.context import Context, Part
-from llamaaddon._core.model import Model
-from llamaaddon._core.sampler import Sampler
-from llamaaddon.engine._loop.prefix_cache import common_length
+from llamaaddon.engine._input.requests import Item
+from llamaaddon.engine._loop.guessers import Drafting, DraftModel, Guesser, Lookup
 
-LONGEST_DRAFT = 15
-
-
-class Drafter(Protocol):
-    cost: float  # what one more guess adds to a step, in ordinary steps
-
-    def guess(self, tokens: list[int], count: int) -> list[int]:
-        """Up to `count` tokens that may follow. Calls for one request pass the same, growing list."""
+FULL_STEP = 32  # tokens, past which a step has no room for guesses
+_LONGEST_RUN = 16  # of one stream's tokens; up to here our kernels give each the logits that it gets alone
+_HOPELESS = 0.03  # a chance that no machine makes worth a try
 
 
-class NgramDrafter:
-    """Expects the text to go on as it did when its last few tokens occurred before."""
+class Costs:
+    """What a guess adds to a step, as a share of what one of the step's own tokens costs."""
 
-    cost = 0.3
-    _SIZE = 3
+    _ASSUMED = 0.25  # for a lone stream
+    _FRESH = 64  # steps for which the time of a plain one is fit to compare with
 
     def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._ends: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
+        self._plain: deque[float] = deque(maxlen=5)  # seconds
+        self._streams = self._age = 0  # of those
+        self._samples: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=9))
+        self._medians: dict[tuple[int, int], float] = {}
 
-    def guess(self, tokens: list[int], count: int) -> list[int]:
-        if tokens is not self._tokens:
-            self._tokens, self._ends, self._indexed = tokens, {}, self._SIZE
-        for end in range(self._indexed, len(tokens)):
-            self._ends[tuple(tokens[end - self._SIZE : end])] = end
-            self._indexed = end + 1
-        end = self._ends.get(tuple(tokens[-self._SIZE :]), 0)
-        # The longer the two places have agreed, the longer they are likely to.
-        reach = count + self._SIZE
-        agreed = common_length(tokens[max(end - reach, 0) : end][::-1], tokens[-reach:][::-1])
-        return tokens[end : end + min(count, agreed - self._SIZE + 1)] if end else []
+    @classmethod
+    def assumed(cls, streams: int, guesses: int) -> float:
+        return 1 - (1 - cls._ASSUMED) ** streams
+
+    def measured(self, streams: int, guesses: int) -> float:
+        """Until this many guesses have been timed, each is taken to cost what it does among fewer."""
+        if known := self._medians.get(_size(streams, guesses)):
+            return known
+        return self.measured(streams, guesses // 2) if guesses > 1 else self.assumed(streams, guesses)
+
+    def observe(self, streams: int, guesses: int, seconds: float) -> None:
+        self._age += 1
+        if streams != self._streams or self._age > self._FRESH:
+            self._plain.clear()
+        if not guesses:
+            self._plain.append(seconds)
+            self._streams, self._age = streams, 0
+        elif self._plain:
+            samples = self._samples[size := _size(streams, guesses)]
+            samples.append((seconds / max(median_low(self._plain), 1e-9) - 1) * streams / guesses)
+            typical = median_low([*samples, self.measured(streams, guesses)])
+            # A price that stalls had raised to 1 would never be measured again.
+            self._medians[size] = min(max(typical, _HOPELESS), 0.9)
 
 
-class ModelDrafter:
-    """Expects what a smaller model with the same vocabulary finds likeliest."""
+def _size(streams: int, guesses: int) -> tuple[int, int]:
+    return streams.bit_length(), guesses.bit_length()
 
-    _CATCH_UP = 64  # tokens of a prompt in one step, so that the stream does not stall
 
-    def __init__(self, context: Context, target: Model) -> None:
-        model = context.model
-        self.cost = NgramDrafter.cost + min(model.getTotalSize() / target.getTotalSize(), 0.4)
-        self._context = context
-        self._sampler = Sampler(model)
-        self._shared_size = min(model.getVocabularySize(), target.getVocabularySize())
-        self._held: list[int] = []
-
-    def guess(self, tokens: list[int], count: int) -> list[int]:
-        kept = min(common_length(self._held, tokens), len(tokens) - 1)
-        self._context.removeTokenCellsFromSequence(0, kept, -1)
-        del self._held[kept:]
-        unread = tokens[kept : kept + self._CATCH_UP]
-        guesses: list[int] = []
-        while len(guesses) < count and max(unread) < self._shared_size:
-            [sampled] = self._context.evaluate([Part(0, len(self._held), unread, 1, self._sampler)])
-            self._held += unread
-            if len(self._held) < len(tokens) or isinstance(sampled, Exception) or sampled[0] < 0:
-                break
-            guesses += sampled
-            unread = sampled
-        return [token for token in guesses if token < self._shared_size]
+class Stream(NamedTuple):
+    guesser: Guesser
+    unread: int  # its own tokens in this step
+    room: int  # for guesses
 
 
 class Speculator:
-    """Drafts as far ahead as a request's recent hit rate pays for, which may be not at all."""
+    _PATIENCE = 4  # steps
 
-    _REST = 20  # steps between tries while it does not pay
+    def __init__(self, model: DraftModel | None = None) -> None:
+        self.costs = Costs()
+        self._model = model
+        self._calm = self._PATIENCE  # steps since the last guess
 
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
-        self._tokens: list[int] = []
-        self._hits = self._misses = 0.0
-        self._rested = 0
+    @property
+    def is_calm(self) -> bool:
+        """Whether guesses are rare enough for several steps to go by without a look."""
+        return self._calm >= self._PATIENCE
 
-    def draft(self, tokens: list[int], limit: int) -> list[int]:
-        if tokens is not self._tokens:
-            self._tokens, self._hits, self._misses = tokens, 0, 0
-        rate = (self._hits + 1.5) / (self._hits + self._misses + 2)  # hopeful, while there is no evidence
-        self._rested += 1
-        count = int(math.log(self._drafter.cost) / math.log(rate)) or int(self._rested > self._REST)
-        count = min(count, limit, LONGEST_DRAFT)
-        return self._drafter.guess(tokens, count) if count > 0 else []
+    def guesser(self, tokens: list[Item], is_alone: bool, last: Guesser | None) -> Guesser:
+        """For a stream that has had `last` so far."""
+        if self._model and is_alone:
+            return last if isinstance(last, Drafting) else Drafting(tokens, self._model)
+        return last if isinstance(last, Lookup) else Lookup(tokens)
 
-    def observe(self, drafted: int, accepted: int) -> None:
-        self._hits = 0.8 * self._hits + accepted
-        self._misses = 0.8 * self._misses + (accepted < drafted)
-        if accepted < drafted:
-            self._rested = 0
+    def drafts(self, streams: Sequence[Stream], repeatable: bool = False) -> list[list[int]]:
+        """Those that promise the most tokens a second. If `repeatable`, no clock has a say."""
+        offers = [
+            (-chance, index)
+            for index, (guesser, unread, room) in enumerate(streams)
+            for chance in guesser.chances(max(min(room, _LONGEST_RUN - unread), 0))
+            if chance > _HOPELESS
+        ]
+        offers.sort()
+        del offers[max(FULL_STEP - sum(stream.unread for stream in streams), 0) :]
+        price, count = self.costs.assumed if repeatable else self.costs.measured, len(streams)
+        tokens, best, taken = float(count), 1.0, 0
+        for guesses, (loss, _) in enumerate(offers, 1):
+            tokens -= loss
+            if (speed := tokens / (count + guesses * price(count, guesses))) > best:
+                best, taken = speed, guesses
+        self._calm = 0 if taken else self._calm + 1
+        lengths = Counter(index for _, index in offers[:taken])
+        return [each.guesser.guess(lengths[at]) if at in lengths else [] for at, each in enumerate(streams)]

@@ -31,7 +31,7 @@ class Answer(Decoded):
         self.request = request
         self.room = request.limit  # tokens that may still be generated
         self.tokens: list[int] = []
-        self._unseen = request.vocabulary.controls_in(request.stops)
+        self._unseen = request.unseen
         self._halts = bytes({stop.encode()[-1] for stop in request.stops})
         # A forced token has no row of logits, to read its probability from or to show to a processor.
         self._forces = forces and not request.logprobs and request.processor is None

@@ -18,6 +18,13 @@ struct Draw {
     std::string failure;
 };
 
+inline bool can_go_on(const Draw& draw, const Model& model) {
+    if (!draw.failure.empty() || draw.constraint.bitmask) return false;
+    const llama_token token = draw.tokens.back();
+    if (token < 0 || llama_vocab_is_eog(model.vocab, token)) return false;
+    return draw.halts.empty() || model.piece(token, true).find_first_of(draw.halts) == std::string::npos;
+}
+
 // Each token is sampled as if there were no draft; a guess only decides whether the next row is valid.
 // So a draft changes neither the distribution nor the random stream.
 inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {
@@ -31,20 +38,13 @@ inline int step(Context& context, const Batch& batch, bool encode, std::vector<D
                 const llama_token token = draw.sampler->sample(logits, draw.constraint, nullptr, false);
                 draw.sampler->rate(logits, token);
                 draw.tokens.push_back(token);
-                if (row == draw.draft.size() || token != draw.draft[row]) break;
+                if (row == draw.draft.size() || token != draw.draft[row] || !can_go_on(draw, *context.model)) break;
             }
         } catch (const GrammarTooSlow& error) {
             draw.failure = error.what();
         }
     }
     return 0;
-}
-
-inline bool can_go_on(const Draw& draw, const Model& model) {
-    if (!draw.failure.empty() || draw.constraint.bitmask) return false;
-    const llama_token token = draw.tokens.back();
-    if (token < 0 || llama_vocab_is_eog(model.vocab, token)) return false;
-    return draw.halts.empty() || model.piece(token, true).find_first_of(draw.halts) == std::string::npos;
 }
 
 // Up to `most` steps, each on the tokens that the last one sampled, if every entry of the batch has a draw.

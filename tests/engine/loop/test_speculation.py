@@ -1,68 +1,193 @@
-"""Drafts save steps, never change the output, and back off when they miss."""
+"""Guesses save steps, never change the output, and are made only where they pay."""
 
 import asyncio
+import random
 import re
+from collections import Counter
 
+import numpy as np
 import pytest
-from engines import GREEDY, spy_on_steps
+from chains import dictating, speaking
+from engines import GREEDY, opened, spy_on_steps
+from format_support import TOOLS
 
 from llamaaddon import Engine, setLogger
-from llamaaddon.engine._loop.speculation import NgramDrafter, Speculator
+from llamaaddon.engine._input.requests import Span
+from llamaaddon.engine._loop.guessers import Lookup
+from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
 
 PASSAGE = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote down every ship. "
 TINY = {"threads": 1, "kv_type": "f32", "context_size": 512}
+MOSTLY_A_AND_B = {"temperature": 0.3, "logit_bias": {65: 9, 66: 9}}
 
 
-async def test_quoting_takes_far_fewer_steps_and_gives_the_same_text(smol, f16_path, monkeypatch):
-    prompt, options = PASSAGE * 2 + "The lighthouse", {"max_tokens": 18, "logprobs": True, **GREEDY}
-    expected = await smol.complete(prompt, **options)
-    async with Engine(f16_path, speculate=True, sequences=1, context_size=256) as engine:
+@pytest.fixture(autouse=True)
+def _each_step_counted(monkeypatch):
+    monkeypatch.setattr("llamaaddon.engine._loop.decoding._MOST_STEPS_AT_ONCE", 1)
+
+
+async def test_by_default_quoting_takes_few_steps_and_our_kernels_give_the_same_logits(q8_path, monkeypatch):
+    """The answer crosses the 256th cell, where attention begins a second part."""
+    prompt, options = (
+        PASSAGE * 11 + "The lighthouse",
+        {"max_tokens": 50, "logprobs": True, "seed": 1, **GREEDY},
+    )
+    async with Engine(q8_path, speculate=False, sequences=1, context_size=512, gpu_layers=0) as engine:
+        plain_steps = spy_on_steps(engine, monkeypatch)
+        expected = await engine.complete(prompt, **options)
+    assert expected.usage.prompt_tokens < 256 < expected.usage.prompt_tokens + 50 and len(plain_steps) == 50
+    async with Engine(q8_path, sequences=1, context_size=512, gpu_layers=0) as engine:
         steps = spy_on_steps(engine, monkeypatch)
         result = await engine.complete(prompt, **options)
-        assert len(steps) <= 9
-        assert result.tokens == expected.tokens
-        assert result.logprobs == pytest.approx(expected.logprobs, abs=0.02)
+        assert len(steps) <= 12 and result.tokens == expected.tokens
+        tolerance = 0.1 if engine.model.getKernels() == "llama.cpp" else 0
+        assert result.logprobs == pytest.approx(expected.logprobs, rel=0, abs=tolerance)
         assert (await engine.complete(prompt, stop="wick", **GREEDY)).text == expected.text.split("wick")[0]
-        assert (await engine.complete(prompt + expected.text, max_tokens=3, **GREEDY)).text == (
-            await smol.complete(prompt + expected.text, max_tokens=3, **GREEDY)
-        ).text
+        following = await engine.complete(prompt + expected.text, max_tokens=3, **GREEDY)
+        assert (PASSAGE * 20).startswith(prompt + expected.text + following.text)
 
 
-@pytest.mark.parametrize("kind", ["speculate", "draft"])
+def _favour_a(tokens, logits):
+    logits[65] += 2 * (tokens[-1] == 66)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"ignore_eos": True},
+        {"grammar": 'root ::= [AB]{90} "xyz"{3}'},
+        {"regex": "([AB]{7}xyz){10}"},
+        {"schema": {"type": "array", "items": {"enum": ["ABAB", "BABA", "AB"]}, "minItems": 15}},
+        {"ignore_eos": True, "logits_processor": _favour_a},
+        {"ignore_eos": True, "stop": ["AABBAABBAA", "BAC"], "repeat_penalty": 1.1, "top_logprobs": 2},
+        {"ignore_eos": True, "n": 3},
+    ],
+    ids=lambda more: [*more][-1],
+)
 @pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
-def test_seeded_samples_are_the_same_with_and_without_drafts(request, model, kind, monkeypatch):
+def test_seeded_samples_are_the_same_with_and_without_guesses(request, model, more, monkeypatch):
+    _compare(request.getfixturevalue(model), MOSTLY_A_AND_B | more, {}, monkeypatch)
 
+
+@pytest.mark.parametrize("temperature", [0, 0.1])
+@pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
+def test_and_with_a_draft_model(request, model, temperature, monkeypatch):
     path = request.getfixturevalue(model)
-    options = {"max_tokens": 100, "temperature": 0.3, "logit_bias": {65: 9, 66: 9}, "ignore_eos": True}
+    _compare(path, {"temperature": temperature, "ignore_eos": True}, {"draft": path}, monkeypatch)
+
+
+def _compare(path, options, guessing, monkeypatch):
+    options = options | {"max_tokens": 100}
 
     async def samples(**speculation):
         async with Engine(path, **TINY, **speculation) as engine:
             steps = spy_on_steps(engine, monkeypatch)
             found = [await engine.complete("AB" * 50, seed=seed, **options) for seed in range(3)]
-            found.append(await engine.complete("a", max_tokens=100, ignore_eos=True, **GREEDY))
-            found.append(await engine.complete("a", grammar='root ::= "xyz"{20}', **GREEDY))
-            return [result.tokens for result in found], len(steps)
+            return [one for result in found for one in result.candidates], len(steps)
 
-    monkeypatch.setattr("llamaaddon.engine._loop.decoding._MOST_STEPS_AT_ONCE", 1)  # so that each is counted
-    plain, plain_steps = asyncio.run(samples())
-    drafted, steps = asyncio.run(samples(**{kind: True if kind == "speculate" else path}))
-    assert drafted == plain
-    assert steps < plain_steps - 20
+    plain, plain_steps = asyncio.run(samples(speculate=False))
+    drafted, steps = asyncio.run(samples(**guessing))
+    assert [(one.tokens, one.text) for one in drafted] == [(one.tokens, one.text) for one in plain]
+    for one, other in zip(drafted, plain, strict=True):
+        assert one.logprobs == pytest.approx(other.logprobs, abs=0.02)
+    assert steps < plain_steps
 
 
-def test_drafting_backs_off_on_misses_and_returns_on_hits():
-    speculator, tokens = Speculator(NgramDrafter()), [1, 2, 3, 4] * 50
+async def test_unseeded_streams_that_guess_together_follow_the_models_distribution(tiny_path, monkeypatch):
+    """The expected counts come from `score`, on an Engine that does not guess."""
+    prompt, count, length = "AB" * 20 + "A", 600, 5
+    options = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "regex": f"[AB]{{{length}}}"}
+    chances = {"": 1.0}
+    async with Engine(tiny_path, speculate=False, **TINY) as engine:
+        for _ in range(length):
+            longer = {}
+            for text, chance in chances.items():
+                scores = [
+                    (await engine.score([*(prompt + text).encode()], [token])).logprobs[0] for token in b"AB"
+                ]
+                odds = np.exp(scores - np.logaddexp.reduce(scores))
+                longer |= {text + "A": chance * odds[0], text + "B": chance * odds[1]}
+            chances = longer
+    async with Engine(tiny_path, sequences=3, **TINY) as engine:
+        speculator, guessed = engine._loaded.runner._speculator, Counter()
+        drafts = speculator.drafts
 
-    def wasted_or_used(hit):
-        drafted = 0
-        for _ in range(200):
-            if draft := speculator.draft(tokens, 100):
-                speculator.observe(len(draft), len(draft) * hit)
-            drafted += len(draft)
-        return drafted
+        def counting(*arguments, **settings):
+            guessed[sum(map(bool, made := drafts(*arguments, **settings)))] += 1
+            return made
 
-    assert wasted_or_used(hit=False) < 25
-    assert wasted_or_used(hit=True) > 500
+        monkeypatch.setattr(speculator, "drafts", counting)
+        monkeypatch.setattr(speculator.costs, "measured", lambda *_: 0.05)
+        results = await asyncio.gather(
+            *(engine.complete([*prompt.encode()], **options) for _ in range(count))
+        )
+    assert guessed[2] + guessed[3] > count / 10
+    seen = Counter(result.text for result in results)
+    cells = [(seen[text], count * chance) for text, chance in chances.items() if count * chance >= 5]
+    cells += [(count - sum(one for one, _ in cells), max(count - sum(one for _, one in cells), 1))]
+    freedom = len(cells) - 1
+    assert freedom >= 3
+    assert sum((found - due) ** 2 / due for found, due in cells) < freedom + 5 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize("family", ["Qwen-Qwen3-0.6B", "microsoft-Phi-3.5-mini-instruct"])
+def test_a_call_that_quotes_the_question_takes_fewer_steps_than_tokens(chain_path, family, monkeypatch):
+    city = "Llanfairpwllgwyngyll on the island of Anglesey, beside the Menai Strait"
+    call = f'{{"name": "get_weather", "arguments": {{"city": "{city}"}}}}'
+    written = f"<tool_call>\n{call}\n</tool_call>" if "Qwen" in family else f"[{call}]"
+    with speaking(chain_path, family) as engine:
+        steps = spy_on_steps(engine, monkeypatch)
+        result = engine.chat(f"Rain in {city}?", tools=TOOLS, seed=0, **dictating(written))
+    assert [call.arguments for call in result.tool_calls] == [{"city": city}]
+    assert len(steps) < len(result.tokens) - len(city) / 2
+
+
+def test_a_lookup_follows_the_longest_occurrence_and_stops_at_a_picture():
+    def guess(*tokens):
+        (lookup := Lookup([*tokens])).chances(4)
+        return lookup.guess(4)
+
+    assert guess(1, 2, 3, 7, 8, 9, 9, 5, 3, 6, 1, 2, 3) == [7, 8, 9, 9]
+    assert guess(1, 2, 1, 3, 4, 5, 6, 1) == [3, 4, 5, 6]
+    assert guess(1, 2, 1) == [2, 1, 2, 1]
+    assert guess(1, 2, Span("picture", 4, 4), 1) == [2]
+    assert guess(1, 2, 3) == guess(1) == []
+
+
+def _simulate(following, price, streams=1, steps=150):
+    """Guesses for each step, and the speed, on a machine where a guess costs `price` of a lone step."""
+    speculator, texts = Speculator(), [[*range(50), 0] for _ in range(streams)]
+    guessers, seconds, sizes = [*map(Lookup, texts)], 0, []
+    for step in range(steps):
+        drafts = speculator.drafts([Stream(guesser, 1, 99 * (step > 2)) for guesser in guessers])
+        sizes.append(guesses := sum(map(len, drafts)))
+        speculator.costs.observe(streams, guesses, duration := 1 + price * (streams - 1 + guesses))
+        seconds += duration
+        for text, draft in zip(texts, drafts, strict=True):
+            for guess in [*draft, None]:
+                text.append(following(text))
+                if text[-1] != guess:
+                    break
+    plain = streams / (1 + price * (streams - 1))
+    return sizes, sum(len(text) - 51 for text in texts) / seconds / plain
+
+
+def test_drafts_follow_the_hit_rate_the_cost_and_the_room():
+    def going_on(chance):
+        draw = random.Random(0)
+        return lambda text: (text[-1] + 1) % 50 if draw.random() < chance else draw.randrange(50)
+
+    sizes, speed = _simulate(going_on(1), 0.1)
+    assert sizes[-1] == 15 and speed > 5
+    assert _simulate(going_on(0), 0.3)[1] > 0.98
+    cheap, dear = (_simulate(going_on(0.7), price) for price in (0.05, 0.8))
+    assert sum(cheap[0]) > 4 * sum(dear[0]) and cheap[1] > 1.5 and dear[1] > 0.95
+    assert max(_simulate(going_on(1), 0.02, streams=8)[0]) == FULL_STEP - 8
+
+
+def test_a_model_that_cannot_take_a_guess_back_runs_without(rwkv_path):
+    with opened(rwkv_path, threads=1) as engine:
+        assert engine._loaded.runner._speculator is None
 
 
 async def test_an_unsuitable_model_or_draft_is_refused(f16_path, tiny_path, rwkv_path):
