@@ -69,6 +69,7 @@ def create_app(
         Route("/health", pages.health),
         Route("/v1/health", pages.health),
         Route("/v1/models", pages.models),
+        Route("/v1/models/", pages.models),  # which the next would take for an empty name
         Route("/v1/models/{name:path}", pages.model),
         Route("/metrics", pages.metrics),
     ]

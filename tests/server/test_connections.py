@@ -55,6 +55,13 @@ def test_a_client_that_leaves_while_its_prompts_are_read_cancels_them(small, sma
     assert small_engine.stats().completion_tokens == before.completion_tokens
 
 
+def test_a_client_that_leaves_while_the_model_chooses_whether_to_call_cancels_that(small, small_engine):
+    before, tools = small_engine.stats(), [{"function": {"name": "f"}}]
+    with small.send(CHAT, ROUTES[CHAT] | {"tools": tools, "response_format": {"type": "json_object"}}):
+        until(lambda: small_engine.stats().completion_tokens > before.completion_tokens)
+    until(lambda: small_engine.stats().cancelled == before.cancelled + 1)
+
+
 def test_a_client_that_leaves_cancels_its_embeddings(server, engines):
     engine = engines["org/embedder"]
     cancelled = engine.stats().cancelled

@@ -2,7 +2,12 @@
 
 import numpy as np
 import pytest
+from models import families
 from prometheus_client.parser import text_string_to_metric_families
+
+import llamaaddon
+from llamaaddon.models import convert_model
+from server.serving import in_a_thread
 
 TEXTS = ["A cat sleeps.", "Berlin has 3.7 million people.", "Bananas."]
 
@@ -19,6 +24,16 @@ async def test_embeddings_are_the_engines_as_floats_or_base64(client, async_clie
         assert reply.usage.prompt_tokens == request.usage.prompt_tokens > 0
     [row] = server.post("/v1/embeddings", input="word " * 2000, truncate=True).json()["data"]
     assert len(row["embedding"]) == 384
+
+
+def test_a_text_to_embed_gets_the_prompt_that_is_asked_for(tmp_path):
+    path = convert_model(families.write_folder(tmp_path / "m", "roberta"), tmp_path / "m.gguf", "f32")
+    with in_a_thread(llamaaddon.server.create_app({"m": llamaaddon.Engine(path, threads=1)})) as address:
+
+        def embedded(text, **wish):
+            return address.post("/v1/embeddings", input=text, **wish).json()["data"][0]["embedding"]
+
+        assert embedded("a", prompt_name="query") == embedded("query, a", prompt="") != embedded("a")
 
 
 async def test_documents_come_back_best_first(server, engines):
@@ -45,13 +60,14 @@ def test_tokens_go_both_ways(server, small):
     assert framed["tokens"] == [101, 7592, 102]
 
 
-def test_models_are_listed(client):
+def test_models_are_listed(client, server):
     assert [(model.id, model.kind) for model in client.models.list()] == [
         ("chat", "generative"),
         ("org/embedder", "embedding"),
         ("reranker", "reranker"),
     ]
     assert client.models.retrieve("org/embedder").context_length == 512
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
 
 
 def test_prometheus_reads_the_metrics_and_they_count(small):

@@ -25,7 +25,11 @@ async def embed(service: Service, body: Fields) -> Json:
     if body.get("dimensions", int) not in (None, width):
         raise body.refusal("dimensions", f"must be {width}, the length of this model's vectors")
     is_packed = body.one_of("encoding_format", "float", "base64") == "base64"
-    request = model.engine.embed(texts, truncate=bool(body.get("truncate", bool)))
+    # Every model has these two. For a file without prompts, each other name would be a new warning.
+    name = body.one_of("prompt_name", "query", "document") if "prompt_name" in body.given else None
+    request = model.engine.embed(
+        texts, truncate=bool(body.get("truncate", bool)), prompt_name=name, prompt=body.get("prompt", str)
+    )
     vectors = (await request).astype("<f4", copy=False)
     rows = [base64.b64encode(row.tobytes()).decode() for row in vectors] if is_packed else vectors.tolist()
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
