@@ -127,6 +127,7 @@ def test_a_body_takes_the_room_of_its_parsed_values(small, small_engine):
         until(lambda: load_of(small_engine) == (1, 0))
         reply = small.post("/tokenize", content="")
         assert reply.status_code == 429 and "large" in reply.json()["error"]["message"]
+    until(lambda: small.post("/tokenize", content="").status_code == 200)
 
 
 async def test_a_client_that_does_not_read_its_refusal_loses_its_place(small_engine):
