@@ -1,6 +1,7 @@
 """Runs the Python in the README, the docs and the examples, and follows their links."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from support import run_python
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 
 # A page's blocks are one program, which may await at its top level.
 RUN_PAGE = """
@@ -45,11 +47,35 @@ def test_an_example_runs(name, expected):
     assert re.search(expected, done.stdout)
 
 
-def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def anchors(text):
+    """As GitHub makes them from headings: a repeated one gets a number."""
+    seen = Counter()
+    for heading in re.findall(r"^#+ +(.*)", text, re.MULTILINE):
+        name = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        yield f"{name}-{seen[name]}" if seen[name] else name
+        seen[name] += 1
+
+
+def test_anchors_are_made_as_on_github():
+    text = "# Will it fit?\nText\n## Format, version 1\n## `top_k` and min-p\n### Will it fit"
+    assert list(anchors(text)) == ["will-it-fit", "format-version-1", "top_k-and-min-p", "will-it-fit-1"]
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    broken = []
     for page in PAGES:
-        for target in re.findall(
-            r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", BLOCK.sub("", page.read_text("utf-8"))
-        ):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)[^)]*\)", prose(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(prose(target))):
+                broken.append(f"{page.name} links to {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

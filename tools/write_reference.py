@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
+import textwrap
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from generated import ROOT, write_or_check
 
@@ -14,86 +17,208 @@ HEAD = """\
 
 <!-- Written by tools/write_reference.py from the docstrings; change those instead. -->
 
-Import these from `llamaaddon`, apart from the dictionaries (`llamaaddon.types`), what the Engine
-returns (`llamaaddon.engine`) and `llamaaddon.server`.
- `Integers` and `Numbers` are any sequence or array of them, and `StrPath` is a
-`str` or an `os.PathLike`. Options are one mapping or keywords.
+{contents}
+
+`Integer` is a Python or NumPy integer, `Integers` and `Numbers` are sequences or arrays, and `StrPath` is a
+`str` or an `os.PathLike`. `**options: Name` stands for the keys of that dictionary, as keywords; `None` is
+the same as leaving one out. Long signatures leave out the types of optional parameters.
 """
-# Each section: its title, the files that define it, and the names to take (by default all public ones).
+WIDTH = 110  # of a signature on one line
+
+
+class Section(NamedTuple):
+    title: str
+    introduction: str
+    files: str
+    names: str = ""  # by default, every public name in the files
+    exported_by: str = ""  # or the functions and classes that this file lists in `__all__`
+
+
 SECTIONS = [
-    ("Engine", "engine/*.py",
-     "Engine Generation Request SyncEngine Stream RequestOptions ChatOptions PromptProgress TextDelta "
-     "ReasoningDelta ToolCallDelta Result Transcript ToolCall Usage Score RenderedPrompt Stats"),
-    ("Server", "server/app.py", "create_app"),
-    ("Models and devices", "models/resolve.py devices/*.py _host/text_files.py",
-     "resolve_model probe decode_text"),
-    ("Addon classes", "_addon.pyi binding/model.py binding/context.py _core/grammar.py",
-     "AddonModel AddonContext AddonSampler AddonGrammar AddonGrammarEvaluationState AddonModelLora"),
-    ("Module functions", "binding/lifetime.py _core/runtime.py _core/queries.py _addon.pyi", None),
-    ("Dictionaries", "types.py", ""),
-    ("Errors", "errors.py", ""),
-]  # fmt: skip
-ONLY_RETURNED = {"Generation", "Request", "Stream"}
+    Section(
+        "The Engine",
+        "`Engine` and `SyncEngine` are in `llamaaddon`, and the other classes in `llamaaddon.engine`.",
+        "engine/*.py",
+        "Engine Generation Request SyncEngine Stream RequestOptions ChatOptions",
+    ),
+    Section("Results and events", "These are in `llamaaddon.engine`.", "engine/results.py"),
+    Section("Server", "This is in `llamaaddon.server`.", "server/app.py", "create_app"),
+    Section(
+        "Models",
+        "These are in `llamaaddon.models`. `resolve_model` is also in `llamaaddon`.",
+        "models/resolve.py models/stored.py models/convert.py",
+        exported_by="models/__init__.py",
+    ),
+    Section(
+        "Devices",
+        "These are in `llamaaddon.devices`, and they block. `probe` is also in `llamaaddon`.",
+        "devices/report.py devices/memory.py devices/offload.py devices/serving.py",
+        exported_by="devices/__init__.py",
+    ),
+    Section(
+        "Addon classes",
+        "These are in `llamaaddon`. Their options can also be given as one mapping.",
+        "_addon.pyi binding/model.py binding/context.py _core/grammar.py",
+        "AddonModel AddonContext AddonSampler AddonGrammar AddonGrammarEvaluationState AddonModelLora",
+    ),
+    Section(
+        "Module functions",
+        "These are in `llamaaddon`.",
+        "binding/lifetime.py _core/runtime.py _core/queries.py _addon.pyi _host/text_files.py",
+        exported_by="__init__.py",
+    ),
+    Section("Dictionaries", "These are in `llamaaddon.types`.", "types.py"),
+    Section("Errors", "These are in `llamaaddon`.", "errors.py"),
+]
+ONLY_RETURNED = {"Generation", "Request", "Stream"}  # so their constructors are not shown
+MIRROR = "SyncEngine"  # only what it adds to "As `Engine.name`." is shown
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
 
 
-def definitions(patterns: str) -> list[Function | ast.ClassDef]:
+class Member(NamedTuple):
+    name: str
+    signature: str
+    description: str
+    is_field: bool = False
+
+
+def definitions(patterns: str) -> list[Definition]:
     files = [file for pattern in patterns.split() for file in sorted((ROOT / "llamaaddon").glob(pattern))]
     nodes = [node for file in files for node in ast.parse(file.read_text("utf-8")).body]
-    return [node for node in nodes if isinstance(node, Function | ast.ClassDef)]
+    return [node for node in nodes if isinstance(node, Definition)]
 
 
 def one_line(text: str | None) -> str:
     return " ".join((text or "").split())
 
 
-def function(node: Function, name: str) -> str:
-    node.args.args = [argument for argument in node.args.args if argument.arg not in ("self", "cls")]
-    returns = ast.unparse(node.returns) if node.returns and node.name != "__init__" else "None"
-    signature = f"{name}({ast.unparse(node.args)})" + f" -> {returns}" * (returns != "None")
-    decorators = " ".join(map(ast.unparse, node.decorator_list))
+def spelled(node: ast.expr) -> str:
+    text = ast.unparse(node).replace("types.", "").replace("_addon.", "").replace("'", '"')
+    return re.sub(r"^Unpack\[(.*)\]$", r"\1", text).replace("str | os.PathLike[str]", "StrPath")
+
+
+def parameters(arguments: ast.arguments, is_brief: bool = False) -> Iterator[str]:
+    def one(argument: ast.arg, default: ast.expr | None = None) -> str:
+        annotation = f": {spelled(argument.annotation)}" if argument.annotation else ""
+        if default and is_brief:
+            return f"{argument.arg}={spelled(default)}"
+        return argument.arg + annotation + (f" = {spelled(default)}" if default else "")
+
+    positional = [each for each in arguments.posonlyargs + arguments.args if each.arg not in ("self", "cls")]
+    yield from map(one, positional, [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults)
+    if arguments.vararg or arguments.kwonlyargs:
+        yield "*" + (one(arguments.vararg) if arguments.vararg else "")
+    yield from map(one, arguments.kwonlyargs, arguments.kw_defaults)
+    if arguments.kwarg:
+        yield "**" + one(arguments.kwarg)
+
+
+def function(node: Function, owner: str = "") -> Member:
+    decorators, description = " ".join(map(ast.unparse, node.decorator_list)), ast.get_docstring(node)
+    name, returns = node.name, spelled(node.returns) if node.returns else "None"
     if "property" in decorators:
-        signature = f"{name}: {returns}"
-    prefix = "await " * (isinstance(node, ast.AsyncFunctionDef) or "coroutine_function" in decorators)
-    return f"- `{prefix}{signature.replace('types.', '')}` {one_line(ast.get_docstring(node))}".rstrip()
+        return Member(name, f"{name}: {returns}", one_line(description), is_field=True)
+    if name == "__init__":
+        name = owner
+    elif "staticmethod" in decorators or "classmethod" in decorators:
+        name = f"{owner}.{name}"
+    elif "coroutine_function" in decorators:  # show what the await gives
+        name, returns = (
+            f"await {name}",
+            re.sub(r"^(?:Request\[|Coroutine\[Any, Any, )(.*)\]$", r"\1", returns),
+        )
+    elif isinstance(node, ast.AsyncFunctionDef):
+        name = f"await {name}"
+
+    each, end = list(parameters(node.args)), ")" + f" -> {returns}" * (returns != "None")
+    if node.name != "__init__" and len(f"{name}({', '.join(each)}{end}") > WIDTH:
+        each = list(parameters(node.args, is_brief=True))
+    inside = ", ".join(each)
+    if len(f"{name}({inside}{end}") > WIDTH:
+        inside = "\n    " + (inside if len(inside) <= WIDTH else ",\n    ".join(each)) + "\n"
+    return Member(node.name, f"{name}({inside}{end}", one_line(description))
 
 
-def members(node: ast.ClassDef, name: str, everything: list[Function | ast.ClassDef]) -> Iterator[str]:
+def members(node: ast.ClassDef, owner: str, everything: list[Definition]) -> Iterator[Member]:
     for base in map(ast.unparse, node.bases):
         for private in everything:
             if isinstance(private, ast.ClassDef) and private.name == base and base.startswith("_"):
-                yield from members(private, name, everything)
+                yield from members(private, owner, everything)
     for member, after in pairwise([*node.body, ast.Pass()]):
-        if isinstance(member, Function) and member.name == "__init__" and name not in ONLY_RETURNED:
-            yield function(member, name)
-        elif isinstance(member, Function) and member.name[0] != "_" and ast.get_docstring(member):
-            yield function(member, member.name)
-        elif isinstance(member, ast.AnnAssign) and ast.unparse(member.target)[0] != "_":
+        if isinstance(member, Function):
+            is_made_by_users = owner not in ONLY_RETURNED and not owner.endswith("Error")
+            is_documented = member.name[0] != "_" and ast.get_docstring(member)
+            if is_documented or (member.name == "__init__" and is_made_by_users):
+                yield function(member, owner)
+        elif isinstance(member, ast.AnnAssign) and (name := ast.unparse(member.target))[0] != "_":
+            kind = spelled(member.annotation)
+            if "total=False" in map(ast.unparse, node.keywords):
+                kind = kind.removesuffix(" | None")
             note = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
-            field = f"{ast.unparse(member.target)}: {ast.unparse(member.annotation)}"
-            yield f"- `{field}` {one_line(note)}".rstrip()
+            yield Member(name, f"{name}: {kind}", one_line(note), is_field=True)
 
 
-def section(patterns: str, wanted: str | None) -> Iterator[str]:
-    found = definitions(patterns)
-    if wanted is None:
-        exported = (ROOT / "llamaaddon/__init__.py").read_text("utf-8")
-        names = [node.name for node in found if isinstance(node, Function) and f'"{node.name}"' in exported]
-    else:
-        names = wanted.split() or [node.name for node in found if node.name[0] != "_"]
-    for name in names:
-        nodes = [node for node in found if node.name == name]  # a native class, then its awaitable subclass
-        if isinstance(nodes[-1], Function):
-            yield function(nodes[-1], name)
+def block(text: str) -> str:
+    return f"```text\n{text}\n```"
+
+
+def listed(shown: list[Member]) -> Iterator[str]:
+    """A list item for each member, or one for a run of fields that need no description."""
+    for is_bare, run in groupby(shown, lambda member: member.is_field and not member.description):
+        if is_bare:
+            yield "- " + ", ".join(f"`{member.signature}`" for member in run)
             continue
-        yield f"\n### {name}\n\n{ast.get_docstring(nodes[-1])}\n"
-        for node in nodes:
-            assert isinstance(node, ast.ClassDef)
-            yield from members(node, name, found)
+        for _, signature, description, _ in run:
+            if "\n" in signature:
+                yield f"- `{signature.partition('(')[0]}(...)`: {description}"
+                yield textwrap.indent(block(signature), "  ")
+            else:
+                yield f"- `{signature}`: {description}".removesuffix(": ")
+
+
+def described(nodes: list[ast.ClassDef], everything: list[Definition]) -> Iterator[str]:
+    """`nodes` have one name: a native class, then the subclass that makes it awaitable."""
+    name = nodes[-1].name
+    shown = {member.name: member for node in nodes for member in members(node, name, everything)}
+    if name == MIRROR:
+        shown = {
+            key: Member(key, key, each.description)
+            for key, each in shown.items()
+            if re.match(r"As `Engine\.\w+`.{2}", each.description)
+        }
+    yield f"\n### {name}\n"
+    if constructor := shown.pop("__init__", None):
+        yield block(constructor.signature) + "\n"
+    yield f"{ast.get_docstring(nodes[-1])}\n"
+    if bases := [base for base in map(ast.unparse, nodes[-1].bases) if is_worth_naming(base, everything)]:
+        links = [f"[`{base}`](#{base.lower()})" for base in (base.partition("[")[0] for base in bases)]
+        yield f"It extends {' and '.join(links)}.\n"
+    yield from listed(list(shown.values()))
+
+
+def is_worth_naming(base: str, everything: list[Definition]) -> bool:
+    name = base.partition("[")[0]
+    return name[0] != "_" and name != "LlamaError" and any(node.name == name for node in everything)
+
+
+def written(section: Section) -> Iterator[str]:
+    found = definitions(section.files)
+    names = section.names.split() or [node.name for node in found if node.name[0] != "_"]
+    if section.exported_by:
+        exported = (ROOT / "llamaaddon" / section.exported_by).read_text("utf-8")
+        names = [name for name in names if f'"{name}"' in exported and not name.startswith("Addon")]
+    named = {name: [node for node in found if node.name == name] for name in names}
+    yield f"\n## {section.title}\n\n{section.introduction}\n"
+    yield from listed([function(last) for *_, last in named.values() if isinstance(last, Function)])
+    for nodes in named.values():
+        if classes := [node for node in nodes if isinstance(node, ast.ClassDef)]:
+            yield from described(classes, found)
 
 
 if __name__ == "__main__":
-    parts = [f"## {title}\n\n" + "\n".join(section(files, names)) + "\n" for title, files, names in SECTIONS]
-    text = "\n".join([HEAD, *parts]).replace("\n\n\n", "\n\n").rstrip() + "\n"
+    contents = " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title, *_ in SECTIONS)
+    lines = [HEAD.format(contents=contents), *(line for section in SECTIONS for line in written(section))]
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).rstrip() + "\n"
     sys.exit(write_or_check(ROOT / "docs/api.md", text))
