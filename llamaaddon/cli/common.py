@@ -26,7 +26,6 @@ def add_engine_flags(
     else:
         add("-m", "--model", default=default_model, help=meaning)
     add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
-    add("--image-tokens", type=int, metavar="N", help="the most that one image may take")
     add("--threads", type=int, metavar="N")
     add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
     add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
@@ -36,9 +35,17 @@ def add_engine_flags(
     return group
 
 
+def add_image_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("images")
+    group.add_argument("--image-tokens", type=int, metavar="N", help="the most that one image may take")
+    group.add_argument("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
+    return group
+
+
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
-    return {name: getattr(args, name) for name in (*names, "image_tokens")}
+    options = {name: getattr(args, name) for name in names}
+    return options | {name: getattr(args, name) for name in ("projector", "image_tokens") if name in args}
 
 
 def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:

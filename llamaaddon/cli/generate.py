@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from llamaaddon.engine import PromptProgress, Stream, SyncEngine
 
 _LONG_PROMPT = 256  # tokens to read
+_MOST_PIPED_BYTES = 65 * 2**20  # of an image; the Engine refuses that many
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -31,10 +32,9 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         metavar="on|off|N",
         help="switch thinking, or give it a budget of tokens",
     )
-    chat.add_argument(
+    common.add_image_flags(chat).add_argument(
         "--image", type=Path, action="append", default=[], metavar="FILE", help="a picture; may be repeated"
     )
-    chat.add_argument("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     chat.set_defaults(run=_chat)
     complete = commands.add_parser("complete", help="continue a text, with no chat template")
     complete.set_defaults(run=_complete)
@@ -62,13 +62,18 @@ def _reasoning(text: str) -> bool | int:
 def _chat(args: argparse.Namespace) -> None:
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     options = _options(args) | {"reasoning": args.reasoning}
-    for image in args.image:  # before a model is downloaded
-        image.open("rb").close()
+    args.image = [*map(_image, args.image)]  # before a model is downloaded
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
         return _converse(args, system, options)
     messages = [*system, {"role": "user", "content": [*args.image, _prompt(args, "\n\n").rstrip("\n")]}]
-    with _engine(args, projector=args.projector) as engine:
+    with _engine(args) as engine:
         return _show(engine, engine.chat(messages, stream=True, **options), args, [])
+
+
+def _image(path: Path) -> Path | bytes:
+    """A pipe can be read only once. A file stays a path, so that an error names it."""
+    with path.open("rb") as file:
+        return path if path.is_file() else file.read(_MOST_PIPED_BYTES)
 
 
 def _complete(args: argparse.Namespace) -> None:
@@ -77,8 +82,8 @@ def _complete(args: argparse.Namespace) -> None:
         _show(engine, engine.complete(prompt, stream=True, **options), args, [])
 
 
-def _engine(args: argparse.Namespace, **more: Any) -> SyncEngine:
-    return common.engine_from(args, sequences=1, speculate=args.speculate, **more)
+def _engine(args: argparse.Namespace) -> SyncEngine:
+    return common.engine_from(args, sequences=1, speculate=args.speculate)
 
 
 def _prompt(args: argparse.Namespace, separator: str) -> str:
@@ -156,7 +161,7 @@ def _converse(args: argparse.Namespace, messages: list[dict[str, Any]], options:
         import readline  # noqa: F401 (gives `input` line editing and history)
 
     dropped: list[int] = []
-    with _engine(args, projector=args.projector) as engine:
+    with _engine(args) as engine:
         _notice("Ctrl-C stops an answer; Ctrl-D quits")
         while True:
             try:

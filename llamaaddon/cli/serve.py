@@ -52,6 +52,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     add("--cache-dir", metavar="FOLDER", help="keep what prompts evaluated to on disk")
     add("--cache-size", type=int, metavar="BYTES", help="of that folder (8 GiB)")
+    common.add_image_flags(parser)
 
 
 def _serve(args: argparse.Namespace) -> None:
