@@ -57,6 +57,8 @@ class Environments:
             return self.has(XLLAMACPP)
         if subject == OUR_SERVER:
             return all(map(importlib.util.find_spec, ("starlette", "uvicorn")))
+        if subject == OUR_IMAGES:
+            return importlib.util.find_spec("PIL") is not None
         if subject not in _REQUIREMENTS:
             return True
         package = f"lib/*/site-packages/{subject.replace('-', '_')}-*.dist-info"

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import llamaaddon
-from benchmarks import feature_rows, kernel_rows, random_models, rwkv_rows, server_rows, texts
+from benchmarks import feature_rows, image_rows, kernel_rows, random_models, rwkv_rows, server_rows, texts
 from benchmarks.environments import (
     BARE,
     LLAMA_SERVER,
     NODE,
+    OUR_IMAGES,
     OUR_SAMPLER,
     OUR_SERVER,
     OURS,
@@ -299,6 +300,8 @@ ROWS = {
     "embed": _other(kernel_rows.embedding),
     "embed-calls": _other(kernel_rows.embedding_calls),
     "rank": _other(kernel_rows.ranking),
+    "image": _other(image_rows.first_token, False, needs=OUR_IMAGES),
+    "image-again": _other(image_rows.first_token, True, needs=OUR_IMAGES),
     "rwkv": _other(rwkv_rows.generating, "7", needs=RWKV),
     **{f"rwkv-{one}": _other(rwkv_rows.generating, one, needs=RWKV) for one in ("4", "5.0", "5.1", "7a")},
 }
