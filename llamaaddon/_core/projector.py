@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llamaaddon import _addon
 from llamaaddon._addon import _Tiles as Tiles
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-__all__ = ["Projector", "Tiles", "require_mtmd"]
+__all__ = ["Projector", "Tiles", "Tiling", "require_mtmd"]
 
 _DIVISORS = (".patch_size", ".scale_factor", ".spatial_merge_size")
 
@@ -29,7 +29,17 @@ def require_mtmd() -> None:
         )
 
 
+class Tiling(NamedTuple):
+    """How SmolVLM reads a picture: stretched over a grid of square tiles, and then whole as one more."""
+
+    side: int  # of a tile, in pixels
+    cells: int  # of a tile
+    longest: int  # the pixels that a picture's longer side is scaled to; 0 if it is left as it is
+
+
 class Projector(_addon._Projector):
+    tiling: Tiling | None = None
+
     def load(self, path: str, threads: int, most_tokens: int | None) -> None:
         """Raises `ModelLoadError` if the file is not a projector that fits the model."""
         require_mtmd()
@@ -37,6 +47,9 @@ class Projector(_addon._Projector):
         with _raising(ModelLoadError, f"{path} is not a projector for this model"):
             _check_settings(settings := _addon._settings_of(path))
             _check_tensors(settings.get("clip.projector_type", ""), tensor_sizes([path]))
+            self.tiling = _tiling(settings)
+            if self.tiling and most_tokens:  # mtmd does not count the overview
+                most_tokens = max(most_tokens // self.tiling.cells - 1, 1) * self.tiling.cells
             self._read(path, threads, most_tokens or 0)
             pieces = self._cut(512, 512, None).pieces()  # which also finds out how it lays out positions
             if any(token < 0 for piece in pieces for token in piece.tokens):
@@ -64,6 +77,17 @@ def _raising(kind: Callable[[str], Exception], failure: str) -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise kind(f"{failure}: {' '.join(str(error).replace('error: ', '').split())}") from None
+
+
+def _tiling(settings: dict[str, str]) -> Tiling | None:
+    if settings.get("clip.projector_type") != "idefics3":
+        return None
+    keys = "image_size", "patch_size", "projector.scale_factor", "preproc_image_size"
+    texts = (settings.get(f"clip.vision.{key}", "") for key in keys)
+    side, patch, scale, longest = (int(text) if text.isdecimal() else 0 for text in texts)
+    if not 0 < patch * max(scale, 1) <= side:
+        raise RuntimeError("its tiles are smaller than one token")
+    return Tiling(side, (side // patch // max(scale, 1)) ** 2, longest)
 
 
 def _check_settings(settings: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from llamaaddon._core import arguments
 from llamaaddon.engine._input.chat import Messages, checked_messages
+from llamaaddon.engine._input.chat.images import is_pillows
 from llamaaddon.engine._input.constraints import KINDS, refuse_value
 from llamaaddon.engine._input.dialogue import kept_tools
 from llamaaddon.engine._input.tools import Toolbox
@@ -70,6 +71,10 @@ class Agent:
         """Give the model what the function returned, or the exception that it raised."""
         from pydantic_core import to_json
 
+        if is_pillows(outcome):  # bytes, a path or an array may be meant as data
+            parts = [{"type": "image", "image": outcome}]
+            self.messages.append({"role": "tool", "tool_call_id": call.id, "content": parts})
+            return
         if isinstance(outcome, Exception):
             text = f"Error: {type(outcome).__name__}: {outcome}"
         elif isinstance(outcome, str):

@@ -112,7 +112,7 @@ def _projector(model: AddonModel, path: Path, threads: int, settings: Settings) 
     """Or why there is none."""
     given = settings.projector
     if (file := find_projector(settings.model, path) if given is None else named_projector(given)) is None:
-        return f"{settings.model} reads only text: it comes with no projector, and projector= names none"
+        return "this model reads only text: it comes with no projector, and none was named"
     projector = Projector(model)
     try:
         projector.load(str(file), threads, settings.image_tokens)

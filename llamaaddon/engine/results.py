@@ -79,6 +79,7 @@ class RenderedPrompt:
 
     text: str
     tokens: list[int]
+    """With -1 for each of an image's embeddings."""
     dropped: list[int]
     """As `Result.dropped`."""
 

@@ -10,10 +10,12 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from images.drawing import asking, noise, saved
 from llamaaddon import SyncEngine
+from llamaaddon.engine._input.chat.images import Image as Given
+from llamaaddon.engine._input.pixels import decoded
 from llamaaddon.errors import ContextFullError
 
 PIXELS = noise(40, 24)
@@ -72,6 +74,26 @@ def test_a_turned_jpeg_is_nearly_the_picture(qwen, mode):
     )
     clean, other = first_row(qwen, smooth), first_row(qwen, smooth.rotate(180))
     assert np.abs(first_row(qwen, jpeg) - clean).max() < np.abs(other - clean).max() / 5
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_each_orientation_is_turned_as_pillow_turns_it(kind):
+    for orientation in range(10):
+        tags = Image.Exif()
+        tags[0x0112] = orientation
+        file = saved(PIXELS, kind, exif=tags)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+        assert np.array_equal(decoded(Given(file, "it")), expected)
+        assert np.array_equal(expected, PIXELS) == (orientation in (0, 1, 9))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_odd_tags_do_not_spoil_a_picture():
+    turned, text_for_a_number = (0x0112, 3, 1, b"\6\0\0\0"), (0x011A, 2, 4, b"abc\0")
+    entries = b"".join(struct.pack("<HHI4s", *each) for each in (turned, text_for_a_number))
+    tags = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    assert np.array_equal(decoded(Given(saved(np.rot90(PIXELS), exif=tags), "it")), PIXELS)
+    assert np.array_equal(decoded(Given(saved(PIXELS, exif=b"Exif\0\0rubbish!"), "it")), PIXELS)
 
 
 def png_of_size(width, height):
@@ -164,11 +186,37 @@ def test_images_work_with_the_other_features(qwen, encoded):
     assert len(encoded) == 3
 
 
-def test_the_oldest_pictures_are_dropped_unencoded(qwen, encoded):
+def test_a_tool_may_return_a_picture(qwen, encoded):
+    def look() -> Image.Image:
+        """Takes a screenshot."""
+        return Image.fromarray(PIXELS)
+
+    talk = qwen.run("?", tools=[look], tool_choice="look", max_steps=2, max_tokens=99, seed=1)
+    assert qwen.render(talk.messages[:3]).tokens.count(-1) == 15 and len(encoded) == 1
+
+
+def test_the_oldest_pictures_are_dropped_unread(qwen, encoded):
     answer = {"role": "assistant", "content": "Noise."}
-    messages = [each for seed in range(5) for each in (*asking(noise(200, 200, seed)), answer)][:-1]
+    messages = [each for seed in range(9) for each in (*asking(noise(200, 200, seed)), answer)][:-1]
+    messages[:1] = asking(png_of_size(200, 200))  # a header, and too few pixels to decode
     result = qwen.chat(messages, overflow="drop_oldest", max_tokens=1)
-    assert 0 < len(encoded) == 5 - len(result.dropped) // 2 <= 3
+    assert 0 < len(encoded) == 9 - len(result.dropped) // 2 <= 3
+
+
+def test_the_disk_never_confuses_pictures_or_keeps_them(models, tmp_path):
+    path, text = models["qwen2vl"], "A beginning that is long enough to be stored. " * 2
+    with SyncEngine(path, threads=1) as engine:
+        expected = [first_row(engine, text, image) for image in (PIXELS, PIXELS[::-1])]
+    for image, row in zip((PIXELS, PIXELS[::-1]), expected, strict=True):
+        with SyncEngine(path, threads=1, cache_dir=tmp_path) as engine:
+            assert np.abs(first_row(engine, text, image) - row).max() < 0.02
+    assert not any(tmp_path.glob("*.prompt"))
+    with SyncEngine(path, threads=1, cache_dir=tmp_path) as engine:
+        first_row(engine, text, PIXELS)
+        after_a_picture = first_row(engine, text, "No picture")
+    with SyncEngine(path, threads=1, cache_dir=tmp_path) as engine:
+        assert engine.chat(asking(text, "No picture?"), max_tokens=1).usage.cached_tokens > len(text)
+        assert np.abs(first_row(engine, text, "No picture") - after_a_picture).max() < 0.02
 
 
 def test_an_array_is_read_when_it_is_given_and_no_picture_outlives_its_request(qwen, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from images.drawing import asking, noise
+from images.tiny_vision import PROJECTORS
 from llamaaddon import SyncEngine
 from llamaaddon._core.projector import Projector
 
@@ -16,7 +17,7 @@ Mtmd = runpy.run_path(Path(__file__).parents[2] / "benchmarks/subjects/bare_mtmd
 WIDE, TALL, LARGE = noise(56, 24), noise(24, 72, 1), noise(200, 176, 2)  # the last takes Qwen three steps
 
 
-@pytest.fixture(params=["gemma3", "qwen2vl"])
+@pytest.fixture(params=PROJECTORS)
 def pair(request, models):
     path = models[request.param]
     reference = Mtmd(path, path.with_name("mmproj-F32.gguf"), 1)
@@ -47,7 +48,9 @@ def test_several_images_agree_with_the_helper(pair):
 def test_a_second_question_encodes_nothing_and_a_changed_pixel_misses(pair, encoded):
     first = agree(pair, LARGE, "What is it?")
     again = agree(pair, LARGE.copy(), "Why?")
-    assert (len(encoded), again.cached_tokens) == (1, first.prompt_tokens - len("at is it?") - 5)
+    left = first.prompt_tokens - again.cached_tokens - 5
+    is_recurrent = pair[0].model.getMetadata()["general.architecture"] == "qwen35"
+    assert (len(encoded), left) == (1, len("What is it?" if is_recurrent else "at is it?"))
     changed = LARGE.copy()
     changed[100, 100, 1] ^= 1
     assert agree(pair, changed, "Why?").cached_tokens <= len("<user:<")

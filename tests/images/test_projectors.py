@@ -11,6 +11,7 @@ import pytest
 from images.drawing import asking, noise
 from images.tiny_vision import VISION, write_projector
 from llamaaddon import SyncEngine
+from llamaaddon._core.projector import Projector
 from llamaaddon.errors import LlamaError, ModelLoadError
 from llamaaddon.models.files import choose_projector
 
@@ -80,6 +81,18 @@ def test_a_projector_that_does_not_fit_is_refused_on_opening(models, tmp_path):
             SyncEngine(model, projector=projector).open()
     with pytest.raises(FileNotFoundError):
         SyncEngine(model, projector=tmp_path / "absent.gguf").open()
+
+
+def test_the_encoder_computes_with_the_models_kernels(models, monkeypatch):
+    """Ours add in another order than llama.cpp's, which shows in the last digits."""
+    rows, chosen, encode = [], [], Projector.encode
+    monkeypatch.setattr(Projector, "encode", lambda *given: rows.append(encode(*given)) or rows[-1])
+    for kernels in ("auto", "llama.cpp", "llama.cpp"):
+        with SyncEngine(models["qwen2vl"], kernels=kernels, threads=1, gpu_layers=0) as engine:
+            engine.chat(asking(noise(64, 64)), max_tokens=1)
+            chosen.append(engine.model.getKernels())
+    assert np.array_equal(rows[1], rows[2]) and np.abs(rows[0] - rows[1]).max() < 0.01
+    assert np.array_equal(rows[0], rows[1]) == (chosen[0] == chosen[1])
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ class Chats:
         room = limit - max(answer, 1)
         sizes = [self._size(text) + _FRAME + _CALL * calls for text, calls in conversation.outline]
         for number, indexes in conversation.shown.items():
-            sizes[number] += sum(cells_in(self._image(dialogue, index)) for index in indexes)
+            sizes[number] += sum(self._reader().size(conversation.images[index]) for index in indexes)
         *earlier, last = overflow.omissions(conversation.roles, sizes, room)
         for dropped in earlier:
             with contextlib.suppress(ContextFullError):
@@ -193,9 +193,9 @@ class Chats:
         history = rendered.history_length
         marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
         prompt = dataclasses.replace(prompt, marks=marks, dropped=changes.dropped)
-        return self._with_images(
-            prompt, dialogue, must_fit
-        ) if dialogue.conversation.images else prompt, rendered
+        if dialogue.conversation.images:
+            prompt = self._with_images(prompt, dialogue, must_fit)
+        return prompt, rendered
 
     def _with_images(self, prompt: Prompt, dialogue: Dialogue, must_fit: bool) -> Prompt:
         conversation, tokens = dialogue.conversation, prompt.source or prompt.ids
@@ -205,22 +205,23 @@ class Chats:
             raise ValueError(f"the chat template would drop {conversation.images[min(lost)].name}")
         images, size = {}, len(tokens)
         for at, index in places.items():
-            images[at] = self._image(dialogue, index)
+            if index not in dialogue.images:
+                dialogue.images[index] = self._reader().items(conversation.images[index])
+            images[at] = dialogue.images[index]
             size += cells_in(images[at]) - 1
             if must_fit and size > self._vocabulary.limit:
                 name, cells = conversation.images[index].name, cells_in(images[at])
                 what = f"{name} takes {cells} tokens, which image_tokens can lower, so the prompt"
                 self._vocabulary.check_fit(what, size, is_exact=len(images) == len(places))
         items = [item for at, token in enumerate(tokens) for item in images.get(at, [token])]
-        marks = [mark + sum(len(images[at]) - 1 for at in images if at < mark) for mark in prompt.marks]
+        marks = [*prompt.marks, *(at + 1 for at in [*images][-1:])]  # another question begins after the last
+        marks = [mark + sum(len(images[at]) - 1 for at in images if at < mark) for mark in marks]
         return dataclasses.replace(prompt, tokens=items, marks=marks)
 
-    def _image(self, dialogue: Dialogue, index: int) -> list[Item]:
+    def _reader(self) -> Pictures:
         if self._pictures is None or self._vocabulary.has_encoder:
             raise ValueError("this model reads only text")
-        if index not in dialogue.images:
-            dialogue.images[index] = self._pictures.items(dialogue.conversation.images[index])
-        return dialogue.images[index]
+        return self._pictures
 
 
 def kept_tools(tools: Any) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from llamaaddon._core.projector import Projector, Tiles
+from llamaaddon._core.projector import Projector, Tiles, Tiling
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import pixels
 from llamaaddon.engine._input.chat.images import Image
@@ -18,6 +20,11 @@ from llamaaddon.types import _Layout, _Piece
 _SPAN = 256  # cells in a step, where a tile may be split; streams wait for each
 _REMEMBERED = 1024
 _SHRINKING = 0.95
+_LEGIBLE = 64  # pixels along the longer side
+
+_Fit: TypeAlias = tuple[
+    tuple[int, int], list[_Piece]
+]  # a size to give the projector, and what it makes of that
 
 
 class _Plan(NamedTuple):
@@ -36,7 +43,7 @@ class Picture:
 
     def cut(self) -> Tiles:
         """Blocks."""
-        return self.projector.cut(*self.size, pixels.decoded(self.image).resize(self.size).tobytes())
+        return self.projector.cut(*self.size, pixels.resized(self.image, self.size))
 
 
 class Pictures:
@@ -64,6 +71,12 @@ class Pictures:
             raise ValueError(self._projector)
         return self._projector
 
+    def size(self, given: Image) -> int:
+        """About how much of the context it takes. No pixel is decoded."""
+        image = pixels.read(given)
+        _, pieces = self._fitted(self.projector(), *pixels.size_of(image), image.name)
+        return sum(piece.cells + len(piece.tokens) for piece in pieces)
+
     def items(self, given: Image) -> list[Item]:
         stop_if_cancelled()
         image, projector = pixels.read(given), self.projector()
@@ -71,7 +84,7 @@ class Pictures:
         picture, items = Picture(projector, image, size), list[Item]()
         for index, piece in enumerate(pieces):
             items += piece.tokens
-            step = piece.cells if piece.is_whole else _SPAN
+            step = piece.cells if piece.is_whole and piece.cells else _SPAN
             for first in range(0, piece.cells, step):
                 cells = min(step, piece.cells - first)
                 # On a grid, the position moves on only after the last cell.
@@ -90,7 +103,6 @@ class Pictures:
         return plan
 
     def _plan(self, projector: Projector, image: Image) -> _Plan:
-        pixels.require_pillow()
         decoded = pixels.decoded(image)
         digest = hashlib.sha256(repr(decoded.size).encode())
         digest.update(decoded.tobytes())
@@ -102,18 +114,41 @@ class Pictures:
             )
         return _Plan(digest.digest(), size, pieces)
 
-    def _fitted(
-        self, projector: Projector, width: int, height: int, name: str
-    ) -> tuple[tuple[int, int], list[_Piece]]:
-        """mtmd's own cap is rough, so the picture shrinks until its tiles are within ours."""
-        scale, counts = 1.0, list[int]()
-        while max(size := (max(round(width * scale), 1), max(round(height * scale), 1))) > 8 or not counts:
+    def _fitted(self, projector: Projector, width: int, height: int, name: str) -> _Fit:
+        """mtmd's own cap is rough, so ever smaller ways to read the picture are tried against ours."""
+        if self._most_tokens is None:
+            return (width, height), projector.cut(width, height).pieces()
+        if projector.tiling:
+            fits = _on_grids(projector, projector.tiling, width, height, self._most_tokens)
+        else:
+            fits = _shrunk(projector, width, height)
+        counts = []
+        for size, pieces in fits:
             stop_if_cancelled()
-            pieces = projector.cut(*size).pieces()
             counts.append(sum(piece.cells for piece in pieces))
-            if self._most_tokens is None or counts[-1] <= self._most_tokens:
+            if counts[-1] <= self._most_tokens:
                 return size, pieces
-            scale *= _SHRINKING
         raise ValueError(
             f"image_tokens is {self._most_tokens}, but this model needs at least {min(counts)} for {name}"
         )
+
+
+def _shrunk(projector: Projector, width: int, height: int) -> Iterator[_Fit]:
+    for step in itertools.count():
+        size = max(round(width * _SHRINKING**step), 1), max(round(height * _SHRINKING**step), 1)
+        if step and max(size) < _LEGIBLE:
+            return
+        yield size, projector.cut(*size).pieces()
+
+
+def _on_grids(projector: Projector, tiling: Tiling, width: int, height: int, most: int) -> Iterator[_Fit]:
+    """As transformers reads it with ever smaller values of `longest_edge`. Only its shape decides a grid."""
+    side, longer = tiling.side, max(width, height)
+    for along in range(min(math.ceil((tiling.longest or longer) / side), most // tiling.cells), 1, -1):
+        columns, rows = (math.ceil(along * each / longer) for each in (width, height))
+        if (columns * rows + 1) * tiling.cells <= most:
+            yield (size := (columns * side, rows * side)), projector.cut(*size).pieces()
+    # The overview alone, without the line break that parts it from the tiles. The pieces keep their indexes.
+    *tiles, opening, overview, closing = projector.cut(side, side).pieces()
+    skipped = [piece._replace(tokens=[], cells=0, positions=0) for piece in tiles]
+    yield (side, side), [*skipped, opening._replace(tokens=opening.tokens[-2:]), overview, closing]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llamaaddon.engine._input.chat.images import MOST_PIXELS, Image, WrongSize, check_size
 
@@ -16,13 +18,16 @@ if TYPE_CHECKING:
 MOST_FILE_BYTES = 64 * 2**20
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others start programs
-
-
-def require_pillow() -> None:
-    try:
-        import PIL.Image  # noqa: F401
-    except ImportError:
-        raise ValueError("images need Pillow: pip install 'llamaaddon[images]'") from None
+_ORIENTATION = 0x0112  # EXIF's tag
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def read(image: Image) -> Image:
@@ -52,9 +57,31 @@ def _inline(url: str, name: str) -> bytes:
     raise ValueError(f"{name} is not a valid URL of the form data:image/png;base64,...")
 
 
+def size_of(image: Image) -> tuple[int, int]:
+    """Of an image that has been `read`, from its header alone, so perhaps before it is turned."""
+    with _opened(image) as opened:
+        return opened.size
+
+
 def decoded(image: Image) -> PIL.Image.Image:
     """Of an image that has been `read`."""
-    import PIL.Image
+    with _opened(image) as opened:
+        return _in_rgb(_upright(opened))
+
+
+def resized(image: Image, size: tuple[int, int]) -> bytes:
+    """Its rows of RGB bytes."""
+    from PIL.Image import Resampling
+
+    return decoded(image).resize(size, Resampling.LANCZOS).tobytes()
+
+
+@contextlib.contextmanager
+def _opened(image: Image) -> Iterator[PIL.Image.Image]:
+    try:
+        import PIL.Image
+    except ImportError:
+        raise ValueError("images need Pillow: pip install 'llamaaddon[images]'") from None
 
     source, name = image
     try:
@@ -63,7 +90,7 @@ def decoded(image: Image) -> PIL.Image.Image:
         elif not isinstance(source, PIL.Image.Image):
             source = PIL.Image.fromarray(source)
         check_size(source.width, source.height, name)
-        return _in_rgb(source)
+        yield source
     except (WrongSize, MemoryError):
         raise
     except PIL.UnidentifiedImageError:
@@ -74,12 +101,23 @@ def decoded(image: Image) -> PIL.Image.Image:
         raise ValueError(f"{name} is damaged: {error}") from None
 
 
-def _in_rgb(image: Any) -> PIL.Image.Image:
-    from PIL import Image, ImageOps
+def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's `exif_transpose` writes all the tags anew, and fails on odd ones that a viewer ignores."""
+    from PIL.Image import Transpose
 
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF, and removes its tag
+    try:
+        turn = _TURNS[image.getexif()[_ORIENTATION]]
+    except Exception:
+        return image
+    return image.transpose(Transpose[turn])
+
+
+def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    from PIL import Image
+
     if image.mode.startswith("I;16"):  # Pillow would clip it, not scale it
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if not image.has_transparency_data:
-        return image.convert("RGB")  # type: ignore[no-any-return]
+        return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

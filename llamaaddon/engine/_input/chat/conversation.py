@@ -97,7 +97,8 @@ def _message(given: Any, number: int) -> dict[str, Any]:
             raise too_large()
         return {**message, "content": "".join(texts) if len(texts) == len(parts) else parts}
     elif content is not None:
-        raise TypeError(f"the content of message {number} must be text, not {type(content).__name__}")
+        kind = type(content).__name__
+        raise TypeError(f"the content of message {number} must be text or a list of parts, not {kind}")
     elif not _may_be_silent(message):
         raise ValueError(f"message {number} has no content")
     return message

@@ -54,7 +54,7 @@ def kept(source: Any, name: str) -> Image:
             )
         check_size(shape[1], shape[0], name)
         source = (source[:, :, 0] if shape[2:] == (1,) else source).copy()
-    elif _is_a(source, "PIL.Image", "Image"):
+    elif is_pillows(source):
         check_size(source.width, source.height, name)
         try:
             source = source.copy()
@@ -68,9 +68,13 @@ def check_size(width: int, height: int, name: str) -> None:
         raise WrongSize(f"{name} has {width} x {height} pixels, and must have from 1 to {MOST_PIXELS:,}")
 
 
+def is_pillows(value: object) -> bool:
+    return _is_a(value, "PIL.Image", "Image")
+
+
 def _is_image(value: object) -> bool:
     is_plain = isinstance(value, (os.PathLike, bytes, bytearray, memoryview))
-    return is_plain or _is_a(value, "PIL.Image", "Image") or _is_a(value, "numpy", "ndarray")
+    return is_plain or is_pillows(value) or _is_a(value, "numpy", "ndarray")
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
