@@ -19,7 +19,7 @@ from llamaaddon.models import DEFAULT_MODEL
 _KEY_VARIABLE = "LLAMAADDON_API_KEY"
 _APP_OPTIONS = "allow_grammars max_body_size max_requests client_timeout"
 _ENGINE_OPTIONS = """sequences max_waiting speculate draft kv_type flash_attention mmap chat_template
-    projector cache_dir cache_size"""
+    cache_dir cache_size"""
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -49,7 +49,6 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--flash-attention", action=argparse.BooleanOptionalAction)
     add("--mmap", action=argparse.BooleanOptionalAction, help="map the weights, so that processes share them")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's")
-    add("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     add("--cache-dir", metavar="FOLDER", help="keep what prompts evaluated to on disk")
     add("--cache-size", type=int, metavar="BYTES", help="of that folder (8 GiB)")
     common.add_image_flags(parser)
