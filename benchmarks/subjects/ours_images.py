@@ -9,6 +9,7 @@ from PIL import Image
 from protocol import Message, serve
 
 import llamaaddon
+from llamaaddon.engine import Result
 
 
 class Jobs:
@@ -35,7 +36,7 @@ class Jobs:
         counts = {"prompt_tokens": usage.prompt_tokens, "cached_tokens": usage.cached_tokens}
         return {"seconds": seconds, "token": result.tokens[0], **counts}
 
-    def _ask(self, question: str) -> llamaaddon.Result:
+    def _ask(self, question: str) -> Result:
         messages = [{"role": "user", "content": [self._file, question]}]
         return self._llm.chat(messages, max_tokens=1, temperature=0)
 
