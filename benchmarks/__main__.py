@@ -13,7 +13,7 @@ from typing import Any
 
 import llamaaddon
 from benchmarks import report
-from benchmarks.environments import PEERS, ROOT, BenchmarkError, Environments, work_folder
+from benchmarks.environments import BINDINGS, ROOT, BenchmarkError, Environments, work_folder
 from benchmarks.measuring import FEWEST_ROUNDS, measure
 from benchmarks.processes import Pool
 from benchmarks.rows import ROWS
@@ -40,8 +40,14 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help="rows or groups; by default all")
+    add("rows", nargs="*", metavar="ROW", help="rows or groups; by default all, or `peers` for a report")
     add("-m", "--model", default=DEFAULT_MODEL, help="a GGUF file, a model name, or random-1b")
+    add(
+        "--report",
+        type=Path,
+        metavar="PAGE",
+        help="install the bindings, measure, and write a page and a chart",
+    )
     add("--threads", type=int, default=llamaaddon.getMathCores())
     add("--seconds", type=float, default=25, help="a row's time cap, once it has its fewest rounds (25)")
     add(
@@ -53,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--scale", type=float, default=1, help="multiplies the numbers of tokens, texts and requests")
     add("--engine", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an Engine option")
     add("--peers", type=Path, metavar="FOLDER", help="holds the peers' environments; by default in the cache")
+    add("--ik", type=Path, metavar="BUILD", help="a build folder of ik_llama.cpp, or its llama-server")
     add("--no-peers", action="store_true", help="run only llamaaddon and the bare loop")
     add(
         "--portable", type=Path, metavar="PYTHON", help="an interpreter that has the portable wheel installed"
@@ -83,8 +90,8 @@ def _machine(threads: int) -> str:
     family = re.findall(r"cpu family\s*: (.*)\nmodel\s*: (.*)", cpuinfo.read_text()) if names else []
     name = "{} (family {}, model {})".format(names[0], *family[0]) if family else platform.machine()
     features = llamaaddon.probe()["cpu"]["features"]
-    built_for = next((one for one in ("AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2") if one in features), "it")
-    text = f"{name}, llama.cpp built for {built_for}, {threads} threads on {llamaaddon.getMathCores()} cores"
+    sets = ", ".join(one for one in features if re.match("AVX.|AMX|NEON|SVE|DOTPROD|MATMUL", one))
+    text = f"{name}; llama.cpp built with {sets}; {threads} threads on {llamaaddon.getMathCores()} cores"
     policy = os.environ.get("OMP_WAIT_POLICY")
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 
@@ -98,6 +105,7 @@ def _command(options: argparse.Namespace) -> str:
             words += [f"--{name}", f"{getattr(options, name):g}"]
     words += [f"--engine={key}={value}" for key, value in options.engine]
     words += ["--portable", "PYTHON"] * bool(options.portable) + ["--no-peers"] * options.no_peers
+    words += ["--ik", "BUILD"] * bool(options.ik)
     return f"python -m benchmarks {shlex.join(words)}"
 
 
@@ -111,7 +119,7 @@ def _run(options: argparse.Namespace, environments: Environments) -> bool:
     results = options.results or (None if tuning else _RESULTS)
     if results:
         report.load(results)
-    if not options.no_peers and (missing := [peer for peer in PEERS if not environments.has(peer)]):
+    if not options.no_peers and (missing := [peer for peer in BINDINGS if not environments.has(peer)]):
         print(f"Not installed, so left out: {', '.join(missing)}. See --install-peers.")
     if "OMP_WAIT_POLICY" in os.environ:
         print("OMP_WAIT_POLICY is set, which changes the speed of every subject that uses OpenMP.")
@@ -141,15 +149,37 @@ def _run(options: argparse.Namespace, environments: Environments) -> bool:
     return complete
 
 
+def _report(options: argparse.Namespace, environments: Environments) -> bool:
+    """A page of its own, with its chart and its results beside it."""
+    page = options.report
+    if page.suffix != ".md" or not page.parent.is_dir():
+        raise BenchmarkError(f"the report must be a .md file in a folder that exists, not {page}")
+    if page.exists() and report.START not in page.read_text("utf-8"):
+        raise BenchmarkError(f"{page} exists, and is not a report")
+    for peer in () if options.no_peers else BINDINGS:
+        try:
+            environments.install_peers([peer])
+        except BenchmarkError as error:
+            print(f"{peer} could not be installed: {error}", file=sys.stderr)
+    options.rows, options.results = options.rows or ["peers"], options.results or page.with_suffix(".json")
+    complete = _run(options, environments)
+    if not page.exists():
+        page.write_text(f"{report.START}\n{report.END}\n", "utf-8")
+    report.publish(report.load(options.results), page)
+    print(f"Wrote {page}")
+    return complete
+
+
 def main() -> int:
     parser = _parser()
     options = parser.parse_intermixed_args()
     if min(options.threads, options.rounds, options.scale) <= 0:
         parser.error("--threads, --rounds and --scale must be above 0")
     peers = (options.peers or work_folder() / "peers").absolute()
-    environments = Environments(
-        peers, options.portable, use_peers=options.install_peers or not options.no_peers
-    )
+    fork = options.ik and (options.ik / "bin/llama-server" if options.ik.is_dir() else options.ik).absolute()
+    if fork and not fork.is_file():
+        parser.error(f"--ik: there is no {fork}")
+    environments = Environments(peers, options.portable, options.install_peers or not options.no_peers, fork)
     try:
         if options.install_peers:
             environments.install_peers()
@@ -157,7 +187,7 @@ def main() -> int:
             if not (tables := report.load(options.results or _RESULTS)):
                 raise BenchmarkError(f"there are no results in {options.results or _RESULTS}")
             report.publish(tables, options.publish)
-        elif not _run(options, environments):
+        elif not (_report if options.report else _run)(options, environments):
             return 1
     except (BenchmarkError, llamaaddon.LlamaError, OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,9 @@ NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp
 ONNX = "onnxruntime"
 OUR_SERVER, LLAMA_SERVER = "llamaaddon serve", "llama-server"
 OUR_IMAGES, MTMD = "llamaaddon with images", "mtmd"
-PEERS = (NODE, XLLAMACPP, PYTHON)
+FORK = "ik_llama.cpp"
+BINDINGS = (NODE, XLLAMACPP, PYTHON)
+PEERS = (*BINDINGS, FORK)
 
 _REQUIREMENTS = {
     NODE: ["node-llama-cpp@3.21.1"],
@@ -49,10 +52,13 @@ class Environments:
     peers: Path
     portable_python: Path | None
     use_peers: bool = True
+    fork_server: Path | None = None
 
     def has(self, subject: str) -> bool:
         if subject == PORTABLE:
             return self.portable_python is not None
+        if subject == FORK:
+            return self.fork_server is not None
         if subject == LLAMA_SERVER:
             return self.has(XLLAMACPP)
         if subject == OUR_SERVER:
@@ -81,15 +87,16 @@ class Environments:
             RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],
             PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],
             XLLAMACPP: [self._python(XLLAMACPP), _SUBJECTS / "peer_xllamacpp.py"],
+            FORK: [sys.executable, _SUBJECTS / "peer_fork.py", self.fork_server or ""],
             ONNX: [self._python(ONNX), _SUBJECTS / "peer_onnxruntime.py"],
             NODE: ["node", _SUBJECTS / "peer_node_llama_cpp.mjs", self.peers / NODE],
         }
         return commands[subject]
 
-    def install_peers(self) -> None:
+    def install_peers(self, peers: Iterable[str] = _REQUIREMENTS) -> None:
         """Install those that are missing. llama-cpp-python compiles for ten minutes or more."""
-        for peer, requirements in _REQUIREMENTS.items():
-            folder = self.peers / peer
+        for peer in peers:
+            folder, requirements = self.peers / peer, _REQUIREMENTS[peer]
             if self.has(peer):
                 print(f"{peer} is installed in {folder}")
                 continue

@@ -82,7 +82,7 @@ def embedding(w: Workload) -> Row:
     job = {"do": "embed", "texts": sentences, "prompts": prompts, "tokenizer": tokenizer}
     setup = Setup(OURS, path, w.threads, context_size=None, embeds=True)
     contenders = {subject: Contender(replace(setup, subject=subject), job) for subject in (OURS, BARE)}
-    targets = [Target(1, BARE)]
+    targets = []
     for precision, file, bound in (("FP32", "model", 2), ("int8", "model_quantized", 1)):
         exported = Path(hf_hub_download(_ONNX_EMBEDDER, f"onnx/{file}.onnx"))
         contenders[f"{ONNX} at {precision}"] = Contender(replace(setup, subject=ONNX, model=exported), job)

@@ -19,8 +19,9 @@ Tables = dict[str, dict[str, Message]]
 
 START, END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
 _COLOURS = dict(
-    zip((OURS, BARE, *PEERS), ("#0072b2", "#888888", "#009e73", "#e69f00", "#cc79a7"), strict=True)
+    zip((OURS, BARE, *PEERS), ("#0072b2", "#888888", "#009e73", "#e69f00", "#cc79a7", "#d55e00"), strict=True)
 )
+_CHARTED = ("prompt", "greedy", "streams", "edit")
 
 
 def load(path: Path) -> Tables:
@@ -97,7 +98,8 @@ def _header(labels: list[str]) -> list[str]:
 
 
 def _line(row: Message, cells: list[str]) -> str:
-    goals, outcomes = ("<br>".join(map(describe, row["targets"])) for describe in (_goal, _outcome))
+    judged = [target for target in row["targets"] if target["median"] is not None]
+    goals, outcomes = ("<br>".join(map(describe, judged)) for describe in (_goal, _outcome))
     return f"| {' | '.join([row['title'] + ' (' + row['unit'] + ')', *cells, goals, outcomes])} |"
 
 
@@ -136,36 +138,37 @@ def _rounded(text: str) -> float:
 
 
 def chart(tables: Tables) -> str:
-    """Bars for each speed that a peer was measured at, scaled to the row's fastest; or nothing."""
+    """A line of panels for each model that was measured with its default options; or nothing."""
     parts, y = [], 8
     for title, rows in tables.items():
-        speeds = [
-            row for row in rows.values() if row["unit"].endswith("/s") and row["subjects"].keys() & PEERS
-        ]
-        if speeds:
-            parts.append(
-                f'<text x="12" y="{y + 16}" font-size="14" font-weight="bold">{escape(title)}</text>'
-            )
-            y += 24
-        for first in range(0, len(speeds), 2):
-            for column, row in enumerate(speeds[first : first + 2]):
-                parts.append(f'<g transform="translate({12 + 400 * column} {y})">{"".join(_bars(row))}</g>')
-            y += 28 + 14 * max(len(row["subjects"]) for row in speeds[first : first + 2])
+        panels = [rows[name] for name in _CHARTED if name in rows]
+        if not panels or "`" in title:
+            continue
+        labels = [label for label in _COLOURS if any(label in row["subjects"] for row in panels)]
+        heading = f'<tspan font-weight="bold">{escape(title)}</tspan>, tokens a second'
+        parts.append(f'<text x="12" y="{y + 16}" font-size="14">{heading}</text>')
+        for index, label in enumerate(labels):
+            name = "llama.cpp, bare loop" if label == BARE else label
+            parts.append(f'<text x="126" y="{y + 54 + 15 * index}" text-anchor="end">{name}</text>')
+        for column, row in enumerate(panels):
+            bars = "".join(_bars(row, labels))
+            parts.append(f'<g transform="translate({134 + 190 * column} {y + 26})">{bars}</g>')
+        y += 56 + 15 * len(labels)
     if not parts:
         return ""
-    size = f'width="820" height="{y}"'
+    size = f'width="900" height="{y}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def _bars(row: Message) -> Iterator[str]:
-    yield f'<text y="12" font-size="12">{escape(row["title"].replace("`", ""))} ({row["unit"]})</text>'
-    fastest = max(subject["median"] for subject in row["subjects"].values())
-    for index, (label, subject) in enumerate(row["subjects"].items()):
-        y, width = 18 + 14 * index, round(230 * subject["median"] / fastest)
-        yield f'<text x="100" y="{y + 10}" text-anchor="end">{escape(label)}</text>'
-        yield f'<rect x="106" y="{y}" width="{width}" height="12" fill="{_COLOURS[label]}"/>'
-        yield f'<text x="{110 + width}" y="{y + 10}">{_number(subject["median"])}</text>'
+def _bars(row: Message, labels: list[str]) -> Iterator[str]:
+    """Scaled to the row's fastest."""
+    yield f'<text y="12">{escape(row["title"].partition(",")[0])}</text>'
+    speeds = {label: row["subjects"][label]["median"] for label in labels if label in row["subjects"]}
+    for label, speed in speeds.items():
+        y, width = 18 + 15 * labels.index(label), round(135 * speed / max(speeds.values()))
+        yield f'<rect y="{y}" width="{width}" height="12" fill="{_COLOURS[label]}"/>'
+        yield f'<text x="{4 + width}" y="{y + 10}">{_number(speed)}</text>'
 
 
 def _write(path: Path, text: str) -> None:

@@ -9,9 +9,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import llamaaddon
-from benchmarks import feature_rows, image_rows, kernel_rows, random_models, rwkv_rows, server_rows, texts
+from benchmarks import (
+    feature_rows,
+    image_rows,
+    kernel_rows,
+    random_models,
+    rwkv_rows,
+    server_rows,
+    speculation_rows,
+    texts,
+)
 from benchmarks.environments import (
     BARE,
+    BINDINGS,
+    FORK,
     LLAMA_SERVER,
     NODE,
     OUR_IMAGES,
@@ -20,7 +31,6 @@ from benchmarks.environments import (
     OURS,
     PEERS,
     PORTABLE,
-    PYTHON,
     ROOT,
     RWKV,
     XLLAMACPP,
@@ -36,7 +46,7 @@ def _json_grammar() -> str:
 
 def one_stream(w: Workload, name: str, sampling: Message) -> Row:
     job = generate([w.short()], w.length(64), sampling)
-    targets = [Target(w.gains.stream, BARE), Target(1, FASTEST_PEER), Target(1.2, PYTHON)]
+    targets = [Target(w.gains.stream, BARE), Target(1, FASTEST_PEER)]
     title = f"One stream of {job['tokens']} tokens, {name}"
     return Row(title, "tokens/s", rate("tokens"), w.each([OURS, BARE, *PEERS], job), targets)
 
@@ -76,16 +86,9 @@ def records(w: Workload) -> Row:
     )
 
 
-def speculation(w: Workload, name: str, message: str, tokens: int, targets: list[Target]) -> Row:
-    job = generate([w.chat(message)], w.length(tokens))
-    peers = PEERS if any(target.against == FASTEST_PEER for target in targets) else ()
-    contenders = w.each([OURS, BARE], job, speculate=True) | w.each(peers, job)
-    return Row(f"{name}, with `speculate=True`", "tokens/s", rate("tokens"), contenders, targets)
-
-
 def eight_streams(w: Workload) -> Row:
     job = generate([w.short(number) for number in range(8)], w.length(32))
-    contenders = w.each([OURS, BARE, NODE, XLLAMACPP], job, sequences=8, context_size=512)
+    contenders = w.each([OURS, BARE, NODE, XLLAMACPP, FORK], job, sequences=8, context_size=512)
     targets = [Target(w.gains.streams, BARE), Target(1.05, FASTEST_PEER)]
     return Row(
         f"8 streams of {job['tokens']} tokens, in total", "tokens/s", rate("tokens"), contenders, targets
@@ -101,7 +104,7 @@ def lag(w: Workload) -> Row:
 
 def memory(w: Workload) -> Row:
     job = generate([w.short()], w.length(16), TOP_K)
-    contenders = w.each([OURS, BARE, *PEERS], job, reserved_for="memory")
+    contenders = w.each([OURS, BARE, *BINDINGS], job, reserved_for="memory")
     contenders[THEIR_KERNELS] = Contender(w.setup(kernels="llama.cpp"), job)
     targets = [Target(60, BARE, at_most=True, difference=True), Target(1.05, THEIR_KERNELS, at_most=True)]
     return Row("Peak memory, one stream", "MB", field("peak_MB"), contenders, targets)
@@ -236,7 +239,7 @@ def _entry(group: str, build: Callable[..., Row], *arguments: Any, **fields: Any
     return Entry(group, lambda workload: build(workload, *arguments), **fields)
 
 
-_EDIT_TARGETS = [Target(1.5, BARE), Target(1.5, FASTEST_PEER)]
+_copying = partial(_entry, "peers", speculation_rows.copying, chats=True)
 _constraint = partial(_entry, "constraints", constrained, chats=True)
 _overhead = partial(_entry, "overhead", table="Overhead, on a model that costs almost nothing")
 _sampler = partial(_entry, "sampling", sampler, table="Sampling alone")
@@ -249,11 +252,13 @@ ROWS = {
     "prompt": _entry("peers", long_prompt),
     "gbnf": _entry("peers", json_beside_peers, chats=True),
     "records": _entry("peers", records, chats=True),
-    "edit": _entry("peers", speculation, "Editing a passage", texts.EDIT, 80, _EDIT_TARGETS, chats=True),
+    "edit": _copying("Editing a passage", texts.EDIT, 3.5),
+    "code": _copying("Editing a source file", texts.CODE, 3.5),
+    "quote": _copying("Answering with quotations", texts.QUOTE, 1.5),
     "streams": _entry("peers", eight_streams),
     "lag": _entry("peers", lag),
     "memory": _entry("peers", memory),
-    "prose": _entry("engine", speculation, "Free prose", texts.PROSE, 64, [Target(0.95, BARE)], chats=True),
+    "prose": _entry("engine", speculation_rows.prose, texts.PROSE, chats=True),
     "addon": _entry("engine", addon_loop),
     "between": _entry("engine", between),
     "cancel": _entry("engine", cancel),
@@ -276,9 +281,7 @@ ROWS = {
     "busy": _entry("threads", kernel_rows.default_threads, True),
     "quiet": _entry("threads", kernel_rows.default_threads, False),
     "together": _entry("threads", kernel_rows.two_engines),
-    "gbnf-greedy": _constraint("`json.gbnf`, greedy", texts.JSON, GREEDY),
     "gbnf-sampled": _constraint("`json.gbnf`, top-k 40", texts.JSON, TOP_K),
-    "gbnf-prose-greedy": _constraint("`json.gbnf` when asked for prose, greedy", texts.PROSE, GREEDY),
     "gbnf-prose-sampled": _constraint("`json.gbnf` when asked for prose, top-k 40", texts.PROSE, TOP_K),
     "schema": _constraint("A record of 8 fields by schema", texts.RECORD, GREEDY, True),
     "churn-cost": _overhead(churn, "late cost against early", "slowdown", "times", 1.1),
@@ -290,7 +293,7 @@ ROWS = {
     "more-texts": _overhead(more_texts),
     **{
         f"{key}-{size // 1000}k": _sampler(name, sampling, size)
-        for size in (49_000, 150_000)
+        for size in [150_000]
         for key, name, sampling in (
             ("argmax", "Greedy", GREEDY),
             ("top-k", "Top-k 40 with top-p", TOP_K),

@@ -19,6 +19,23 @@ PASSAGE = (
     "In winter the building closes early, because the old boiler cannot keep the rooms warm after dark."
 )
 EDIT = f"Repeat this text exactly, but change Tuesday to Friday.\n\n{PASSAGE}"
+SOURCE = '''def overdue_fees(loans, today, daily_rate=0.2):
+    """Return what each member owes for books that are late."""
+    fees = {}
+    for loan in loans:
+        if loan.returned is not None:
+            continue
+        days_late = (today - loan.due).days
+        if days_late > 0:
+            fee = min(days_late * daily_rate, loan.book.price)
+            fees[loan.member] = fees.get(loan.member, 0) + fee
+    return {member: round(total, 2) for member, total in fees.items()}
+'''
+CODE = f"Rename the variable `fees` to `debts`. Reply with the whole function.\n\n```python\n{SOURCE}```"
+QUOTE = (
+    f"{PASSAGE}\n\nUsing the text above, explain how borrowing works, and why the building closes early in "
+    "winter. Support each answer with a quotation."
+)
 PROSE = "Write a short story about a lighthouse keeper."
 JSON = "Describe a person as a JSON object with a name, an age, an address, a job and a list of hobbies."
 TOPIC = "\n\nWhat is this text about? Answer in one word."

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -36,7 +37,17 @@ def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
     benchmarks("--results", results, "--publish", page)
     text = page.read_text("utf-8")
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
-    assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "not run" in text
+    assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "fastest peer" not in text
+
+
+def test_one_command_writes_a_page_and_a_chart(tmp_path):
+    quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--rounds=1"]
+    benchmarks("prompt", *quick, "--report", tmp_path / "mine.md")
+    assert (
+        "(mine.svg)" in (text := (tmp_path / "mine.md").read_text("utf-8")) and "| 512-token prompt" in text
+    )
+    words = "".join(ElementTree.parse(tmp_path / "mine.svg").getroot().itertext())
+    assert all(word in words for word in ("random-tiny", "512-token prompt", "llamaaddon", "bare loop"))
 
 
 def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):

@@ -21,7 +21,7 @@ from time import perf_counter
 from types import SimpleNamespace
 
 import psutil
-from protocol import Message, serve
+from protocol import Message, request_for_llama_server, serve
 
 _FILLERS = range(300, 1000)  # tokens that every vocabulary here has
 
@@ -101,10 +101,7 @@ class Subject:
     async def _generate(self, job: Message) -> Message:
         fillers = [{"prompt": [next(self._fillers)], "max_tokens": 2} for _ in range(self._sequences)]
         await asyncio.gather(*map(self._ask, fillers))  # these evict the prefix cache
-        body = {"max_tokens": job["tokens"], "min_p": 0, "seed": 1, "ignore_eos": True, **job["sampling"]}
-        body |= {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": False}
-        if body["temperature"] == 0:
-            body["top_k"] = 1  # the same token, without passing the whole vocabulary down llama.cpp's chain
+        body = request_for_llama_server(job) | {"stream": True, "stream_options": {"include_usage": True}}
         start = perf_counter()
         replies = await asyncio.gather(*(self._ask(body | {"prompt": prompt}) for prompt in job["prompts"]))
         seconds = perf_counter() - start

@@ -93,8 +93,8 @@ class Jobs:
     async def generate(self, job: Message) -> Message:
         """With `cached`, the prompts are evaluated beforehand on purpose, and may be texts."""
         constraint = {key: job[key] for key in ("grammar", "schema") if key in job}
-        options = {"max_tokens": job["tokens"], "min_p": 0, "seed": 1, "ignore_eos": not constraint}
-        options |= job["sampling"] | constraint
+        options = {"max_tokens": job["tokens"], "min_p": 0, "seed": job.get("seed", 1)}
+        options |= job["sampling"] | constraint | {"ignore_eos": not (constraint or job.get("may_end"))}
         depth = job.get("depth", 0)
         for prompt in job.get("idle", ()):
             await self._llm.complete(prompt, max_tokens=1)

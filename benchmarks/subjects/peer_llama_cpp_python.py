@@ -5,6 +5,7 @@ import json
 from time import perf_counter
 
 import llama_cpp
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from protocol import Message, serve
 
 
@@ -19,6 +20,7 @@ class Subject:
             no_perf=True,
             seed=1,
             verbose=False,
+            draft_model=LlamaPromptLookupDecoding(3, 7) if setup["speculate"] else None,
         )
         self._vocabulary = llama_cpp.llama_model_get_vocab(self._llm.model)
         self.hello = {"version": llama_cpp.__version__}

@@ -6,7 +6,8 @@ import {createInterface} from "node:readline";
 import {pathToFileURL} from "node:url";
 
 const folder = join(process.argv[2], "node_modules", "node-llama-cpp");
-const {getLlama, LlamaGrammarEvaluationState} = await import(pathToFileURL(join(folder, "dist", "index.js")));
+const {getLlama, InputLookupTokenPredictor, LlamaGrammarEvaluationState} =
+    await import(pathToFileURL(join(folder, "dist", "index.js")));
 const grammars = new Map();
 let llama, model, sequences;
 
@@ -19,7 +20,9 @@ async function load(setup) {
         threads: setup.threads,
         flashAttention: true
     });
-    sequences = Array.from({length: setup.sequences}, () => context.getSequence());
+    const predictor = () => new InputLookupTokenPredictor({patternLength: {min: 3}, predictionLength: {max: 7}});
+    sequences = Array.from({length: setup.sequences}, () =>
+        context.getSequence(setup.speculate ? {tokenPredictor: predictor()} : {}));
     return {version: JSON.parse(readFileSync(join(folder, "package.json"))).version};
 }
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import xllamacpp
-from protocol import Message, serve
+from protocol import Message, request_for_llama_server, serve
 
 
 class Subject:
@@ -17,26 +17,17 @@ class Subject:
         params.n_ctx = setup["sequences"] * setup["context_size"]
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup["threads"]
         params.cache_ram_mib = 0  # it would spend time saving prompts that are never reused
+        if setup["speculate"]:
+            params.speculative.types = [
+                xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE
+            ]
+            params.speculative.ngram_simple.size_n, params.speculative.ngram_simple.size_m = 3, 15
         self._server = xllamacpp.Server(params)
         self._pool = ThreadPoolExecutor(setup["sequences"])
         self.hello = {"version": xllamacpp.__version__}
 
     def generate(self, job: Message) -> Message:
-        request = {
-            "max_tokens": job["tokens"],
-            "min_p": 0,
-            "seed": 1,
-            "cache_prompt": False,
-            **job["sampling"],
-        }
-        if "grammar" in job:
-            request["grammar"] = job["grammar"]
-        elif "schema" in job:
-            request["json_schema"] = job["schema"]
-        else:
-            request["ignore_eos"] = True
-        if job["sampling"]["temperature"] == 0:
-            request["top_k"] = 1  # the same token, without passing the whole vocabulary down its chain
+        request = request_for_llama_server(job)
         start = perf_counter()
         requests = [request | {"prompt": prompt} for prompt in job["prompts"]]
         replies = list(self._pool.map(self._server.handle_completions, requests))

@@ -1,7 +1,8 @@
 """The subject's side of the protocol. It uses only the standard library, since peers import it too.
 
 A subject reads one JSON object per line. The first is its setup: `model`, `threads`, `sequences` and
-`context_size` for each sequence. It answers with its `version`. Each later one is a job, named by `do`.
+`context_size` for each sequence, and whether to `speculate`. It answers with its `version`. Each later one is
+a job, named by `do`.
 An answer is a line of "= " and a JSON object; other output is ignored. A subject times its own work,
 exits at the end of its input, and reports a failure by dying.
 
@@ -27,6 +28,20 @@ def serve(start: Callable[[Message], Any]) -> None:
     for line in sys.stdin.buffer:
         job = json.loads(line)
         _answer(getattr(subject, job["do"])(job))
+
+
+def request_for_llama_server(job: Message) -> Message:
+    """The body for a job of `generate`, without its prompt."""
+    request = {"max_tokens": job["tokens"], "min_p": 0, "seed": 1, "cache_prompt": False, **job["sampling"]}
+    if "grammar" in job:
+        request["grammar"] = job["grammar"]
+    elif "schema" in job:
+        request["json_schema"] = job["schema"]
+    else:
+        request["ignore_eos"] = True
+    if job["sampling"]["temperature"] == 0:
+        request["top_k"] = 1  # the same token, without passing the whole vocabulary down its chain
+    return request
 
 
 def _answer(message: Message) -> None:
