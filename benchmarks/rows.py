@@ -252,7 +252,7 @@ ROWS = {
     "prompt": _entry("peers", long_prompt),
     "gbnf": _entry("peers", json_beside_peers, chats=True),
     "records": _entry("peers", records, chats=True),
-    "edit": _copying("Editing a passage", texts.EDIT, 3.5),
+    "edit": _copying("Repeating a passage", texts.EDIT, 3.5),
     "code": _copying("Editing a source file", texts.CODE, 3.5),
     "quote": _copying("Answering with quotations", texts.QUOTE, 1.5),
     "streams": _entry("peers", eight_streams),

@@ -18,7 +18,7 @@ PASSAGE = (
     "desks, two computers and a view of the river. Children meet there every Tuesday for an hour of stories. "
     "In winter the building closes early, because the old boiler cannot keep the rooms warm after dark."
 )
-EDIT = f"Repeat this text exactly, but change Tuesday to Friday.\n\n{PASSAGE}"
+EDIT = f"Repeat this text exactly.\n\n{PASSAGE}"
 SOURCE = '''def overdue_fees(loans, today, daily_rate=0.2):
     """Return what each member owes for books that are late."""
     fees = {}
@@ -31,7 +31,7 @@ SOURCE = '''def overdue_fees(loans, today, daily_rate=0.2):
             fees[loan.member] = fees.get(loan.member, 0) + fee
     return {member: round(total, 2) for member, total in fees.items()}
 '''
-CODE = f"Rename the variable `fees` to `debts`. Reply with the whole function.\n\n```python\n{SOURCE}```"
+CODE = f"Add type hints to the signature. Reply with the whole function.\n\n```python\n{SOURCE}```"
 QUOTE = (
     f"{PASSAGE}\n\nUsing the text above, explain how borrowing works, and why the building closes early in "
     "winter. Support each answer with a quotation."

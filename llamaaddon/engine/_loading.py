@@ -160,6 +160,7 @@ def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, 
     options: ContextOptions = {**settings.context_options, "unifiedCache": True}
     pools = metadata.get(f"{architecture}.pooling_type", "0") != "0"
     if pools or metadata.get(f"{architecture}.attention.causal") == "false" or architecture == "t5encoder":
+        size = min(size, trained) if architecture == "bert" else size  # which has no further positions
         batch = max(size, _BATCH_SIZE)  # a text is read in one pass
         options.update(
             {"contextSize": batch, "batchSize": batch, "sequences": TEXTS_PER_BATCH, "embeddings": True}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Executor
 from functools import cached_property
@@ -38,10 +37,6 @@ class _Pending(Generic[R]):
     async def result(self) -> R:
         await self.wait(None)
         return self.ticket.result()
-
-    def cancel_if_unattended(self) -> None:
-        if not self.is_attended:
-            self.ticket.cancel()
 
     async def wait(self, index: int | None) -> None:
         """Until the request has ended, or has an event with this index. Leaving early cancels it."""
@@ -101,6 +96,17 @@ class _Reader(AsyncIterator[Any]):
             self._pending.ticket.cancel()
 
 
+class _Guard:
+    """Cancels a request that nobody attends to, when whoever holds this is dropped."""
+
+    def __init__(self, pending: _Pending[Result]) -> None:
+        self._pending = pending
+
+    def __del__(self) -> None:
+        if not self._pending.is_attended:
+            self._pending.ticket.cancel()
+
+
 class Request(Coroutine[Any, Any, R]):
     """Await it for the result, or hand it to `asyncio.create_task`. The work starts then."""
 
@@ -140,6 +146,8 @@ class Generation(Request[Result]):
     Cancelling the task, a timeout, `break` and `aclose()` all stop the request and free its sequence.
     """
 
+    _guard: _Guard | None = None
+
     @property
     def result(self) -> Result:
         """The result, once the stream has ended."""
@@ -148,7 +156,7 @@ class Generation(Request[Result]):
     async def accepted(self) -> None:
         """Start the work, and wait only until it is queued. Raises what is wrong with the request, so a
         server can still choose its status. Dropping the `Generation` unread then cancels it."""
-        weakref.finalize(self, self._pending.cancel_if_unattended).atexit = False
+        self._guard = self._guard or _Guard(self._pending)
         await self._pending.wait(QUEUED)
         self._pending.ticket.raise_if_refused()
 

@@ -61,7 +61,7 @@ def overloaded(message: str) -> Refusal:
 
 def refusal_for(error: Exception, fields: Collection[str]) -> Refusal:
     """`fields` are those that the request had. The error loses its traceback: a `Generation` keeps its
-    error, and through that would keep the request's body, and itself."""
+    error, and through that would keep the request's body until the next collection of cycles."""
     refusal = _refusal_for(error, fields)
     error.__traceback__ = None
     return refusal

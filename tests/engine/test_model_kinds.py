@@ -104,6 +104,11 @@ async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):
     assert (await embedder.embed(["word " * 600], truncate=True)).shape == (1, 384)
 
 
+async def test_an_embedder_reserves_no_more_than_its_positions(transformers_results):
+    async with Engine("hf:" + transformers_results["embed"]["model"], context_size=65536) as engine:
+        assert engine.context_size == engine._loaded.runner._context.getBatchSize() == 512
+
+
 async def test_a_text_is_cut_where_sentence_transformers_cuts_it(embedder, transformers_results):
     text = "cat " * 254 + "bank " * 202
     whole, beginning = await embedder.embed([text, "cat " * 254])

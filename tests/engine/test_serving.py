@@ -1,9 +1,12 @@
 """What a service relies on: a bounded queue, counts, limits on input, and a loop that stays free."""
 
 import asyncio
+import contextlib
+import gc
 import inspect
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,6 +82,18 @@ async def test_accepted_raises_what_is_wrong_without_waiting_for_a_turn(tiny_pat
             return answer
 
         assert (await (await started())).text == "".join([text async for text in await started()]) == "A" * 50
+
+
+async def test_a_refused_generation_is_not_kept(tiny):
+    async def refused():
+        with contextlib.suppress(ValueError):
+            await (generation := tiny.complete("a", top_p=2)).accepted()
+        return weakref.ref(generation)
+
+    reference = await refused()
+    await tiny.complete("a", max_tokens=1)  # by when the thread that prepared it has let go
+    gc.collect()
+    assert reference() is None
 
 
 async def test_usage_is_known_after_a_cancel(tiny):

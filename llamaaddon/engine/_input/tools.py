@@ -122,6 +122,8 @@ def _from_dict(given: Mapping[str, Any]) -> Tool:
         raise ValueError(f"{min(map(repr, unknown))} is not a field of a tool")
     definition = _definition(function.get("name"), function.get("description"), function.get("parameters"))
     schema = definition["function"]["parameters"]
+    if not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("its parameters are no JSON Schema: $schema must be text")
     dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
         dialect.check_schema(schema, format_checker=None)  # a pattern need not be in Python's syntax
