@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from llamaaddon._core.model import quantize
 from llamaaddon._host.files import replacing
 from llamaaddon.models import cache, hub
 from llamaaddon.models.file_types import FILE_TYPES, FLOAT_TYPES, MIXTURES, file_type_name
 from llamaaddon.models.files import is_gguf, locate, source_files
 from llamaaddon.models.progress import progress
+from llamaaddon.models.quantizer import quantize
 
 
 def convert_model(

@@ -3,20 +3,23 @@
 import errno
 import functools
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from filelock import FileLock
 from models import tiny_llama
 from support import run_python
 
+from llamaaddon import ModelLoadError
 from llamaaddon._core.model import quantize
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon._host.files import replacing
-from llamaaddon.models import convert_model, resolve_model
+from llamaaddon.models import convert_model, quantizer, resolve_model
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits and locks")
 
@@ -121,6 +124,34 @@ with cancellable(pause):
         ours.touch()
         convert_model(folder, output, "f16")
         assert set(output.parent.iterdir()) == {output, notes, ours.parent}
+
+
+def test_a_large_model_gives_the_same_file_and_errors(tiny_path, output, monkeypatch):
+    expected = convert_model(tiny_path, output.with_name("small.gguf"), "q8_0_l")
+    monkeypatch.setattr(quantizer, "LARGEST_IN_PROCESS", 0)
+    with monkeypatch.context() as apart:
+        apart.delattr(quantizer, "quantize_here")
+        assert convert_model(tiny_path, output, "q8_0_l").read_bytes() == expected.read_bytes()
+        with pytest.raises(ModelLoadError, match=r"cannot quantize .*small\.gguf: .*requantizing"):
+            convert_model(expected, output, "q4_0")
+    monkeypatch.setattr(sys, "executable", str(output.with_name("python")))  # which cannot be started
+    assert convert_model(tiny_path, output, "q8_0_l").read_bytes() == expected.read_bytes()
+
+
+@posix_only
+def test_a_large_model_is_stopped_in_the_middle_of_a_tensor(tiny_path, output, monkeypatch):
+    """Nobody empties the pipe, so llama.cpp never gets to its next tensor."""
+    monkeypatch.setattr(quantizer, "LARGEST_IN_PROCESS", 0)
+    os.mkfifo(output)
+    before = set(psutil.Process().children())
+
+    def check():
+        if select.select([pipe], [], [], 0)[0]:
+            raise Cancelled
+
+    with open(output, "r+b", 0) as pipe, pytest.raises(Cancelled), cancellable(check):
+        quantizer.quantize(tiny_path, output, 0, "")
+    assert set(psutil.Process().children()) <= before
 
 
 @posix_only
