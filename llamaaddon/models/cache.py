@@ -190,10 +190,14 @@ def _digest(value: object) -> str:
 
 
 def _remove_others(stem: str, keep: Path) -> None:
-    """Delete conversions of the source's earlier states, and what killed processes left behind."""
-    for path in keep.parent.glob(f"{glob.escape(stem)}-*"):
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        elif path != keep:
+    """Delete conversions of the source's earlier states, whose names move on to `keep`, and what killed
+    processes left behind."""
+    for path in keep.parent.glob(f"{glob.escape(stem)}-*.gguf.partial-*"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path in keep.parent.glob(f"{glob.escape(stem)}-*.gguf"):
+        if path != keep and _CONVERSION.fullmatch(path.name):
+            for key, record in records().items():
+                if key.startswith("converted ") and record.path == path:
+                    remember(key, keep, [keep])
             with contextlib.suppress(OSError):
                 path.unlink()

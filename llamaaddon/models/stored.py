@@ -138,7 +138,7 @@ def remove_model(name: str | os.PathLike[str]) -> Removal:
 
     unfinished = sum(map(cache.remove_unfinished, sources))
     if not (chosen or keys or unfinished):
-        raise FileNotFoundError(f"nothing is stored for {os.fspath(name)}{_advice(reference, entries)}")
+        raise FileNotFoundError(f"nothing is stored for {os.fspath(name)}{_advice(name, reference, entries)}")
     for key in keys:
         cache.forget(key)
     freed, kept_for = _delete(chosen)
@@ -221,12 +221,12 @@ def _local_sources(name: str | os.PathLike[str]) -> set[str]:
     return set(map(cache.source_id, paths))
 
 
-def _advice(reference: hub.Reference | None, entries: list[_Entry]) -> str:
-    if reference is None:
-        return "; files of your own are never removed"
-    stem = f"hf:{reference.repository}"
+def _advice(name: str | os.PathLike[str], reference: hub.Reference | None, entries: list[_Entry]) -> str:
+    stem = f"hf:{reference.repository if reference else os.fspath(name)}"
     similar = {each.name for each in entries if f"{each.name}:".startswith((f"{stem}:", f"{stem}/"))}
-    return f"; there is {', '.join(sorted(similar))}" if similar else ""
+    if similar:
+        return f"; there is {', '.join(sorted(similar))}"
+    return "" if reference else "; files of your own are never removed"
 
 
 def _size(files: Iterable[Path]) -> int:

@@ -46,7 +46,7 @@ def test_the_three_commands(hub, tmp_path, capsys):
     size, shared = path.stat().st_size, contents(tmp_path / "hub")
     assert main(["list", "--json"]) == 0
     row = {"name": "hf:org/m", "kind": "generative", "type": "Q8_0", "size": size, "shared_size": downloaded}
-    assert json.loads(capsys.readouterr().out) == [row | {"path": str(path)}]
+    assert json.loads(capsys.readouterr().out) == [row | {"path": str(path), "projector": None}]
     assert main(["list"]) == 0
     sizes = f"{size / 1024:.1f} KiB {downloaded / 1024:.1f} KiB"
     assert capsys.readouterr().out.splitlines()[1].split() == f"hf:org/m generative Q8_0 {sizes}".split()
@@ -78,6 +78,16 @@ def test_an_update_takes_the_new_revision_and_deletes_the_old_one_when_no_name_h
     )
     assert pull_model("hf:org/m:Q8_0", update=True) == new
     assert list(new.parent.glob("*.gguf")) == [new]
+
+
+def test_converting_again_moves_every_name_of_the_file_and_spares_a_users_copy(hub, tmp_path):
+    publish_weights(hub, tmp_path)
+    old, _ = pull_model("hf:org/m"), pull_model("hf:org/m:Q8_0")
+    copies = [Path(shutil.copy(old, old.with_suffix(suffix))) for suffix in (".gguf.bak", ".mine.gguf")]
+    hub.repositories["org/m"]["chat_template.jinja"] = b"new"  # as if an earlier release had not fetched it
+    new = pull_model("hf:org/m", update=True)
+    assert [(each.name, each.path) for each in list_models()] == [("hf:org/m", new), ("hf:org/m:Q8_0", new)]
+    assert [path.exists() for path in (old, *copies)] == [False, True, True]
 
 
 def test_an_update_keeps_the_type_when_the_default_has_changed(hub, tmp_path, monkeypatch):
@@ -124,6 +134,8 @@ def test_a_file_stays_until_its_last_name_goes(hub, tmp_path):
     assert (removal.freed, removal.kept_for, path.exists()) == (0, ["hf:org/m:Q8_0"], True)
     with pytest.raises(FileNotFoundError, match=r"nothing is stored for hf:org/m; there is hf:org/m:Q8_0$"):
         remove_model("hf:org/m")
+    with pytest.raises(FileNotFoundError, match=r"nothing is stored for org/m; there is hf:org/m:Q8_0$"):
+        remove_model("org/m")
     assert (remove_model("hf:org/m:q8_0").freed, left(tmp_path)) == (size, [])
 
 
