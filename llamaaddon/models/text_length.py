@@ -21,7 +21,9 @@ def in_settings(read: Callable[[str], Any]) -> int | None:
             f"max_seq_length in sentence_bert_config.json must be an integer above 0, not {length!r}"
         )
     length = length or read("tokenizer_config.json").get("model_max_length")
-    return length if type(length) is int and 0 < length < 2**31 else None  # transformers' "none" is 10**30
+    if type(length) not in (int, float, type(None)):
+        raise ValueError(f"model_max_length in tokenizer_config.json must be a number, not {length!r}")
+    return int(length) if length and 1 <= length < 2**31 else None  # transformers' "none" is 10**30
 
 
 def text_length(name: str | os.PathLike[str], path: Path, metadata: Mapping[str, str]) -> int | None:

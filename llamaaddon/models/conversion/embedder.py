@@ -19,7 +19,9 @@ def pooling_settings(folder: Folder) -> Json | None:
     """The Pooling module's settings, if there is one. Refuses the modules that a conversion would lose."""
     settings = None
     for module in folder.json("modules.json", []):
-        kind = module["type"].rpartition(".")[2]
+        kind = module["type"]
+        if kind.startswith("sentence_transformers."):  # any other is the repository's own code
+            kind = kind.rpartition(".")[2]
         require("the sentence-transformers module", kind, "Transformer", "Pooling", "Normalize")
         if kind == "Pooling":
             settings = folder.json(f"{module['path']}/config.json")

@@ -58,3 +58,7 @@ def _check(settings: Json, file: str) -> None:
             value = settings.get(key)
             if value is not None and not (type(value) in (int, float) and holds(value)):
                 raise ValueError(f"{key} in {file} must be {kind}, not {value!r}")
+    for key in ("bos_token_id", "eos_token_id"):
+        value = settings.get(key)
+        if any(type(each) not in (int, type(None)) for each in (value if type(value) is list else [value])):
+            raise ValueError(f"{key} in {file} must be an integer or a list of them, not {value!r}")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from models import tiny_llama
+from models import families, tiny_llama
 from models.evaluation import metadata
 from models.tiny_llama import END
 
@@ -26,11 +26,30 @@ def convert(tmp_path, config=None, **more):
         ({"vocab_size": 300.0}, {}, "vocab_size in config.json must be an integer"),
         ({"rms_norm_eps": "1e-5"}, {}, "rms_norm_eps in config.json"),
         ({}, {"top_p": 7}, "top_p in generation_config.json"),
+        ({}, {"eos_token_id": [261, "262"]}, "eos_token_id in generation_config.json must be an integer"),
+        ({"bos_token_id": 260.0}, {}, "bos_token_id in config.json must be an integer"),
     ],
 )
 def test_an_impossible_number_is_named(tmp_path, config, generation, reason):
     with pytest.raises(ModelLoadError, match=reason):
         convert(tmp_path, config, files={"generation_config.json": generation})
+
+
+@pytest.mark.parametrize("index", [260.0, "260", -1])
+def test_an_impossible_token_id_is_named(tmp_path, index):
+    with pytest.raises(ModelLoadError, match=rf"id in tokenizer\.json must be .*, not {index!r}"):
+        convert(tmp_path, tokenizer_changes={"added_tokens": [families.added_token(index, "<end>")]})
+
+
+def test_the_tokenizers_length_may_be_written_with_a_point_but_not_as_text(tmp_path):
+    def stored(length):
+        files = {"sentence_bert_config.json": {}, "tokenizer_config.json": {"model_max_length": length}}
+        folder = families.write_folder(tmp_path / "m", "distilbert", files=files)
+        return metadata(convert_model(folder, tmp_path / "m.gguf", "f32")).get("llamaaddon.max_seq_length")
+
+    assert [stored(20), stored(20.0), stored(1e30)] == [20, 20, None]
+    with pytest.raises(ModelLoadError, match=r"model_max_length in tokenizer_config\.json must be a number"):
+        stored("20")
 
 
 def test_the_end_token_comes_from_whichever_file_names_one_and_must_exist(tmp_path):

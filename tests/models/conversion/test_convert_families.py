@@ -186,6 +186,7 @@ def sentence_piece(**changes):
 MODULES = [
     {"type": f"sentence_transformers.models.{kind}", "path": "1_Pooling"} for kind in ("Pooling", "Dense")
 ]
+T5 = {"architectures": ["T5ForConditionalGeneration"]}
 EXCLUDING = {"pooling_mode": "mean", "include_prompt": False}
 ONE_SEPARATOR = {"type": "BertProcessing", "cls": ["<start>", 260], "sep": ["<end>", 261]}
 
@@ -201,6 +202,8 @@ ONE_SEPARATOR = {"type": "BertProcessing", "cls": ["<start>", 260], "sep": ["<en
         ("qwen3", {"architectures": ["Qwen3Model"]}, {}, "Qwen3Model with no Pooling module is not"),
         ("qwen3 embedder", {"is_causal": False}, {}, "attention is its own"),
         ("qwen3 embedder", {}, {"modules.json": MODULES}, "module 'Dense' is not"),
+        ("roberta", {}, {"modules.json": [{"type": "own.Transformer"}]}, "module 'own.Transformer' is not"),
+        ("qwen3 embedder", T5, {}, "T5 with the pooling"),
         ("gemma3", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention True is not"),
         ("gemma3", {"layer_types": ["full_attention"]}, {}, "not one for each layer"),
         ("gemma3", {"query_pre_attn_scalar": 0}, {}, "query_pre_attn_scalar in config.json must be"),

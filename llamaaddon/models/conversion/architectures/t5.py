@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gguf import GGUFWriter
 
+from llamaaddon.models.conversion.embedder import pooling_settings
 from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.generation import add_generation_settings
 from llamaaddon.models.conversion.refusal import require
@@ -20,6 +21,7 @@ def metadata(folder: Folder) -> GGUFWriter:
     # Neither of these has a key in GGUF: llama.cpp has them built in.
     require("the feed-forward", config.get("feed_forward_proj", "relu"), "relu", "gated-gelu")
     require("relative_attention_max_distance", config.get("relative_attention_max_distance", 128), 128)
+    require("T5 with the pooling", pooling_settings(folder), None)
 
     writer = GGUFWriter(None, "t5")
     writer.add_context_length(config.get("n_positions", 512))

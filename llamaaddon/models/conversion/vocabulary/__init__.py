@@ -8,6 +8,7 @@ from gguf import GGUFWriter
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.refusal import Unsupported, require
 from llamaaddon.models.conversion.vocabulary import byte_level, sentence_piece, unigram, word_piece
+from llamaaddon.models.conversion.vocabulary.pipeline import check_token_ids
 from llamaaddon.models.conversion.vocabulary.tokens import add_generation_tokens
 
 _KINDS = {
@@ -23,6 +24,7 @@ def add_tokenizer(writer: GGUFWriter, folder: Folder, size: int, *supported: str
     tokenizer = folder.tokenizer
     kind = tokenizer_kind(tokenizer)
     require("the tokenizer", kind, *supported)
+    check_token_ids(tokenizer)
     tokens = _KINDS[kind](writer, folder, size)
     if kind != "WordPiece":
         if folder.json("sentence_bert_config.json", {}).get("do_lower_case"):

@@ -51,6 +51,16 @@ def framing(tokenizer: Json) -> tuple[int | None, int | None]:
     return next(iter(before), None), next(iter(after), None)
 
 
+def check_token_ids(tokenizer: Json) -> None:
+    """Raise `ValueError` for one that is no row's number."""
+    model = tokenizer["model"]
+    ids = [added["id"] for added in tokenizer.get("added_tokens", [])]
+    ids += model["vocab"].values() if isinstance(model.get("vocab"), dict) else []
+    for index in (*ids, *(each for each in (model.get("unk_id"), *framing(tokenizer)) if each is not None)):
+        if type(index) is not int or index < 0:
+            raise ValueError(f"a token's id in tokenizer.json must be an integer of 0 or more, not {index!r}")
+
+
 def pair_layout(tokenizer: Json) -> str:
     """How two texts are joined, in the notation of `tokenizers`, with `sep` for the closing token."""
     last, layout = framing(tokenizer)[1], []
