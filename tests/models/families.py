@@ -167,7 +167,7 @@ def added_token(index, content, special=True):
     return {"id": index, "content": content, "special": special, **plain}
 
 
-def _template(single, pair, ids):
+def template(single, pair, ids):
     def items(layout):
         kinds = (("Sequence" if word in "AB" else "SpecialToken", word) for word in layout.split())
         return [{kind: {"id": word, "type_id": 0}} for kind, word in kinds]
@@ -201,7 +201,7 @@ def _tokenizer(model_type, embeds):
             "added_tokens": [added_token(index, text) for index, text in enumerate(pieces[:4])],
             "normalizer": None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
-            "post_processor": _template("<s> A </s>", "<s> A </s> </s> B </s>", {"<s>": 0, "</s>": 2}),
+            "post_processor": template("<s> A </s>", "<s> A </s> </s> B </s>", {"<s>": 0, "</s>": 2}),
             "model": {"type": "Unigram", "unk_id": 3, "vocab": [[piece, -1.0] for piece in pieces]},
         }
     tokenizer = tiny_llama.tokenizer()
@@ -210,5 +210,5 @@ def _tokenizer(model_type, embeds):
         options = {"trim_offsets": True, "add_prefix_space": False}
         tokenizer["post_processor"] = {"type": "RobertaProcessing", **frame, **options}
     elif embeds:
-        tokenizer["post_processor"] = _template("A <end>", "A B <end>", {"<end>": tiny_llama.END})
+        tokenizer["post_processor"] = template("A <end>", "A B <end>", {"<end>": tiny_llama.END})
     return tokenizer

@@ -81,6 +81,9 @@ def record(scratch):
         else:
             results[name] = rounded(rank(folder))
 
+    folder = vocabularies.write_llama_2(scratch / "llama")
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(vocabularies.AWKWARD[0]).input_ids
+    results["llama 2"] = {"tokens": tokens, **likeliest(log_probabilities(folder, tokens))}
     tokens = transformers.AutoTokenizer.from_pretrained(GPT2)(PROMPT).input_ids
     results[GPT2] = {"tokens": tokens, **likeliest(log_probabilities(GPT2, tokens))}
     results[MULTILINGUAL] = {

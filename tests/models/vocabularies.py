@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 from models import tiny_llama
-from models.families import added_token
+from models.families import added_token, template
 from pinned_source import pinned_source
 
 AWKWARD = [
@@ -97,6 +97,21 @@ def write_folder(folder, tokenizer):
     )
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+def write_llama_2(folder):
+    """A tiny seeded Llama with Llama 2's whole tokenizer, which opens a text with <s>."""
+    content = tokenizer("llama 2") | {"post_processor": template("<s> A", "<s> A <s> B", {"<s>": 1})}
+    size, random = len(content["model"]["vocab"]), np.random.RandomState(0)
+    shapes = {key: values.shape for key, values in tiny_llama.weights().items()}
+    shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = size, 64
+    tensors = {
+        key: random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype("f")
+        for key, shape in shapes.items()
+    }
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    files = {"tokenizer.json": content, "tokenizer_config.json": settings}
+    return tiny_llama.write_folder(folder, {"vocab_size": size}, tensors=tensors, files=files)
 
 
 def _merges(ids, scores):

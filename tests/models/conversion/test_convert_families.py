@@ -88,6 +88,15 @@ def test_a_reranker_scores_as_in_transformers(convert, name):
         np.testing.assert_allclose(llm.rank(QUERY, TEXTS), RECORDED[name], atol=0.01)
 
 
+async def test_a_sentencepiece_llama_tokenizes_and_predicts_as_in_transformers(tmp_path):
+    path = convert_model(vocabularies.write_llama_2(tmp_path / "m"), tmp_path / "m.gguf", "f32")
+    recorded = RECORDED["llama 2"]
+    async with AddonModel(path, vocabOnly=True) as model:
+        assert model.shouldPrependBosToken()
+        assert [model.tokenBos(), *model.tokenize(vocabularies.AWKWARD[0], False)] == recorded["tokens"]
+    await assert_predicts(path, recorded["tokens"], recorded)
+
+
 async def test_distilgpt2_tokenizes_and_predicts_as_in_transformers():
     path = resolve_model(f"hf:{GPT2}:F32")
     await assert_predicts(path, RECORDED[GPT2]["tokens"], RECORDED[GPT2])
