@@ -161,7 +161,7 @@ class Generation(Request[Result]):
         self._pending.ticket.raise_if_refused()
 
     def events(self) -> AsyncIterator[Event]:
-        """Every event from the first on: `PromptProgress`, then `TextDelta`. More kinds may be added."""
+        """Every event from the first on: `PromptProgress`, then the deltas. More kinds may be added."""
         return _Reader(self._pending, only_text=False)
 
     def __aiter__(self) -> AsyncIterator[str]:
