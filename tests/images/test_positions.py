@@ -94,7 +94,6 @@ def test_a_stream_moves_while_a_tile_is_encoded_and_a_cancel_ends_the_picture(qw
 
     monkeypatch.setattr(Projector, "encode", held)
     looking = qwen.chat(asking(WIDE, TALL, "?"), stream=True)
-    next(looking.events())
     assert began.wait(60)
     assert qwen.complete("a", max_tokens=20, logit_bias={65: 100}).text == "A" * 20
     looking.close()
