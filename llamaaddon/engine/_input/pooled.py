@@ -60,8 +60,8 @@ class Pooled:
         self,
         given: str | Iterable[str],
         truncate: bool,
-        prompt_name: str | None,
-        prompt: str | None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
     ) -> Preparation[NDArray[np.float32]]:
         texts, width = _texts(given, "text"), self._model.getEmbeddingVectorSize()
         frame = _Frame(self._open, self._prompt(prompt_name, prompt), "", self._close)
