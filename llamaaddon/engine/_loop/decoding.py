@@ -181,7 +181,7 @@ class Decoding(Runner[_Call]):
         if not guesses:
             self._scheduler.observe(chunks, seconds)
         if speculator and all(chunk.end - chunk.start == 1 for chunk in chunks):
-            speculator.costs.observe(len(chunks), guesses, seconds)
+            speculator.observe(len(chunks), guesses, seconds)
         for chunk, sampled, draft in zip(chunks, results, drafts, strict=True):
             try:
                 try:

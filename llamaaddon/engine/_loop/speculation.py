@@ -20,10 +20,12 @@ class Costs:
 
     _ASSUMED = 0.25  # for a lone stream
     _FRESH = 64  # steps for which the time of a plain one is fit to compare with
+    _FORGOTTEN = 256  # plain steps in a row, after which a price that put guessing off is tried again
 
     def __init__(self) -> None:
         self._plain: deque[float] = deque(maxlen=5)  # seconds
         self._streams = self._age = 0  # of those
+        self._idle = 0  # plain steps in a row
         self._samples: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=9))
         self._medians: dict[tuple[int, int], float] = {}
 
@@ -37,10 +39,16 @@ class Costs:
             return known
         return self.measured(streams, guesses // 2) if guesses > 1 else self.assumed(streams, guesses)
 
+    def lacks_a_plain_step(self, streams: int) -> bool:
+        return streams != self._streams or self._age >= self._FRESH
+
     def observe(self, streams: int, guesses: int, seconds: float) -> None:
-        self._age += 1
-        if streams != self._streams or self._age > self._FRESH:
+        if self.lacks_a_plain_step(streams):
             self._plain.clear()
+        self._age, self._idle = self._age + 1, 0 if guesses else (self._idle + 1) % self._FORGOTTEN
+        if not (guesses or self._idle):
+            self._samples.clear()
+            self._medians.clear()
         if not guesses:
             self._plain.append(seconds)
             self._streams, self._age = streams, 0
@@ -48,8 +56,7 @@ class Costs:
             samples = self._samples[size := _size(streams, guesses)]
             samples.append((seconds / max(median_low(self._plain), 1e-9) - 1) * streams / guesses)
             typical = median_low([*samples, self.measured(streams, guesses)])
-            # A price that stalls had raised to 1 would never be measured again.
-            self._medians[size] = min(max(typical, _HOPELESS), 0.9)
+            self._medians[size] = max(typical, _HOPELESS)
 
 
 def _size(streams: int, guesses: int) -> tuple[int, int]:
@@ -69,6 +76,7 @@ class Speculator:
         self.costs = Costs()
         self._model = model
         self._calm = self._PATIENCE  # steps since the last guess
+        self._asked = 0  # the guesses that were wanted for this step
 
     @property
     def is_calm(self) -> bool:
@@ -98,5 +106,12 @@ class Speculator:
             if (speed := tokens / (count + guesses * price(count, guesses))) > best:
                 best, taken = speed, guesses
         self._calm = 0 if taken else self._calm + 1
-        lengths = Counter(index for _, index in offers[:taken])
+        is_timed = not repeatable and all(stream.unread == 1 for stream in streams)
+        self._asked = 0 if is_timed and self.costs.lacks_a_plain_step(count) else taken
+        lengths = Counter(index for _, index in offers[: self._asked])
         return [each.guesser.guess(lengths[at]) if at in lengths else [] for at, each in enumerate(streams)]
+
+    def observe(self, streams: int, guesses: int, seconds: float) -> None:
+        """Of a step in which each stream had one token of its own."""
+        if guesses or not self._asked:  # or else a draft model has spent it on reading the prompt
+            self.costs.observe(streams, guesses, seconds)

@@ -154,14 +154,14 @@ def test_a_lookup_follows_the_longest_occurrence_and_stops_at_a_picture():
     assert guess(1, 2, 3) == guess(1) == []
 
 
-def _simulate(following, price, streams=1, steps=150):
+def _simulate(following, price, streams=1, steps=150, speculator=None):
     """Guesses for each step, and the speed, on a machine where a guess costs `price` of a lone step."""
-    speculator, texts = Speculator(), [[*range(50), 0] for _ in range(streams)]
+    speculator, texts = speculator or Speculator(), [[*range(50), 0] for _ in range(streams)]
     guessers, seconds, sizes = [*map(Lookup, texts)], 0, []
-    for step in range(steps):
-        drafts = speculator.drafts([Stream(guesser, 1, 99 * (step > 2)) for guesser in guessers])
+    for _ in range(steps):
+        drafts = speculator.drafts([Stream(guesser, 1, 99) for guesser in guessers])
         sizes.append(guesses := sum(map(len, drafts)))
-        speculator.costs.observe(streams, guesses, duration := 1 + price * (streams - 1 + guesses))
+        speculator.observe(streams, guesses, duration := 1 + price * (streams - 1 + guesses))
         seconds += duration
         for text, draft in zip(texts, drafts, strict=True):
             for guess in [*draft, None]:
@@ -183,6 +183,11 @@ def test_drafts_follow_the_hit_rate_the_cost_and_the_room():
     cheap, dear = (_simulate(going_on(0.7), price) for price in (0.05, 0.8))
     assert sum(cheap[0]) > 4 * sum(dear[0]) and cheap[1] > 1.5 and dear[1] > 0.95
     assert max(_simulate(going_on(1), 0.02, streams=8)[0]) == FULL_STEP - 8
+
+    speculator = Speculator()
+    sizes, speed = _simulate(going_on(1), 1.5, speculator=speculator)
+    assert sum(sizes[50:]) == 0 and speed > 0.85  # sure guesses, which cost more than they save
+    assert _simulate(going_on(1), 0.1, steps=300, speculator=speculator)[0].count(15) > 100
 
 
 def test_a_model_that_cannot_take_a_guess_back_runs_without(rwkv_path):
