@@ -127,6 +127,20 @@ def npy(descr="<f4", shape=(), data=b""):
 
 
 @isolated
+async def test_a_right_checksum_does_not_let_in_a_cell_that_cannot_be_removed(files):
+    context = await open_context(files.of["window"])
+    expected = await logits_after(context, PROMPT)
+    context.disposeSequence(0)
+    await feed(context, text(20))
+    body, details = split(await context.getSequenceState(0))
+    cell, forged = struct.pack("3i", 18, 1, 0), struct.pack("3i", -(2**31), 1, 0)
+    with raises(StateFileError, match="out of range"):
+        await context.setSequenceState(0, with_trailer(body.replace(cell, forged, 1), **details))
+    context.disposeSequence(0)
+    assert_close(await logits_after(context, PROMPT), expected)
+
+
+@isolated
 async def test_mutated_npz_states(tmp_path):
     STATE.save(path := tmp_path / "state.npz")
     valid = members(path)

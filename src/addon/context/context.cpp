@@ -270,7 +270,9 @@ std::string Context::restore(llama_seq_id sequence, std::string_view state, bool
     if (spoiled_) rebuild_without(sequence);
     const size_t empty_size = llama_state_seq_get_size(context, sequence);
     const char* refusal = load_and_inspect(sequence, state, suspect);
-    // Cells at impossible positions show themselves by surviving a removal.
+    // Cells at impossible positions show themselves by surviving a removal. Beside a window or a recurrent
+    // state, that is the only way, since the other layers report no positions.
+    suspect |= recurrent_ || llama_model_n_swa(model->model) > 0;
     if (refusal || suspect) erase(sequence, 0, kEnd);
     const bool stuck = first_position(sequence) != -1 || llama_state_seq_get_size(context, sequence) != empty_size;
     if (suspect && !refusal && stuck) refusal = "its positions are out of range";
