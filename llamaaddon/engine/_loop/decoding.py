@@ -26,6 +26,7 @@ from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = FULL_STEP  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
+_SEEDED_RUN = 4
 
 _OUTPUTS: dict[type, Any] = {
     Generate: answer_to,
@@ -197,25 +198,27 @@ class Decoding(Runner[_Call]):
         self, chunks: list[Chunk[_Branch]], speculator: Speculator | None
     ) -> tuple[Sequence[list[int]], int]:
         """The guesses that follow each chunk, and how many steps the native call may take."""
-        scheduler = self._scheduler
+        running, most = len(self._scheduler.running), _MOST_STEPS_AT_ONCE
         if speculator:
-            streams, is_seeded = [], False
-            for chunk in chunks:
-                branch, answer = chunk.task, cast("Answer", chunk.task.output)
-                branch.guesser = speculator.guesser(
-                    branch.tokens, len(scheduler.running) == 1, branch.guesser
-                )
-                streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
-                is_seeded |= answer.request.is_seeded
-            # A batch's shape shows in the last digits of its logits, so with a seed no clock may shape it.
-            drafts = speculator.drafts(streams, repeatable=is_seeded)
-            if is_seeded or not speculator.is_calm:
-                return drafts, 1
-        is_everyone = len(chunks) == len(scheduler.running)
-        is_awaited = scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
-        return [[]] * len(chunks), min(
-            map(_steps_unattended, chunks)
-        ) if is_everyone and not is_awaited else 1
+            answers = [cast("Answer", chunk.task.output) for chunk in chunks]
+            # A batch's shape shows in the last digits of its logits, and a run of steps ends by the clock.
+            # So with a seed, the places to look for a guess are fixed.
+            is_seeded = any(answer.request.is_seeded for answer in answers)
+            since = answers[0].count() % _SEEDED_RUN if is_seeded else 0
+            most = _SEEDED_RUN - since if is_seeded else most
+            if not (since and speculator.is_calm):
+                streams = []
+                for chunk, answer in zip(chunks, answers, strict=True):
+                    branch = chunk.task
+                    branch.guesser = speculator.guesser(branch.tokens, running == 1, branch.guesser)
+                    streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
+                drafts = speculator.drafts(streams, repeatable=is_seeded)
+                if not speculator.is_calm:
+                    return drafts, 1
+        is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
+        if len(chunks) < running or is_awaited:
+            most = 1
+        return [[]] * len(chunks), min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
 
     def _part(self, chunk: Chunk[_Branch], draft: list[int]) -> Part:
         branch, output, start = chunk.task, chunk.task.output, chunk.start
@@ -301,4 +304,4 @@ def _steps_unattended(chunk: Chunk[_Branch]) -> int:
     """How many steps a branch can take in one native call. Its first token is never kept waiting."""
     branch = chunk.task
     is_streaming = branch.prompt_length <= chunk.start == len(branch.tokens) - 1
-    return min(branch.output.unattended, _MOST_STEPS_AT_ONCE) if is_streaming else 1
+    return branch.output.unattended if is_streaming else 1

@@ -7,7 +7,7 @@ import pytest
 from pinned_source import pinned_source
 from vocabularies import assistant, byte_vocabulary, reference, source_of, user
 
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
+from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation
 
 NAMES = sorted(file.stem for file in (pinned_source() / "models/templates").glob("*.jinja"))
 NOT_FOR_CHAT = {name for name in NAMES if name.endswith("-tts")} | {
@@ -67,8 +67,9 @@ def real(request, vocabulary):
     name = request.param
     template = ChatTemplate(vocabulary, source_of(name))
 
-    def render(messages, **options):
-        return template.render(Conversation(messages, NEEDS.get(name), **options))
+    def render(messages, tools=None, **options):
+        changes = Changes({"tools": tools} if tools else {})
+        return template.render(Conversation(messages, NEEDS.get(name), **options), changes)
 
     def expected(messages, **variables):
         """None where transformers raises."""

@@ -6,9 +6,12 @@ from engines import GREEDY, spy_on_steps
 from models import tiny_llama
 
 from llamaaddon.engine import Generation
+from llamaaddon.engine._input.dialogue import Turn
+from llamaaddon.engine._input.options import Options
 from llamaaddon.engine._input.requests import Prompt, Span
 from llamaaddon.engine._loop.prefix_cache import PrefixCache
 from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
+from llamaaddon.engine.options import RequestOptions
 
 OPTIONS = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, **GREEDY}
 
@@ -19,7 +22,8 @@ def span_of(text, made):
 
 
 def complete(engine, items):
-    preparation = engine._loaded.inputs._generate(lambda: Prompt(items, [], False), OPTIONS, False)
+    options = Options(OPTIONS, engine.model.getVocabularySize(), RequestOptions)
+    preparation = engine._loaded.inputs._generate(lambda: Turn(Prompt(items, [], False)), options, False)
     return Generation(engine._pending(preparation))
 
 
