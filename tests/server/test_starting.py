@@ -111,7 +111,8 @@ def test_the_extra_is_loaded_on_first_use_and_named_if_it_is_missing():
         assert main(["serve"]) == 1
         llamaaddon.server
     """)
-    assert done.stderr.count('run `pip install ".[server]"`') == 2, done.stderr
+    first, *_, last = done.stderr.splitlines()
+    assert all('run `pip install ".[server]"`' in line for line in (first, last)), done.stderr
 
 
 def test_the_app_mounts_in_another_and_leaves_its_engines_alone(tiny_path):
