@@ -16,7 +16,8 @@ def _call(method: str, *arguments: Any, **options: Any) -> Message:
 
 
 def _cost(w: Workload, title: str, ours: Message, plain: Message, label: str, most: float) -> Row:
-    contenders = {OURS: Contender(w.setup(), ours), label: Contender(w.setup(), plain)}
+    setup = w.setup(sequences=4)  # the Engine's default
+    contenders = {OURS: Contender(setup, ours), label: Contender(setup, plain)}
     return Row(title, "ms", field("seconds", 1000), contenders, [Target(most, label, at_most=True)])
 
 
