@@ -44,7 +44,7 @@ Plan::Plan(const ggml_cgraph& graph, Workspace& workspace) : workspace_(workspac
         ggml_tensor& node = *graph.nodes[current_];
         if (!computes(node)) continue;
         const bool taken = add_product(node) || add_lookup(node) || add_attention(node) || add_transform(node) ||
-                           add_rotation(node) || add_narrowing(node);
+                           add_rotation(node) || add_narrowing(node) || add_padding(node);
         if (!taken) leave_to_ggml(&node);
         note_written(*graph.nodes[current_]);
     }

@@ -57,6 +57,7 @@ private:
     bool add_transform(const ggml_tensor& node);  // rows.cpp
     bool add_rotation(const ggml_tensor& node);   // rows.cpp
     bool add_narrowing(const ggml_tensor& node);  // rows.cpp
+    bool add_padding(const ggml_tensor& node);    // rows.cpp
 
     std::shared_ptr<PreparedTokens> prepare(const ggml_tensor& node, const Product& product);
     std::shared_ptr<Survey> survey(const ggml_tensor& node);

@@ -126,11 +126,31 @@ bool Plan::add_narrowing(const ggml_tensor& node) {
     if (places ? places->type != GGML_TYPE_I64 || !ggml_is_contiguous(places) || !ggml_is_matrix(&input)
                : !ggml_are_same_shape(&input, &node))
         return false;
-    add_row_step(ggml_nrows(&input), input.ne[0], [=, &node, &input, narrow = set_.to_halves](size_t row) {
-        const int64_t place = places ? static_cast<const int64_t*>(places->data)[row] : int64_t(row);
-        GGML_ASSERT(!places || (place >= 0 && place < node.ne[1]));
-        narrow(reinterpret_cast<const float*>(row_of(input, row)), int(input.ne[0]),
-               reinterpret_cast<uint16_t*>(row_of(node, place)));
+    if (input.ne[3] != 1) return false;
+    // A token's heads go together, as they lie side by side in the input.
+    add_row_step(input.ne[1], input.ne[0] * input.ne[2], [=, &node, &input, narrow = set_.to_halves](size_t token) {
+        const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
+        GGML_ASSERT(place >= 0 && place < node.ne[1]);
+        for (int64_t head = 0; head < input.ne[2]; ++head) {
+            narrow(reinterpret_cast<const float*>(row_of(input, token) + head * input.nb[2]), int(input.ne[0]),
+                   reinterpret_cast<uint16_t*>(row_of(node, place) + head * node.nb[2]));
+        }
+    });
+    return true;
+}
+
+// An encoder appends tokens of zeros to its keys and values.
+bool Plan::add_padding(const ggml_tensor& node) {
+    if (node.op != GGML_OP_PAD) return false;
+    const ggml_tensor& input = *node.src[0];
+    const int32_t appended[9] = {0, 0, 0, 0, 0, int32_t(node.ne[2] - input.ne[2])};  // at each end of each axis
+    if (!is_plain(node) || !is_plain(input) || node.ne[3] != 1 || std::memcmp(node.op_params, appended, sizeof appended))
+        return false;
+    const size_t width = node.ne[0] * node.ne[1];
+    add_row_step(node.ne[2], width, [width, &node, &input](size_t token) {
+        float* to = static_cast<float*>(node.data) + token * width;
+        token < size_t(input.ne[2]) ? std::copy_n(static_cast<const float*>(input.data) + token * width, width, to)
+                                    : std::fill_n(to, width, 0.f);
     });
     return true;
 }

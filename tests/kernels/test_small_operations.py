@@ -117,6 +117,18 @@ def test_rotations_agree_with_ggmls(kernels, mode, turned, yarn):
     np.testing.assert_allclose(rotate(kernels), rotate(0), atol=2e-6)
 
 
+@pytest.mark.parametrize("added", [(0, 0, 0), (0, 0, 219), (16, 0, 3), (0, 2, 0)], ids=str)
+def test_an_encoders_keys_are_padded_and_narrowed(kernels, added):
+    keys = np.random.default_rng(3).normal(size=(37, 12, 32)).astype(np.float32)
+    expected = np.pad(keys, [(0, count) for count in added[::-1]]).swapaxes(0, 1).astype(np.float16)
+    with Graph(kernels) as graph:
+        dirtied = graph.sum(graph.gelu(graph.input(np.full(2 * expected.size, 9, np.float32))))  # for reuse
+        narrowed = graph.cast(graph.permute(graph.pad(graph.input(keys), *added, 0), 0, 2, 1, 3), Type.F16)
+        graph.build(dirtied, narrowed)
+        assert graph.run() == 0
+        np.testing.assert_array_equal(graph.read(narrowed, expected.shape, np.float16), expected)
+
+
 def test_rows_enter_the_cache_rounded_as_numpy_rounds_them(kernels):
     rows = (np.random.default_rng(2).normal(size=(3, 48)) * [[1e-6], [1], [1e4]]).astype(np.float32)
     places, cache = np.array([7, 0, 4], np.int64), np.ones((9, 48), np.float16)
