@@ -204,11 +204,16 @@ def _is_worth_copying(path: Path) -> bool:
 
 
 def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:
-    if settings.draft is None and not settings.speculate:
-        return Speculator() if settings.speculate is None and _takes_back(context.model) else None
-    _require_rewinding(context.model, "model")
+    model, given = context.model, settings.model_options
+    if settings.draft is None and not (
+        _takes_back(model) if settings.speculate is None else settings.speculate
+    ):
+        return None
+    _require_rewinding(model, "model")
+    has_our_products = model.getKernels() != "llama.cpp" and not given.get("useMmap")
+    batches_well = has_our_products or model.getOffloadedLayers() > 0
     if settings.draft is None:
-        return Speculator()
+        return Speculator(None, batches_well)
     path = resolve_model(settings.draft)
     context_options = settings.context_options | {
         "contextSize": max(size, 128),
@@ -217,15 +222,13 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
         "swaFullCache": True,
     }
     options: ModelOptions = {"gpuLayers": 0}
-    if context.model.getOffloadedLayers() and not settings.model_options.get("rpc"):  # it gets what is left
-        options = {"devices": settings.model_options.get("devices")}
-        options = plan_offload(path, options, context_options)
-    given = settings.model_options
+    if model.getOffloadedLayers() and not given.get("rpc"):  # it gets what is left
+        options = plan_offload(path, {"devices": given.get("devices")}, context_options)
     draft = _model(path, options | {"kernels": given.get("kernels"), "useMmap": given.get("useMmap")}, owner)
     _require_rewinding(draft, "draft model")
     draft_context = _context(draft, context_options)
     context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
-    return Speculator(DraftModel(draft_context, context.model))
+    return Speculator(DraftModel(draft_context, model), batches_well)
 
 
 def _takes_back(model: models.Model) -> bool:

@@ -26,7 +26,6 @@ from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = FULL_STEP  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
-_SEEDED_RUN = 4
 
 _OUTPUTS: dict[type, Any] = {
     Generate: answer_to,
@@ -199,26 +198,19 @@ class Decoding(Runner[_Call]):
     ) -> tuple[Sequence[list[int]], int]:
         """The guesses that follow each chunk, and how many steps the native call may take."""
         running, most = len(self._scheduler.running), _MOST_STEPS_AT_ONCE
+        drafts: list[list[int]] = [[]] * len(chunks)
         if speculator:
-            answers = [cast("Answer", chunk.task.output) for chunk in chunks]
-            # A batch's shape shows in the last digits of its logits, and a run of steps ends by the clock.
-            # So with a seed, the places to look for a guess are fixed.
+            answers, streams = [cast("Answer", chunk.task.output) for chunk in chunks], []
+            for chunk, answer in zip(chunks, answers, strict=True):
+                branch = chunk.task
+                branch.guesser = speculator.guesser(branch.tokens, running == 1, branch.guesser)
+                streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
             is_seeded = any(answer.request.is_seeded for answer in answers)
-            since = answers[0].count() % _SEEDED_RUN if is_seeded else 0
-            most = _SEEDED_RUN - since if is_seeded else most
-            if not (since and speculator.is_calm):
-                streams = []
-                for chunk, answer in zip(chunks, answers, strict=True):
-                    branch = chunk.task
-                    branch.guesser = speculator.guesser(branch.tokens, running == 1, branch.guesser)
-                    streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
-                drafts = speculator.drafts(streams, repeatable=is_seeded)
-                if not speculator.is_calm:
-                    return drafts, 1
+            drafts, most = speculator.plan(streams, answers[0].count() if is_seeded else None)
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
         if len(chunks) < running or is_awaited:
             most = 1
-        return [[]] * len(chunks), min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
+        return drafts, min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
 
     def _part(self, chunk: Chunk[_Branch], draft: list[int]) -> Part:
         branch, output, start = chunk.task, chunk.task.output, chunk.start

@@ -35,6 +35,7 @@ class Guesser(ABC):
         self._guessed: list[int] = []  # at the tokens from `_length` on
         self._rates: Sequence[_HitRate] = ()  # of each of those
         self._length = len(tokens)
+        self.patience = 0  # steps for which it still gets a look at each, since a guess was worth a try
 
     def chances(self, most: int) -> list[float]:
         """For each guess that it could make now, the chance that it and all before it are right."""

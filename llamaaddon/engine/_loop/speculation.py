@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from statistics import median_low
@@ -18,20 +19,19 @@ _HOPELESS = 0.03  # a chance that no machine makes worth a try
 class Costs:
     """What a guess adds to a step, as a share of what one of the step's own tokens costs."""
 
-    _ASSUMED = 0.25  # for a lone stream
     _FRESH = 64  # steps for which the time of a plain one is fit to compare with
     _FORGOTTEN = 256  # plain steps in a row, after which a price that put guessing off is tried again
 
-    def __init__(self) -> None:
+    def __init__(self, assumed: float) -> None:
+        self._assumed = assumed  # for a lone stream
         self._plain: deque[float] = deque(maxlen=5)  # seconds
         self._streams = self._age = 0  # of those
         self._idle = 0  # plain steps in a row
         self._samples: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=9))
         self._medians: dict[tuple[int, int], float] = {}
 
-    @classmethod
-    def assumed(cls, streams: int, guesses: int) -> float:
-        return 1 - (1 - cls._ASSUMED) ** streams
+    def assumed(self, streams: int, guesses: int) -> float:
+        return 1 - (1 - self._assumed) ** streams
 
     def measured(self, streams: int, guesses: int) -> float:
         """Until this many guesses have been timed, each is taken to cost what it does among fewer."""
@@ -71,23 +71,32 @@ class Stream(NamedTuple):
 
 class Speculator:
     _PATIENCE = 4  # steps
+    _SEEDED_RUN = 4
 
-    def __init__(self, model: DraftModel | None = None) -> None:
-        self.costs = Costs()
+    def __init__(self, model: DraftModel | None = None, batches_well: bool = True) -> None:
+        """Unless the model `batches_well`, a second token in a step costs most of what the first does."""
+        self.costs = Costs(0.25 if batches_well else 0.6)
         self._model = model
-        self._calm = self._PATIENCE  # steps since the last guess
         self._asked = 0  # the guesses that were wanted for this step
-
-    @property
-    def is_calm(self) -> bool:
-        """Whether guesses are rare enough for several steps to go by without a look."""
-        return self._calm >= self._PATIENCE
 
     def guesser(self, tokens: list[Item], is_alone: bool, last: Guesser | None) -> Guesser:
         """For a stream that has had `last` so far."""
         if self._model and is_alone:
             return last if isinstance(last, Drafting) else Drafting(tokens, self._model)
         return last if isinstance(last, Lookup) else Lookup(tokens)
+
+    def plan(self, streams: Sequence[Stream], seeded_at: int | None) -> tuple[list[list[int]], int]:
+        """Each stream's guesses, and how many steps may go by before the next look.
+
+        A batch's shape shows in the last digits of its logits, and a run of steps ends by the clock. So a
+        seeded answer, which is `seeded_at` that many tokens, has fixed places to look for a guess.
+        """
+        since = (seeded_at or 0) % self._SEEDED_RUN
+        if not since or _are_guessing(streams):
+            drafts = self.drafts(streams, repeatable=seeded_at is not None)
+            if _are_guessing(streams):
+                return drafts, 1
+        return [[]] * len(streams), sys.maxsize if seeded_at is None else self._SEEDED_RUN - since
 
     def drafts(self, streams: Sequence[Stream], repeatable: bool = False) -> list[list[int]]:
         """Those that promise the most tokens a second. If `repeatable`, no clock has a say."""
@@ -105,7 +114,8 @@ class Speculator:
             tokens -= loss
             if (speed := tokens / (count + guesses * price(count, guesses))) > best:
                 best, taken = speed, guesses
-        self._calm = 0 if taken else self._calm + 1
+        for guesser, _, _ in streams:
+            guesser.patience = self._PATIENCE if taken else max(guesser.patience - 1, 0)
         is_timed = not repeatable and all(stream.unread == 1 for stream in streams)
         self._asked = 0 if is_timed and self.costs.lacks_a_plain_step(count) else taken
         lengths = Counter(index for _, index in offers[: self._asked])
@@ -115,3 +125,7 @@ class Speculator:
         """Of a step in which each stream had one token of its own."""
         if guesses or not self._asked:  # or else a draft model has spent it on reading the prompt
             self.costs.observe(streams, guesses, seconds)
+
+
+def _are_guessing(streams: Sequence[Stream]) -> bool:
+    return any(stream.guesser.patience for stream in streams)

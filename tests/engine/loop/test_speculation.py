@@ -93,6 +93,45 @@ def _compare(path, options, guessing, monkeypatch):
     assert steps < plain_steps
 
 
+def test_a_seeded_request_takes_the_same_steps_whatever_came_before(tiny_path, monkeypatch):
+    def batches(*earlier):
+        with opened(tiny_path, sequences=1, **TINY) as engine:
+            for prompt in earlier:
+                asyncio.run(_complete(engine, prompt, temperature=0, logit_bias={67: 99}))
+            sizes, evaluate = [], (runner := engine._loaded.runner)._evaluate
+
+            def recording(branches, parts, **options):
+                sizes.append(len(parts[0].inputs))
+                return evaluate(branches, parts, **options)
+
+            monkeypatch.setattr(runner, "_evaluate", recording)
+            asyncio.run(_complete(engine, "A" * 30, temperature=0, logit_bias={65: 99}))
+            return sizes
+
+    assert batches("C" * 30) == (alone := batches()) and max(alone[1:]) > 1
+
+
+async def _complete(engine, prompt, **options):
+    return await engine.complete([*prompt.encode()], seed=1, max_tokens=24, **options)
+
+
+@pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
+async def test_guesses_stop_at_a_full_context_and_survive_a_neighbours_cancel(request, model):
+    path, options = request.getfixturevalue(model), {"seed": 2, "ignore_eos": True, **MOSTLY_A_AND_B}
+
+    async def leave(engine):
+        async for _ in engine.complete("A" * 20, **options):
+            break
+
+    async def answer(**speculation):
+        async with Engine(path, **TINY | {"context_size": 128}, **speculation) as engine:
+            return (await asyncio.gather(engine.complete("AB" * 20, **options), leave(engine)))[0]
+
+    plain, guessed = await answer(speculate=False), await answer()
+    assert (guessed.tokens, guessed.finish_reason) == (plain.tokens, plain.finish_reason)
+    assert plain.usage.prompt_tokens + len(plain.tokens) >= 128
+
+
 async def test_unseeded_streams_that_guess_together_follow_the_models_distribution(tiny_path, monkeypatch):
     """The expected counts come from `score`, on an Engine that does not guess."""
     prompt, count, length = "AB" * 20 + "A", 600, 5
