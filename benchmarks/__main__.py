@@ -13,7 +13,7 @@ from typing import Any
 
 import llamaaddon
 from benchmarks import report
-from benchmarks.environments import BINDINGS, ROOT, BenchmarkError, Environments, work_folder
+from benchmarks.environments import BINDINGS, LLAMA_SERVER, ROOT, BenchmarkError, Environments, work_folder
 from benchmarks.measuring import FEWEST_ROUNDS, measure
 from benchmarks.processes import Pool
 from benchmarks.rows import ROWS
@@ -24,6 +24,7 @@ _GROUPS = {
     group: [name for name in ROWS if ROWS[name].group == group]
     for group in (row.group for row in ROWS.values())
 }
+_INSTALLED = (LLAMA_SERVER, *BINDINGS)  # for a report
 _RESULTS = ROOT / "benchmarks/results.json"
 _PAGE = ROOT / "docs/performance.md"
 
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         "--report",
         type=Path,
         metavar="PAGE",
-        help="install the bindings, measure, and write a page and a chart",
+        help="install the peers, measure, and write a page and a chart",
     )
     add("--threads", type=int, default=llamaaddon.getMathCores())
     add("--seconds", type=float, default=25, help="a row's time cap, once it has its fewest rounds (25)")
@@ -119,7 +120,7 @@ def _run(options: argparse.Namespace, environments: Environments) -> bool:
     results = options.results or (None if tuning else _RESULTS)
     if results:
         report.load(results)
-    if not options.no_peers and (missing := [peer for peer in BINDINGS if not environments.has(peer)]):
+    if not options.no_peers and (missing := [peer for peer in _INSTALLED if not environments.has(peer)]):
         print(f"Not installed, so left out: {', '.join(missing)}. See --install-peers.")
     if "OMP_WAIT_POLICY" in os.environ:
         print("OMP_WAIT_POLICY is set, which changes the speed of every subject that uses OpenMP.")
@@ -156,7 +157,7 @@ def _report(options: argparse.Namespace, environments: Environments) -> bool:
         raise BenchmarkError(f"the report must be a .md file in a folder that exists, not {page}")
     if page.exists() and report.START not in page.read_text("utf-8"):
         raise BenchmarkError(f"{page} exists, and is not a report")
-    for peer in () if options.no_peers else BINDINGS:
+    for peer in () if options.no_peers else _INSTALLED:
         try:
             environments.install_peers([peer])
         except BenchmarkError as error:

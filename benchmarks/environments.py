@@ -13,6 +13,7 @@ from pathlib import Path
 
 from llamaaddon._host.files import replacing
 from llamaaddon.models import cache
+from tests.pinned_source import pinned_source
 
 ROOT = Path(__file__).parents[1]
 _SUBJECTS = ROOT / "benchmarks/subjects"
@@ -21,13 +22,14 @@ OURS, BARE, PORTABLE = "llamaaddon", "bare loop", "portable build"
 OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
 NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
 ONNX = "onnxruntime"
-OUR_SERVER, LLAMA_SERVER = "llamaaddon serve", "llama-server"
+OUR_SERVER, LLAMA_SERVER, LLAMA_STREAMING = "llamaaddon serve", "llama-server", "llama-server, streaming"
 OUR_IMAGES, MTMD = "llamaaddon with images", "mtmd"
 FORK = "ik_llama.cpp"
 BINDINGS = (NODE, XLLAMACPP, PYTHON)
-PEERS = (*BINDINGS, FORK)
+PEERS = (LLAMA_SERVER, *BINDINGS, FORK)
 
 _REQUIREMENTS = {
+    LLAMA_SERVER: ["cmake", "ninja"],
     NODE: ["node-llama-cpp@3.21.1"],
     XLLAMACPP: ["xllamacpp==2026.10.11549"],
     PYTHON: ["llama-cpp-python==0.3.38"],
@@ -59,8 +61,8 @@ class Environments:
             return self.portable_python is not None
         if subject == FORK:
             return self.fork_server is not None
-        if subject == LLAMA_SERVER:
-            return self.has(XLLAMACPP)
+        if subject in (LLAMA_SERVER, LLAMA_STREAMING):
+            return self.use_peers and self._llama_server.exists()
         if subject == OUR_SERVER:
             return all(map(importlib.util.find_spec, ("starlette", "uvicorn")))
         if subject == OUR_IMAGES:
@@ -75,9 +77,11 @@ class Environments:
         if subject == BARE:
             return [_compile_bare_loop(), _libraries()]
         clients: list[str | Path] = [sys.executable, _SUBJECTS / "any_server.py"]
+        server: list[str | Path] = [sys.executable, _SUBJECTS / "peer_llama_server.py"]
         commands: dict[str, list[str | Path]] = {
             OUR_SERVER: clients,
-            LLAMA_SERVER: [*clients, self._python(XLLAMACPP), _SUBJECTS / "peer_llama_server.py"],
+            LLAMA_SERVER: [*server, self._llama_server],
+            LLAMA_STREAMING: [*clients, *server, self._llama_server],
             OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
             PORTABLE: [self.portable_python or "", _SUBJECTS / "ours_engine.py"],
             OUR_IMAGES: [sys.executable, _SUBJECTS / "ours_images.py"],
@@ -87,14 +91,14 @@ class Environments:
             RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],
             PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],
             XLLAMACPP: [self._python(XLLAMACPP), _SUBJECTS / "peer_xllamacpp.py"],
-            FORK: [sys.executable, _SUBJECTS / "peer_fork.py", self.fork_server or ""],
+            FORK: [*server, self.fork_server or ""],
             ONNX: [self._python(ONNX), _SUBJECTS / "peer_onnxruntime.py"],
             NODE: ["node", _SUBJECTS / "peer_node_llama_cpp.mjs", self.peers / NODE],
         }
         return commands[subject]
 
     def install_peers(self, peers: Iterable[str] = _REQUIREMENTS) -> None:
-        """Install those that are missing. llama-cpp-python compiles for ten minutes or more."""
+        """Install those that are missing. llama-server and llama-cpp-python each compile for minutes."""
         for peer in peers:
             folder, requirements = self.peers / peer, _REQUIREMENTS[peer]
             if self.has(peer):
@@ -108,6 +112,20 @@ class Environments:
                 _run(
                     self._python(peer), "-m", "pip", "install", *requirements, CMAKE_ARGS="-DLLAVA_BUILD=OFF"
                 )
+            if peer == LLAMA_SERVER:
+                self._build_llama_server(folder)
+
+    @property
+    def _llama_server(self) -> Path:
+        return self.peers / LLAMA_SERVER / "build/bin/llama-server"
+
+    @staticmethod
+    def _build_llama_server(folder: Path) -> None:
+        """From the pinned source as it comes, for this CPU. Its web page would be a download."""
+        path, build = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", folder / "build"
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]
+        _run(folder / "bin/cmake", "-S", pinned_source(), "-B", build, "-G", "Ninja", *flags, PATH=path)
+        _run(folder / "bin/cmake", "--build", build, "--target", "llama-server", PATH=path)
 
     def _python(self, peer: str) -> Path:
         return self.peers / peer / "bin/python"

@@ -30,26 +30,26 @@ def classifying(w: Workload) -> Row:
 
 
 def _answer(w: Workload, **options: Any) -> Message:
-    return _call("complete", w.chat(texts.PROSE), max_tokens=w.length(64), ignore_eos=True, **options)
+    return _call("complete", w.chat(texts.PROSE), max_tokens=w.count(64), ignore_eos=True, **options)
 
 
 def samples(w: Workload) -> Row:
-    return _cost(w, f"4 samples of {w.length(64)} tokens", _answer(w, n=4), _answer(w), "one sample", 1.5)
+    return _cost(w, f"4 samples of {w.count(64)} tokens", _answer(w, n=4), _answer(w), "one sample", 1.5)
 
 
 def beams(w: Workload) -> Row:
-    title = f"4 beams of {w.length(64)} tokens"
+    title = f"4 beams of {w.count(64)} tokens"
     return _cost(w, title, _answer(w, beams=4), _answer(w, temperature=0), "greedy", 2)
 
 
 def rivals(w: Workload) -> Row:
-    title = f"{w.length(64)} tokens with `top_logprobs=5`"
+    title = f"{w.count(64)} tokens with `top_logprobs=5`"
     return _cost(w, title, _answer(w, top_logprobs=5), _answer(w), "without", 1.05)
 
 
 def with_tools(w: Workload) -> Row:
     """The model is kept from calling, and both have the same cached prompt, so only generation differs."""
-    job = {"do": "offer_tools", "text": texts.PROSE, "tokens": w.length(128)}
+    job = {"do": "offer_tools", "text": texts.PROSE, "tokens": w.count(128)}
     return _cost(
         w, f"{job['tokens']} tokens with two tools offered", job | {"offers": True}, job, "without", 1.05
     )

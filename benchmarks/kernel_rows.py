@@ -36,7 +36,7 @@ def deep_prompt(w: Workload) -> Row:
 
 def deep_stream(w: Workload) -> Row:
     depth = w.count(_DEPTH)
-    job = generate([w.prompt(texts.PASSAGE, depth + 1)], w.length(64), depth=depth)
+    job = generate([w.prompt(texts.PASSAGE, depth + 1)], w.count(64), depth=depth)
     contenders = w.each([OURS, BARE], job, context_size=_DEPTH + 768)
     return Row(f"One stream at depth {depth:,}", "tokens/s", rate("tokens"), contenders, [Target(2.5, BARE)])
 
@@ -44,7 +44,7 @@ def deep_stream(w: Workload) -> Row:
 def beside_idle_sequences(w: Workload) -> Row:
     length = w.count(3000)
     idle = [w.prompt(f"{opening} {texts.PASSAGE}", length) for opening in texts.OPENINGS[1:]]
-    job, setup = generate([w.short()], w.length(64), cached=True), w.setup(sequences=8, context_size=4096)
+    job, setup = generate([w.short()], w.count(64), cached=True), w.setup(sequences=8, context_size=4096)
     contenders = {
         OURS: Contender(replace(setup, reserved_for="idle"), job | {"idle": idle}),
         "in an empty cache": Contender(setup, job),
@@ -55,7 +55,7 @@ def beside_idle_sequences(w: Workload) -> Row:
 
 def default_threads(w: Workload, crowded: bool) -> Row:
     cores = llamaaddon.getMathCores()
-    job, fixed = generate([w.short()], w.length(128), busy=cores * crowded), 1 if crowded else cores
+    job, fixed = generate([w.short()], w.count(128), busy=cores * crowded), 1 if crowded else cores
     other = f"`threads={fixed}`"
     contenders = w.each([OURS], job, threads=None) | {other: Contender(w.setup(threads=fixed), job)}
     title = (
@@ -65,7 +65,7 @@ def default_threads(w: Workload, crowded: bool) -> Row:
 
 
 def two_engines(w: Workload) -> Row:
-    job, setup = generate([w.short()], w.length(128)), w.setup(threads=None)
+    job, setup = generate([w.short()], w.count(128)), w.setup(threads=None)
     contenders = {
         "two": Contender(replace(setup, reserved_for="together"), job | {"do": "together"}),
         "one alone": Contender(setup, job),
@@ -87,7 +87,7 @@ def embedding(w: Workload) -> Row:
         exported = Path(hf_hub_download(_ONNX_EMBEDDER, f"onnx/{file}.onnx"))
         contenders[f"{ONNX} at {precision}"] = Contender(replace(setup, subject=ONNX, model=exported), job)
         targets.append(Target(bound, f"{ONNX} at {precision}"))
-    title = f"Embedding {len(sentences)} texts of 20 to 80 words with all-MiniLM-L6-v2"
+    title = f"Embedding {len(sentences)} texts of 20 to 80 words with all-MiniLM-L6-v2, ours at 8 bits"
     return Row(title, "texts/s", rate("texts"), contenders, targets)
 
 

@@ -6,16 +6,20 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from benchmarks.environments import PEERS
+from benchmarks.environments import PEERS, BenchmarkError
 from benchmarks.processes import Message, Pool, Setup
+from benchmarks.tunings import tunings
 
 FASTEST_PEER = "the fastest peer"
 FEWEST_ROUNDS = 6  # with fewer, not even the whole range is a 95% interval of the median
 PRECISION = 0.03
 _ROUNDS_PER_PROCESS = 4  # where its memory happens to lie changes a process's speed by several percent
+_KEPT = ("version", "settings", "system")  # of what a subject says about itself
+_TRIAL_SECONDS = 2  # of each tuning, or one run if that takes longer
+_OUT_OF_THE_RACE = 0.8  # of the fastest peer's speed, in both of the first two rounds
 
 
 class Contender(NamedTuple):
@@ -57,7 +61,7 @@ def judge(target: Target, values: Mapping[str, Sequence[float]]) -> Message:
     samples, against = next(iter(values.values())), target.against
     verdict = {**vars(target), "median": None, "interval": None, "met": None, "precise": True}
     if against == FASTEST_PEER:
-        peers = [peer for peer in PEERS if peer in values]
+        peers = [peer for peer in PEERS if len(values.get(peer, ())) == len(samples)]
         against = max(peers, key=lambda peer: statistics.median(values[peer]), default=against)
     if against is not None:
         if against not in values:
@@ -88,6 +92,7 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
         tokens = pool[first.setup].ask(first.job)["tokens"]
         for _, job in list(contenders.values())[1:]:
             job["tokens"] = tokens
+    contenders = {label: _at_its_best(contender, pool) for label, contender in contenders.items()}
 
     opponents = {target.against for target in row.targets}
     judged = {next(iter(contenders)), *opponents, *(PEERS if FASTEST_PEER in opponents else ())}
@@ -106,6 +111,8 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
             answers[label] = pool[contenders[label].setup].ask(contenders[label].job)
             values[label].append(row.value(answers[label]))
         rounds += 1
+        if rounds == 2:
+            judged -= _laggards(values) - opponents
         verdicts = [judge(target, values) for target in row.targets]
         out_of_time = (time.monotonic() - start) * (rounds + 1) / rounds > seconds
         if rounds >= fewest_rounds and (out_of_time or all(verdict["precise"] for verdict in verdicts)):
@@ -117,11 +124,40 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
             "values": values[label],
             "last_answer": answers[label],
             "subject": setup.subject,
-            **{key: value for key, value in pool[setup].hello.items() if key in ("version", "settings")},
+            "tuning": dict(setup.tuning),
+            **{key: value for key, value in pool[setup].hello.items() if key in _KEPT},
         }
         for label, (setup, _) in contenders.items()
     }
     return {"title": row.title, "unit": row.unit, "rounds": rounds, "subjects": subjects, "targets": verdicts}
+
+
+def _at_its_best(contender: Contender, pool: Pool) -> Contender:
+    given, job = contender
+    setups = [replace(given, tuning=tuple(tuning.items())) for tuning in tunings(given, job)]
+    if len(setups) == 1:
+        return contender
+    seconds: dict[Setup, float] = {}
+    for setup in setups:
+        try:
+            pool[setup].ask(_warm_up(job))
+            runs: list[float] = []
+            while sum(runs) < _TRIAL_SECONDS and len(runs) < 5:
+                runs.append(pool[setup].ask(job)["seconds"])
+            seconds[setup] = statistics.median(runs)
+        except BenchmarkError:
+            if not seconds:
+                raise
+        finally:
+            pool.close(setup)
+    return Contender(min(seconds, key=seconds.__getitem__), job)
+
+
+def _laggards(values: Mapping[str, Sequence[float]]) -> set[str]:
+    """The peers that cannot be the fastest."""
+    speeds = {peer: values[peer] for peer in PEERS if peer in values}
+    leading = max(map(min, speeds.values()), default=0)
+    return {peer for peer, own in speeds.items() if max(own) < _OUT_OF_THE_RACE * leading}
 
 
 def _warm_up(job: Message) -> Message:

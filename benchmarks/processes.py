@@ -28,10 +28,11 @@ class Setup:
     threads: int | None  # None leaves them to the Engine
     sequences: int = 1
     context_size: int | None = 2048
-    speculate: bool = False  # ours with its default options, and a peer with its own guessing from the prompt
+    speculate: bool = False  # ours as by default, and a peer with its own guessing from the prompt
     embeds: bool = False
     kernels: str | None = None
     reserved_for: str = ""  # a row that must not see what other rows did to the process
+    tuning: tuple[tuple[str, Any], ...] = ()  # from tunings.py
 
 
 class Process:
@@ -116,7 +117,7 @@ class Pool:
                 "sequences": setup.sequences,
                 "context_size": setup.context_size,
                 "embeds": int(setup.embeds),
-                "speculate": int(setup.speculate),
+                "guesses": 0,
             }
             if setup.subject in (OURS, PORTABLE, OUR_SERVER):
                 own = {"speculate": None if setup.speculate else False, "kernels": setup.kernels}
@@ -124,10 +125,15 @@ class Pool:
                     key: item for key, item in own.items() if item is not None
                 } | self._engine
             elif setup.subject == BARE and setup.model is not None:
-                message |= self[replace(setup, subject=OURS)].hello["settings"]
+                message |= self[replace(setup, subject=OURS, tuning=())].hello["settings"]
+            message |= setup.tuning
             self._processes[setup] = Process(setup.subject, self.environments.command(setup.subject), message)
         return self._processes[setup]
 
     def keep_only(self, setups: Collection[Setup] = ()) -> None:
         for setup in [setup for setup in self._processes if setup not in setups]:
-            self._processes.pop(setup).close()
+            self.close(setup)
+
+    def close(self, setup: Setup) -> None:
+        if process := self._processes.pop(setup, None):
+            process.close()

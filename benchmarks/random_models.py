@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, PoolingType, TokenType
+from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
 from numpy.typing import NDArray
 
 from benchmarks.environments import work_folder
@@ -30,10 +30,9 @@ class Shape(NamedTuple):
 NAMED = {"random-1b": Shape(128_000, 16, 2048, 8192, 32, 8), "random-tiny": Shape(2048)}
 
 
-def llama(name: str, pooled: bool = False) -> Path:
-    """A Q4_0 Llama from `NAMED`; with `pooled`, an embedding model."""
-    file = f"{name}{'-pooled' * pooled}-Q4_0.gguf"
-    return _once(file, lambda path: _write_llama(path, name, NAMED[name], pooled=pooled))
+def llama(name: str) -> Path:
+    """A Q4_0 Llama from `NAMED`."""
+    return _once(f"{name}-Q4_0.gguf", lambda path: _write_llama(path, name, NAMED[name]))
 
 
 def vocabulary(size: int) -> Path:
@@ -71,7 +70,7 @@ def _once(name: str, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def _write_llama(path: Path, name: str, shape: Shape, weights: bool = True, pooled: bool = False) -> None:
+def _write_llama(path: Path, name: str, shape: Shape, weights: bool = True) -> None:
     writer = GGUFWriter(path, "llama")
     writer.add_name(name)
     writer.add_file_type(LlamaFileType.MOSTLY_Q4_0)
@@ -82,8 +81,6 @@ def _write_llama(path: Path, name: str, shape: Shape, weights: bool = True, pool
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_layer_norm_rms_eps(1e-5)
-    if pooled:
-        writer.add_pooling_type(PoolingType.MEAN)
     _add_vocabulary(writer, shape.vocabulary)
     if weights:
         _add_weights(writer, shape)

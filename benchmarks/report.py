@@ -4,6 +4,7 @@ A results file is JSON: tables by title, each with its rows by name, as `measuri
 """
 
 import json
+import re
 import statistics
 from collections.abc import Iterator
 from html import escape
@@ -18,9 +19,8 @@ from llamaaddon._host.files import replacing
 Tables = dict[str, dict[str, Message]]
 
 START, END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
-_COLOURS = dict(
-    zip((OURS, BARE, *PEERS), ("#0072b2", "#888888", "#009e73", "#e69f00", "#cc79a7", "#d55e00"), strict=True)
-)
+_PALETTE = ("#0072b2", "#888888", "#444444", "#009e73", "#e69f00", "#cc79a7", "#d55e00")
+_COLOURS = dict(zip((OURS, BARE, *PEERS), _PALETTE, strict=True))
 _CHARTED = ("prompt", "greedy", "streams", "edit")
 
 
@@ -60,7 +60,7 @@ def markdown(tables: Tables) -> str:
 
 def summary(row: Message) -> str:
     """One row as plain lines, for the terminal."""
-    lines = [f"  {label}: {_spread(subject)}" for label, subject in row["subjects"].items()]
+    lines = [f"  {label}: {_spread(item)} {item['tuning'] or ''}" for label, item in row["subjects"].items()]
     lines += [f"  -> {_goal(target)}: {_outcome(target)}".replace("**", "") for target in row["targets"]]
     return "\n".join([f"{row['title']} ({row['unit']}; {row['rounds']} rounds)", *lines])
 
@@ -85,27 +85,35 @@ def _table(title: str, rows: dict[str, Message]) -> Iterator[str]:
             )
         yield ""
     subjects = [subject for row in rows.values() for subject in row["subjects"].values()]
-    versions = {f"{item['subject']} {item['version']}": None for item in subjects if item["subject"] != BARE}
+    versions = dict.fromkeys(_version(item) for item in subjects if item["subject"] != BARE)
     machines = dict.fromkeys(row["machine"] for row in rows.values())
     peers = [name for name in versions if not name.startswith(OURS)]
     yield f"{'; '.join([*machines, *peers])}.\n"
     yield "\n".join(["```sh", *dict.fromkeys(row["command"] for row in rows.values()), "```\n"])
 
 
+def _version(subject: Message) -> str:
+    """With the widest instruction set that it was built for, if it says."""
+    sets = re.findall(r"(AVX2|AVX_VNNI|AVX512|AVX512_VNNI) = 1", subject.get("system", ""))
+    widest = f" with {max(sets, key=lambda name: ('512' in name, len(name)))}" if sets else ""
+    return f"{subject['subject'].partition(',')[0]} {subject['version']}{widest}"
+
+
 def _header(labels: list[str]) -> list[str]:
-    columns = ["Work", *labels, "Target", "Result (95% interval)"]
+    columns = ["Work", *labels, "Rounds", "Target", "Result (95% interval)"]
     return [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
 
 
 def _line(row: Message, cells: list[str]) -> str:
     judged = [target for target in row["targets"] if target["median"] is not None]
     goals, outcomes = ("<br>".join(map(describe, judged)) for describe in (_goal, _outcome))
-    return f"| {' | '.join([row['title'] + ' (' + row['unit'] + ')', *cells, goals, outcomes])} |"
+    columns = [f"{row['title']} ({row['unit']})", *cells, str(row["rounds"]), goals, outcomes]
+    return f"| {' | '.join(columns)} |"
 
 
 def _spread(subject: Message) -> str:
     """The median, and half the distance between the quartiles."""
-    if len(subject["values"]) < 2:
+    if len(subject["values"]) < 4:
         return _number(subject["median"])
     low, _, high = statistics.quantiles(subject["values"], method="inclusive")
     return f"{_number(subject['median'])} ±{_number((high - low) / 2, 2)}"

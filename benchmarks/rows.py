@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ def _json_grammar() -> str:
 
 
 def one_stream(w: Workload, name: str, sampling: Message) -> Row:
-    job = generate([w.short()], w.length(64), sampling)
+    job = generate([w.short()], w.count(64), sampling)
     targets = [Target(w.gains.stream, BARE), Target(1, FASTEST_PEER)]
     title = f"One stream of {job['tokens']} tokens, {name}"
     return Row(title, "tokens/s", rate("tokens"), w.each([OURS, BARE, *PEERS], job), targets)
@@ -65,7 +64,7 @@ def long_prompt(w: Workload) -> Row:
 
 
 def json_beside_peers(w: Workload) -> Row:
-    job = generate([w.chat(texts.JSON)], w.length(64), grammar=_json_grammar())
+    job = generate([w.chat(texts.JSON)], w.count(64), grammar=_json_grammar())
     contenders = w.each([OURS, *PEERS], job)
     return Row("`json.gbnf`, greedy", "tokens/s", rate("tokens"), contenders, [Target(1.15, FASTEST_PEER)])
 
@@ -87,8 +86,8 @@ def records(w: Workload) -> Row:
 
 
 def eight_streams(w: Workload) -> Row:
-    job = generate([w.short(number) for number in range(8)], w.length(32))
-    contenders = w.each([OURS, BARE, NODE, XLLAMACPP, FORK], job, sequences=8, context_size=512)
+    job = generate([w.short(number) for number in range(8)], w.count(32))
+    contenders = w.each([OURS, BARE, LLAMA_SERVER, NODE, XLLAMACPP, FORK], job, sequences=8, context_size=512)
     targets = [Target(w.gains.streams, BARE), Target(1.05, FASTEST_PEER)]
     return Row(
         f"8 streams of {job['tokens']} tokens, in total", "tokens/s", rate("tokens"), contenders, targets
@@ -97,13 +96,13 @@ def eight_streams(w: Workload) -> Row:
 
 def lag(w: Workload) -> Row:
     threads = max(min(w.threads, llamaaddon.getMathCores() - 1), 1)
-    contenders = w.each([OURS], generate([w.short()], w.length(64), TOP_K, do="lag"), threads=threads)
+    contenders = w.each([OURS], generate([w.short()], w.count(64), TOP_K, do="lag"), threads=threads)
     title = "Event-loop lag with one core left free, 99th percentile"
     return Row(title, "ms", field("ms"), contenders, [Target(2, at_most=True)])
 
 
 def memory(w: Workload) -> Row:
-    job = generate([w.short()], w.length(16), TOP_K)
+    job = generate([w.short()], w.count(16), TOP_K)
     contenders = w.each([OURS, BARE, *BINDINGS], job, reserved_for="memory")
     contenders[THEIR_KERNELS] = Contender(w.setup(kernels="llama.cpp"), job)
     targets = [Target(60, BARE, at_most=True, difference=True), Target(1.05, THEIR_KERNELS, at_most=True)]
@@ -111,14 +110,14 @@ def memory(w: Workload) -> Row:
 
 
 def addon_loop(w: Workload) -> Row:
-    job = generate([w.short()], w.length(64))
+    job = generate([w.short()], w.count(64))
     contenders = w.each([OURS], job | {"do": "addon_loop"}) | w.each([BARE], job)
     title = "Awaited `decodeBatch` and `sampleToken`"
     return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.97, BARE)])
 
 
 def between(w: Workload) -> Row:
-    job = generate([w.short()], w.length(128), TOP_K, do="between")
+    job = generate([w.short()], w.count(128), TOP_K, do="between")
     title = "Our own time for each streamed token, with sampling"
     return Row(title, "ms", field("ms"), w.each([OURS], job), [Target(0.2, at_most=True)])
 
@@ -151,7 +150,7 @@ def gap(w: Workload) -> Row:
 
 
 def portable(w: Workload) -> Row:
-    job = generate([w.short()], w.length(64))
+    job = generate([w.short()], w.count(64))
     contenders = w.each([PORTABLE, OURS], job)
     title = "Portable build against native, one stream"
     return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.95, OURS)])
@@ -159,7 +158,7 @@ def portable(w: Workload) -> Row:
 
 def constrained(w: Workload, name: str, message: str, sampling: Message, by_schema: bool = False) -> Row:
     """The prompt is cached on both sides, so that only generation is compared."""
-    job = generate([w.chat(message)], 400 if by_schema else w.length(48), sampling, cached=True)
+    job = generate([w.chat(message)], 400 if by_schema else w.count(48), sampling, cached=True)
     constraint = {"schema": texts.RECORD_SCHEMA} if by_schema else {"grammar": _json_grammar()}
     contenders = {OURS: Contender(w.setup(), job | constraint), "unconstrained": Contender(w.setup(), job)}
     targets = [Target(1.3 if by_schema else 0.95, "unconstrained")]
@@ -186,45 +185,11 @@ def sampler(w: Workload, name: str, sampling: Message, size: int) -> Row:
     return Row(f"{name}, {size:,} logits", "calls/s", rate("calls"), contenders, targets)
 
 
-def _tiny(embeds: bool = False, **changes: Any) -> Setup:
-    """A model that costs almost nothing, so that the time is ours. One thread spares it the barriers."""
-    return replace(Setup(OURS, random_models.llama("random-tiny", pooled=embeds), 1), **changes)
-
-
-def churn(w: Workload, name: str, key: str, unit: str, bound: float) -> Row:
+def churn(w: Workload) -> Row:
     job = {"do": "churn", "requests": 5 * w.count(400), "at_once": w.count(200)}
-    contenders = {OURS: Contender(_tiny(sequences=8, context_size=256, reserved_for=key), job)}
-    title = f"{job['requests']:,} requests, {job['at_once']} at once, a third cancelled: {name}"
-    return Row(title, unit, field(key), contenders, [Target(bound, at_most=True)])
-
-
-def _tenfold(what: str, setup: Setup, job: Callable[[int], Message], size: int) -> Row:
-    contenders = {"tenfold": Contender(setup, job(10 * size)), "single": Contender(setup, job(size))}
-    title = f"{10 * size:,} {what} against {size:,}"
-    return Row(title, "ms", field("seconds", 1000), contenders, [Target(10, "single", at_most=True)])
-
-
-def more_requests(w: Workload) -> Row:
-    def job(count: int) -> Message:
-        return generate([[300 + number % 700, number // 700, 1, 2] for number in range(count)], 4)
-
-    return _tenfold("requests at once", _tiny(sequences=8, context_size=256), job, w.count(60))
-
-
-def longer_prompt(w: Workload) -> Row:
-    """The prompt is cached, since llama.cpp's own attention grows with the square of its length."""
-
-    def job(characters: int) -> Message:
-        return generate([(texts.PASSAGE * characters)[:characters]], 1, cached=True)
-
-    return _tenfold("characters of cached prompt", _tiny(context_size=16384), job, w.count(2000))
-
-
-def more_texts(w: Workload) -> Row:
-    def job(count: int) -> Message:
-        return {"do": "embed", "texts": texts.sentences(w.count(100)) * (count // w.count(100))}
-
-    return _tenfold("texts to embed", _tiny(embeds=True, context_size=512), job, w.count(100))
+    setup = Setup(OURS, random_models.llama("random-tiny"), 1, sequences=8, context_size=256)
+    title = f"{job['requests']:,} requests, {job['at_once']} at once, a third cancelled: growth of memory"
+    return Row(title, "MB", field("MB"), {OURS: Contender(setup, job)}, [Target(5, at_most=True)])
 
 
 class Entry(NamedTuple):
@@ -284,13 +249,9 @@ ROWS = {
     "gbnf-sampled": _constraint("`json.gbnf`, top-k 40", texts.JSON, TOP_K),
     "gbnf-prose-sampled": _constraint("`json.gbnf` when asked for prose, top-k 40", texts.PROSE, TOP_K),
     "schema": _constraint("A record of 8 fields by schema", texts.RECORD, GREEDY, True),
-    "churn-cost": _overhead(churn, "late cost against early", "slowdown", "times", 1.1),
-    "churn-memory": _overhead(churn, "growth of memory", "MB", "MB", 5),
+    "churn-memory": _overhead(churn),
     "crowd-memory": _overhead(server_rows.crowd_memory, needs=OUR_SERVER),
     "crowd-health": _overhead(server_rows.crowd_health, needs=OUR_SERVER),
-    "more-requests": _overhead(more_requests),
-    "longer-prompt": _overhead(longer_prompt),
-    "more-texts": _overhead(more_texts),
     **{
         f"{key}-{size // 1000}k": _sampler(name, sampling, size)
         for size in [150_000]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from benchmarks import random_models
-from benchmarks.environments import LLAMA_SERVER, OUR_SERVER, OURS
+from benchmarks.environments import LLAMA_STREAMING, OUR_SERVER, OURS
 from benchmarks.measuring import Contender, Row, Target
 from benchmarks.processes import Setup
 from benchmarks.workload import Workload, field, generate, rate
@@ -11,19 +11,22 @@ from benchmarks.workload import Workload, field, generate, rate
 
 def _eight(w: Workload, *subjects: str) -> dict[str, Contender]:
     """The workload of the row of 8 streams."""
-    job = generate([w.short(number) for number in range(8)], w.length(32))
+    job = generate([w.short(number) for number in range(8)], w.count(32))
     return w.each(subjects, job, sequences=8, context_size=512)
 
 
 def clients(w: Workload) -> Row:
-    title = f"8 streaming clients of {w.length(32)} tokens, in total"
-    targets = [Target(0.9, OURS), Target(3, LLAMA_SERVER)]
-    return Row(title, "tokens/s", rate("tokens"), _eight(w, OUR_SERVER, OURS, LLAMA_SERVER), targets)
+    title = f"8 streaming clients of {w.count(32)} tokens, in total"
+    targets = [Target(0.9, OURS), Target(3, LLAMA_STREAMING)]
+    return Row(title, "tokens/s", rate("tokens"), _eight(w, OUR_SERVER, OURS, LLAMA_STREAMING), targets)
 
 
 def first_token(w: Workload) -> Row:
-    title, targets = "First token, median of 8 streaming clients", [Target(0.5, LLAMA_SERVER, at_most=True)]
-    return Row(title, "ms", field("first_token", 1000), _eight(w, OUR_SERVER, LLAMA_SERVER), targets)
+    title, targets = (
+        "First token, median of 8 streaming clients",
+        [Target(0.5, LLAMA_STREAMING, at_most=True)],
+    )
+    return Row(title, "ms", field("first_token", 1000), _eight(w, OUR_SERVER, LLAMA_STREAMING), targets)
 
 
 def _crowd(w: Workload, name: str) -> tuple[str, dict[str, Contender]]:

@@ -21,6 +21,7 @@ from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 TOP_P = {"temperature": 0.8, "top_k": 0, "top_p": 0.95}
+DEFAULT_SAMPLING = TOP_K | {"min_p": 0.05}
 THEIR_KERNELS = "with llama.cpp's kernels"
 _LARGE_FILE = 400e6
 
@@ -73,10 +74,6 @@ class Workload:
 
     def count(self, full: int) -> int:
         return max(round(full * self._scale), 2)
-
-    def length(self, full: int) -> int:
-        """How many tokens to generate. A large model's take long enough to be timed in smaller numbers."""
-        return self.count(full // 4 if self.is_large else full)
 
     def prompt(self, text: str, length: int) -> list[int]:
         """Exactly `length` tokens, from the text repeated."""

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -67,6 +68,24 @@ def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
         None,
         False,
     ]
+
+
+def test_a_rival_runs_with_the_quickest_tuning_that_it_accepts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import measuring, processes
+
+    program = """if True:
+        import json, sys
+        seconds = {1: 9, 4: None, 16: 3, 64: 5}[json.loads(input())["batch"]] or sys.exit("refused")
+        print("= {}", flush=True)
+        for _ in sys.stdin:
+            print("=", json.dumps({"seconds": seconds}), flush=True)
+    """
+    pool = processes.Pool(SimpleNamespace(command=lambda _: [sys.executable, "-c", program]), {})
+    rival = measuring.Contender(processes.Setup("onnxruntime", None, 1), {"do": "embed"})
+    assert measuring._at_its_best(rival, pool).setup.tuning == (("batch", 16),)
+    speeds = {"llamaaddon": [1, 1], "llama-server": [10, 12], "xllamacpp": [5, 9], "node-llama-cpp": [7, 7]}
+    assert measuring._laggards(speeds) == {"node-llama-cpp"}
 
 
 def test_intervals_are_of_each_rounds_ratio_or_difference_without_the_outliers(monkeypatch):

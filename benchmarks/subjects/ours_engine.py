@@ -255,9 +255,7 @@ class Jobs:
 
         start = perf_counter()
         await asyncio.wait_for(asyncio.gather(*(client() for _ in range(job["at_once"]))), 600)
-        # The first and the last fifth are left out: the queue fills in one and drains in the other.
-        early, late = (ends[(index + 1) * fifth] - ends[index * fifth] for index in (1, 3))
-        return {"seconds": ends[-1] - start, "slowdown": late / early, "MB": (memory[1] - memory[0]) / 1e6}
+        return {"seconds": ends[-1] - start, "MB": (memory[1] - memory[0]) / 1e6}
 
     async def _empty_context(self) -> llamaaddon.AddonContext:
         if self._context is None:

@@ -20,10 +20,14 @@ class Subject:
             no_perf=True,
             seed=1,
             verbose=False,
-            draft_model=LlamaPromptLookupDecoding(3, 7) if setup["speculate"] else None,
+            draft_model=LlamaPromptLookupDecoding(3, setup["guesses"]) if setup["guesses"] else None,
+            logits_all=bool(setup["guesses"]),
         )
         self._vocabulary = llama_cpp.llama_model_get_vocab(self._llm.model)
-        self.hello = {"version": llama_cpp.__version__}
+        self.hello = {
+            "version": llama_cpp.__version__,
+            "system": llama_cpp.llama_print_system_info().decode(),
+        }
 
     def generate(self, job: Message) -> Message:
         [prompt], sampling = job["prompts"], job["sampling"]

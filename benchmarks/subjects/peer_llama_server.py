@@ -1,14 +1,79 @@
-"""llama-server, as xllamacpp runs it, for any_server.py to send requests to."""
+"""The `llama-server` of llama.cpp or of a fork, such as ik_llama.cpp, as a subject. The argument is its path.
 
-from peer_xllamacpp import Subject
-from protocol import Message, serve
+The server runs in a child, on loopback, and gets a thread's request for each stream.
+"""
+
+import atexit
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from urllib.request import ProxyHandler, Request, build_opener
+
+from protocol import Message, request_for_llama_server, serve
 
 
-class Listening(Subject):
+class Subject:
     def __init__(self, setup: Message) -> None:
-        super().__init__(setup)
-        self.hello["address"] = self._server.listening_address
+        program, sequences = sys.argv[1], setup["sequences"]
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        options = {"--model": setup["model"], "--host": "127.0.0.1", "--port": self._port, "-ngl": 0}
+        options |= {"-t": setup["threads"], "-tb": setup["threads"]}
+        options |= {"-np": sequences, "-c": sequences * setup["context_size"]}
+        # Forks differ in their flags, so each gets the quick settings that its help offers.
+        offered, wanted = _output(program, "--help"), [["--run-time-repack"], ["--cache-ram", "0"]]
+        wanted += [["--kv-unified"]] * (setup.get("kv_unified") == "true")
+        if guesses := setup["guesses"]:
+            wanted += [["--spec-type", "ngram-simple"]]
+            for prefix in ("--spec-ngram-simple", "--spec-ngram"):  # the newer spelling, and the older
+                if f"{prefix}-size-m" in offered:
+                    wanted += [[f"{prefix}-size-n", "3"], [f"{prefix}-size-m", str(guesses)]]
+                    break
+        words = [str(word) for pair in options.items() for word in pair]
+        words += [word for flag in wanted if flag[0] in offered for word in flag]
+        server = subprocess.Popen([program, *words], stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        atexit.register(server.kill)
+        self._opener, self._pool = build_opener(ProxyHandler({})), ThreadPoolExecutor(sequences)
+        while server.poll() is None:
+            with suppress(OSError):
+                self._ask("health")
+                version = re.search(r"version: (.*)", _output(program, "--version"))
+                self.hello = {"version": version[1] if version else "of unknown version"}
+                self.hello["address"] = f"127.0.0.1:{self._port}"  # for any_server.py
+                return
+            time.sleep(0.1)
+        raise RuntimeError(f"{program} ended before it served")
+
+    def _ask(self, route: str, body: Message | None = None) -> Message:
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(
+            f"http://127.0.0.1:{self._port}/{route}", data, {"Content-Type": "application/json"}
+        )
+        with self._opener.open(request) as response:
+            return dict(json.load(response))
+
+    def generate(self, job: Message) -> Message:
+        request = request_for_llama_server(job) | {"n_predict": job["tokens"]}
+        start = time.perf_counter()
+        replies = list(
+            self._pool.map(
+                lambda prompt: self._ask("completion", request | {"prompt": prompt}), job["prompts"]
+            )
+        )
+        seconds = time.perf_counter() - start
+        ended = sum(reply.get("stop_type") == "eos" or bool(reply.get("stopped_eos")) for reply in replies)
+        tokens = sum(reply["tokens_predicted"] for reply in replies) - ended
+        return {"seconds": seconds, "tokens": tokens, "text": replies[0]["content"]}
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
 if __name__ == "__main__":
-    serve(Listening)
+    serve(Subject)

@@ -20,10 +20,11 @@ async function load(setup) {
         threads: setup.threads,
         flashAttention: true
     });
-    const predictor = () => new InputLookupTokenPredictor({patternLength: {min: 3}, predictionLength: {max: 7}});
+    const predictor = () =>
+        new InputLookupTokenPredictor({patternLength: {min: 1, max: 3}, predictionLength: {max: setup.guesses}});
     sequences = Array.from({length: setup.sequences}, () =>
-        context.getSequence(setup.speculate ? {tokenPredictor: predictor()} : {}));
-    return {version: JSON.parse(readFileSync(join(folder, "package.json"))).version};
+        context.getSequence(setup.guesses ? {tokenPredictor: predictor()} : {}));
+    return {version: JSON.parse(readFileSync(join(folder, "package.json"))).version, system: llama.systemInfo};
 }
 
 async function compile({grammar, schema}) {
@@ -35,6 +36,7 @@ async function compile({grammar, schema}) {
 
 async function stream(sequence, prompt, job, grammar) {
     const tokens = [];
+    sequence.tokenPredictor?.updateInputTokens(prompt); // or it guesses nothing
     for await (const token of sequence.evaluate(prompt, {
         temperature: job.sampling.temperature,
         topK: job.sampling.top_k,
@@ -65,6 +67,9 @@ async function generate(job) {
     const start = performance.now();
     const results = await Promise.all(job.prompts.map((prompt, i) => stream(sequences[i], prompt, job, grammar)));
     const seconds = (performance.now() - start) / 1000;
+    const {validated, refuted} = sequences[0].tokenPredictions;
+    if (sequences[0].tokenPredictor && job.tokens > 32 && validated + refuted === 0)
+        throw new Error("it made no guess");
     return {seconds, tokens: results.reduce((sum, result) => sum + result.tokens, 0), text: results[0].text};
 }
 

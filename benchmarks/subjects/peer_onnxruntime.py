@@ -1,4 +1,4 @@
-"""onnxruntime as an embedder: tokenizing, batches of 16 sorted by length, mean pooling and unit vectors."""
+"""onnxruntime as an embedder: tokenizing, batches sorted by length, mean pooling and unit vectors."""
 
 from time import perf_counter
 
@@ -7,8 +7,6 @@ import onnxruntime
 import tokenizers
 from protocol import Message, serve
 
-_BATCH = 16
-
 
 class Subject:
     def __init__(self, setup: Message) -> None:
@@ -16,7 +14,7 @@ class Subject:
         options.intra_op_num_threads = setup["threads"]
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between jobs, not within one
         self._session = onnxruntime.InferenceSession(setup["model"], options, ["CPUExecutionProvider"])
-        self._tokenizer = None
+        self._batch, self._tokenizer = setup["batch"], None
         self.hello = {"version": onnxruntime.__version__}
 
     def embed(self, job: Message) -> Message:
@@ -27,8 +25,8 @@ class Subject:
         start = perf_counter()
         texts = sorted((encoded.ids for encoded in self._tokenizer.encode_batch(job["texts"])), key=len)
         vectors = []
-        for first in range(0, len(texts), _BATCH):
-            batch = texts[first : first + _BATCH]
+        for first in range(0, len(texts), self._batch):
+            batch = texts[first : first + self._batch]
             ids = np.array([tokens + [0] * (len(batch[-1]) - len(tokens)) for tokens in batch], np.int64)
             mask = (ids != 0).astype(np.int64)
             inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
