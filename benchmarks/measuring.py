@@ -137,20 +137,21 @@ def _at_its_best(contender: Contender, pool: Pool) -> Contender:
     setups = [replace(given, tuning=tuple(tuning.items())) for tuning in tunings(given, job)]
     if len(setups) == 1:
         return contender
-    seconds: dict[Setup, float] = {}
+    runs: dict[Setup, list[float]] = {}
     for setup in setups:
         try:
             pool[setup].ask(_warm_up(job))
-            runs: list[float] = []
-            while sum(runs) < _TRIAL_SECONDS and len(runs) < 5:
-                runs.append(pool[setup].ask(job)["seconds"])
-            seconds[setup] = statistics.median(runs)
+            runs[setup] = []
         except BenchmarkError:
-            if not seconds:
+            if not runs:
                 raise
-        finally:
-            pool.close(setup)
-    return Contender(min(seconds, key=seconds.__getitem__), job)
+    while sum(runs[setups[0]]) < _TRIAL_SECONDS and len(runs[setups[0]]) < 5:
+        for setup, seconds in runs.items():
+            seconds.append(pool[setup].ask(job)["seconds"])
+    setups.remove(best := min(runs, key=lambda setup: min(runs[setup])))
+    for setup in setups:
+        pool.close(setup)
+    return Contender(best, job)
 
 
 def _laggards(values: Mapping[str, Sequence[float]]) -> set[str]:

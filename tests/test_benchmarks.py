@@ -84,6 +84,7 @@ def test_a_rival_runs_with_the_quickest_tuning_that_it_accepts(monkeypatch):
     pool = processes.Pool(SimpleNamespace(command=lambda _: [sys.executable, "-c", program]), {})
     rival = measuring.Contender(processes.Setup("onnxruntime", None, 1), {"do": "embed"})
     assert measuring._at_its_best(rival, pool).setup.tuning == (("batch", 16),)
+    pool.keep_only()
     speeds = {"llamaaddon": [1, 1], "llama-server": [10, 12], "xllamacpp": [5, 9], "node-llama-cpp": [7, 7]}
     assert measuring._laggards(speeds) == {"node-llama-cpp"}
 
