@@ -11,8 +11,8 @@ import llamaaddon
 TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
 
 
-async def perplexity(path, count, kernels, cache_type=None):
-    """Of the first `count` tokens, in one sequence."""
+async def perplexity(path, count, kernels, cache_type=None, window=None):
+    """Of the first `count` tokens, in one sequence that starts afresh after each `window` of them."""
     async with (
         llamaaddon.AddonModel(path, gpuLayers=0, kernels=kernels) as model,
         llamaaddon.AddonContext(model, contextSize=count, batchSize=256, kvCacheType=cache_type) as context,
@@ -21,8 +21,10 @@ async def perplexity(path, count, kernels, cache_type=None):
         assert len(tokens) == count + 1
         for start in range(0, count, 256):
             targets = tokens[start + 1 : start + 257]
+            if (position := start % (window or count)) == 0:
+                context.disposeSequence(0)
             context.initBatch(len(targets))
-            context.addToBatch(0, start, tokens[start : start + len(targets)], range(len(targets)))
+            context.addToBatch(0, position, tokens[start : start + len(targets)], range(len(targets)))
             await context.decodeBatch()
             for index, target in enumerate(targets):
                 row = context.getLogits(index)

@@ -13,14 +13,18 @@ from llamaaddon._host import system
 from llamaaddon.models import convert_model
 
 
-# Between them, these files hold every type that the kernels cover.
+# Between them, these files hold every type that the kernels cover. Attention is the same for all, and
+# llama.cpp's is slow at depth, so only the first goes deep.
 @pytest.mark.parametrize(
-    ("file_type", "count"),
-    [("Q8_0", 4000), ("Q4_0", 2048), ("IQ4_NL", 2048), ("Q4_K_M", 2048), ("Q5_K_M", 2048)],
+    ("file_type", "count", "window"),
+    [("Q8_0", 4000, None), *((name, 2048, 512) for name in ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"))],
 )
-async def test_perplexity_is_within_half_a_percent_of_llama_cpps(file_type, count):
+async def test_perplexity_is_within_half_a_percent_of_llama_cpps(file_type, count, window):
     path = resolve_model(f"{SMOL}:{file_type}")
-    ours, theirs = [await perplexity(path, count, kernels) for kernels in ("auto", "llama.cpp")]
+    ours, theirs = [
+        await perplexity(path, count, kernels, window=window) for kernels in ("auto", "llama.cpp")
+    ]
+    print(ours / theirs)
     assert ours != theirs and ours < 1.005 * theirs
 
 
