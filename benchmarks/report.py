@@ -138,7 +138,7 @@ def _outcome(target: Message) -> str:
 
 
 def _number(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}"
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
 
 
 def _rounded(text: str) -> float:

@@ -51,6 +51,13 @@ def test_one_command_writes_a_page_and_a_chart(tmp_path):
     assert all(word in words for word in ("random-tiny", "512-token prompt", "llamaaddon", "bare loop"))
 
 
+def test_figures_have_three_digits_and_no_stray_point(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.report import _number
+
+    assert [*map(_number, (0.98, 3.5, 99.97, 1553.2))] == ["0.980", "3.50", "100", "1,553"]
+
+
 def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.measuring import FASTEST_PEER, Target, judge, median_interval
