@@ -55,7 +55,13 @@ def publish(tables: Tables, page: Path) -> None:
 
 
 def markdown(tables: Tables) -> str:
-    return "\n".join(line for title, rows in tables.items() for line in _table(title, rows))
+    """Rows that were measured on different machines never share a table."""
+    lines = []
+    for title, rows in tables.items():
+        lines.append(f"### {title}\n")
+        for machine in dict.fromkeys(row["machine"] for row in rows.values()):
+            lines += _table(machine, {name: row for name, row in rows.items() if row["machine"] == machine})
+    return "\n".join(lines)
 
 
 def summary(row: Message) -> str:
@@ -65,8 +71,7 @@ def summary(row: Message) -> str:
     return "\n".join([f"{row['title']} ({row['unit']}; {row['rounds']} rounds)", *lines])
 
 
-def _table(title: str, rows: dict[str, Message]) -> Iterator[str]:
-    yield f"### {title}\n"
+def _table(machine: str, rows: dict[str, Message]) -> Iterator[str]:
     beside_peers = [row for name, row in rows.items() if name in ROWS and ROWS[name].group == "peers"]
     others = [row for row in rows.values() if row not in beside_peers]
     if beside_peers:
@@ -86,9 +91,8 @@ def _table(title: str, rows: dict[str, Message]) -> Iterator[str]:
         yield ""
     subjects = [subject for row in rows.values() for subject in row["subjects"].values()]
     versions = dict.fromkeys(_version(item) for item in subjects if item["subject"] != BARE)
-    machines = dict.fromkeys(row["machine"] for row in rows.values())
     peers = [name for name in versions if not name.startswith(OURS)]
-    yield f"{'; '.join([*machines, *peers])}.\n"
+    yield f"{'; '.join([machine, *peers])}.\n"
     yield "\n".join(["```sh", *dict.fromkeys(row["command"] for row in rows.values()), "```\n"])
 
 

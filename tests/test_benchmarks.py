@@ -40,6 +40,12 @@ def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
     assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "fastest peer" not in text
 
+    rows["greedy"]["machine"] = "Another CPU"
+    results.write_text(json.dumps({"Mixed": rows}))
+    benchmarks("--results", results, "--publish", page)
+    first, second = page.read_text("utf-8").split("Another CPU")
+    assert "| One stream" in first and "| 8 streams" not in first and "| 8 streams" in second
+
 
 def test_one_command_writes_a_page_and_a_chart(tmp_path):
     quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--rounds=1"]
