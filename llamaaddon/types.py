@@ -40,7 +40,7 @@ Integer: TypeAlias = "int | np.integer[Any]"
 Integers: TypeAlias = "Sequence[Integer] | NDArray[np.integer[Any]]"
 Numbers: TypeAlias = "Sequence[float] | NDArray[np.floating[Any]]"
 Override: TypeAlias = "tuple[str, float | str] | tuple[str, float | str, Literal[0, 1] | None]"
-Kernels: TypeAlias = Literal["auto", "llama.cpp", "avx512-vnni", "avx-vnni", "avx2"]
+Kernels: TypeAlias = Literal["auto", "llama.cpp", "avx512-vnni", "avx512", "avx-vnni", "avx2"]
 LlamaNuma: TypeAlias = Literal[False, "distribute", "isolate", "numactl", "mirror"]
 
 

@@ -11,7 +11,7 @@
 
 namespace {
 
-#ifdef __AVX512VNNI__
+#ifdef __AVX512BW__
 constexpr int kBytes = 64;
 #else
 constexpr int kBytes = 32;
@@ -52,6 +52,8 @@ Ints add_byte_products(Ints sum, Ints bytes) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(bytes), __m512i(bytes)));
 #elif defined(__AVXVNNI__)
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(bytes), __m256i(bytes)));
+#elif defined(__AVX512BW__)
+    return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(bytes), __m512i(bytes)), _mm512_set1_epi16(1)));
 #else
     return sum + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(bytes), __m256i(bytes)), _mm256_set1_epi16(1)));
 #endif
@@ -61,6 +63,8 @@ Ints add_byte_products(Ints sum, Ints bytes) {
 Ints add_nibble_products(Ints sum, Ints bytes) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
     return add_byte_products(sum, bytes);
+#elif defined(__AVX512BW__)
+    return Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(bytes), __m512i(bytes))));
 #else
     return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(bytes), __m256i(bytes))));
 #endif

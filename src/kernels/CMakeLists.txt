@@ -41,4 +41,5 @@ endfunction()
 
 llamaaddon_add_instruction_set(AVX2 -mavx2)
 llamaaddon_add_instruction_set(AVX_VNNI -mavxvnni)
+llamaaddon_add_instruction_set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 llamaaddon_add_instruction_set(AVX512_VNNI -mavx512vnni -mavx512f -mavx512bw -mavx512dq -mavx512vl)

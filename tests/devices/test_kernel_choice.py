@@ -14,6 +14,7 @@ from llamaaddon.rwkv import RWKV
 REPORT = llamaaddon.probe()["kernels"]
 FLAGS = {
     "avx512-vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx-vnni": {"avx_vnni"},
     "avx2": {"avx2", "fma", "f16c"},
 }
@@ -25,7 +26,7 @@ def test_the_probe_names_the_best_set_that_the_system_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert REPORT["available"] == [*(name for name in FLAGS if FLAGS[name] <= flags), "llama.cpp"]
     assert REPORT["name"] == REPORT["available"][0]
-    assert ("no AVX-512 VNNI" in REPORT["reason"]) == (REPORT["name"] in ("avx-vnni", "avx2"))
+    assert ("no AVX-512 VNNI" in REPORT["reason"]) == (REPORT["name"] in ("avx512", "avx-vnni", "avx2"))
 
 
 @pytest.mark.parametrize("value", ["fastest", "", "AVX2", "llama", 1, False, ["avx2"]])

@@ -33,6 +33,18 @@ EMULATED Vector dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) 
         return sum;
     });
 }
+EMULATED __m512i maddubs(__m512i unsigned_bytes, __m512i signed_bytes) {
+    return make<__m512i, int16_t>([&](int i) {
+        int sum = 0;
+        for (int j = 2 * i; j < 2 * i + 2; ++j) sum += at<uint8_t>(unsigned_bytes, j) * at<int8_t>(signed_bytes, j);
+        return sum < INT16_MIN ? INT16_MIN : sum > INT16_MAX ? INT16_MAX : sum;
+    });
+}
+EMULATED __m512i madd(__m512i a, __m512i b) {
+    return make<__m512i, int32_t>([&](int i) {
+        return at<int16_t>(a, 2 * i) * at<int16_t>(b, 2 * i) + at<int16_t>(a, 2 * i + 1) * at<int16_t>(b, 2 * i + 1);
+    });
+}
 EMULATED __m512 fmadd(__m512 a, __m512 b, __m512 c) {
     return make<__m512, float>([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
 }
@@ -72,6 +84,8 @@ EMULATED __m512i unpack(__m512i a, __m512i b) {
 #undef _mm512_inserti32x4
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd
 #define _mm512_dpbusd_epi32 emulated::dpbusd
+#define _mm512_maddubs_epi16 emulated::maddubs
+#define _mm512_madd_epi16 emulated::madd
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
 #define _mm512_cvtph_ps emulated::cvtph

@@ -7,6 +7,9 @@
 #if defined(KERNELS_AVX512_VNNI)
 #define KERNELS_TABLE kernels_avx512_vnni
 #define KERNELS_NAME "avx512-vnni"
+#elif defined(KERNELS_AVX512)
+#define KERNELS_TABLE kernels_avx512
+#define KERNELS_NAME "avx512"
 #elif defined(KERNELS_AVX_VNNI)
 #define KERNELS_TABLE kernels_avx_vnni
 #define KERNELS_NAME "avx-vnni"

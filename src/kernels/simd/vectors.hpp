@@ -14,10 +14,14 @@
 #define UNROLLED_FOR _Pragma("GCC unroll 17") for
 #define PAIRED_FOR _Pragma("GCC unroll 2") for
 
+#if defined(KERNELS_AVX512) || defined(KERNELS_AVX512_VNNI)
+#define KERNELS_WIDE
+#endif
+
 namespace kernels {
 namespace {
 
-#if defined(KERNELS_AVX512_VNNI)
+#if defined(KERNELS_WIDE)
 constexpr int kLanes = 16, kRegisters = 32;
 #else
 constexpr int kLanes = 8, kRegisters = 16;
@@ -28,6 +32,7 @@ constexpr float kInfinity = __builtin_inff();
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // four unsigned bytes in each lane
 
 template <class T>
@@ -56,7 +61,7 @@ constexpr KERNELS_INLINE T max(T a, T b) {
 // branches then spill out of the registers.
 template <class Vector>
 KERNELS_INLINE void settle([[maybe_unused]] Vector& value) {
-#if defined(__AVX512F__) || !defined(KERNELS_AVX512_VNNI)  // the tests also build that set for narrower registers
+#if defined(__AVX512F__) || !defined(KERNELS_WIDE)  // the tests also build those sets for narrower registers
     asm volatile("" : "+v"(value));
 #endif
 }
@@ -64,7 +69,7 @@ KERNELS_INLINE void settle([[maybe_unused]] Vector& value) {
 KERNELS_INLINE Floats splat(float value) { return value - Floats{}; }
 KERNELS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-#if defined(KERNELS_AVX512_VNNI)
+#if defined(KERNELS_WIDE)
 
 KERNELS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 KERNELS_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -78,6 +83,8 @@ KERNELS_INLINE Words look_up(__m128i table, Words indexes) {
 }
 KERNELS_INLINE Words zip_low(Words a, Words b) { return Words(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
 KERNELS_INLINE Words zip_high(Words a, Words b) { return Words(_mm512_unpackhi_epi32(__m512i(a), __m512i(b))); }
+KERNELS_INLINE Shorts pair_products(Words a, Words b) { return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
+KERNELS_INLINE Ints pair_sums(Shorts values) { return Ints(_mm512_madd_epi16(__m512i(values), __m512i(Shorts{} + 1))); }
 // Four words from each of several places, `stride` bytes apart.
 KERNELS_INLINE Words load_quads(const char* from, size_t stride) {
     __m512i words = _mm512_broadcast_i32x4(load<__m128i>(from));
@@ -106,6 +113,8 @@ KERNELS_INLINE Words look_up(__m128i table, Words indexes) {
 }
 KERNELS_INLINE Words zip_low(Words a, Words b) { return Words(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
 KERNELS_INLINE Words zip_high(Words a, Words b) { return Words(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
+KERNELS_INLINE Shorts pair_products(Words a, Words b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+KERNELS_INLINE Ints pair_sums(Shorts values) { return Ints(_mm256_madd_epi16(__m256i(values), __m256i(Shorts{} + 1))); }
 KERNELS_INLINE Words load_quads(const char* from, size_t stride) {
     return Words(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
 }
@@ -114,9 +123,9 @@ KERNELS_INLINE __m256 fold(Floats values) { return values; }
 #endif
 
 // In each lane, a running sum of unsigned bytes up to kLargest times signed bytes from -127 to 127.
-#if defined(KERNELS_AVX2)
+#if defined(KERNELS_AVX2) || defined(KERNELS_AVX512)
 
-// AVX2 adds two neighbouring products in 16 bits, and saturates. Small weights leave room for several such
+// Without VNNI, two neighbouring products add in 16 bits, and saturate. Small weights leave room for several such
 // sums before they are widened. Full bytes leave room for one, if the token's two bytes add up to at most 128.
 template <int kLargest>
 struct ByteSum {
@@ -125,14 +134,14 @@ struct ByteSum {
     static constexpr int kTokensAtOnce = kRun == 1 || kRun == 8 ? 4 : 3;
 
     KERNELS_INLINE void add(int step, Words weights, Words token) {
-        const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(token));
-        narrow = step % kRun ? _mm256_add_epi16(narrow, pairs) : pairs;
+        const Shorts pairs = pair_products(weights, token);
+        narrow = step % kRun ? narrow + pairs : pairs;
         if ((step + 1) % kRun) return settle(narrow);
-        const Ints wide = Ints(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+        const Ints wide = pair_sums(narrow);
         total = step < kRun ? wide : total + wide;
         settle(total);
     }
-    __m256i narrow{};
+    Shorts narrow{};
     Ints total{};
 };
 
