@@ -14,6 +14,17 @@ HERE = Path(__file__).parent
 SETS = _addon._kernel_sets()
 
 
+def pytest_collection_modifyitems(items):
+    """Two sets differ from another only in their quantized products, so the rest is not emulated twice."""
+    twins = [name for name in ("avx512", "avx-vnni") if SETS[name][1]]
+    files = (HERE / "test_attention.py", HERE / "test_small_operations.py")
+
+    def repeats(item):
+        return item.path in files and item.callspec.params["instruction_set"] in twins
+
+    items[:] = [item for item in items if not repeats(item)]
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _needs_kernels():
     if obstacle := SETS["avx2"][1]:
