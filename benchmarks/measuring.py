@@ -18,8 +18,9 @@ FEWEST_ROUNDS = 6  # with fewer, not even the whole range is a 95% interval of t
 PRECISION = 0.03
 _ROUNDS_PER_PROCESS = 4  # where its memory happens to lie changes a process's speed by several percent
 _KEPT = ("version", "settings", "system")  # of what a subject says about itself
-_TRIAL_SECONDS = 2  # of each tuning, or one run if that takes longer
-_OUT_OF_THE_RACE = 0.8  # of the fastest peer's speed, in both of the first two rounds
+_TRIAL_SECONDS = 2  # of each tuning
+_CLOSE_RUNS = 3  # the fewest of each tuning that is in the race, since one run can be unlucky
+_OUT_OF_THE_RACE = 0.8  # of the speed of the fastest peer, or the quickest tuning
 
 
 class Contender(NamedTuple):
@@ -147,6 +148,11 @@ def _at_its_best(contender: Contender, pool: Pool) -> Contender:
                 raise
     while sum(runs[setups[0]]) < _TRIAL_SECONDS and len(runs[setups[0]]) < 5:
         for setup, seconds in runs.items():
+            seconds.append(pool[setup].ask(job)["seconds"])
+    quickest = min(map(min, runs.values()))
+    close = {setup: seconds for setup, seconds in runs.items() if _OUT_OF_THE_RACE * min(seconds) <= quickest}
+    for _ in range(len(runs[setups[0]]), _CLOSE_RUNS if len(close) > 1 else 0):
+        for setup, seconds in close.items():
             seconds.append(pool[setup].ask(job)["seconds"])
     setups.remove(best := min(runs, key=lambda setup: min(runs[setup])))
     for setup in setups:

@@ -89,10 +89,11 @@ def test_a_rival_runs_with_the_quickest_tuning_that_it_accepts(monkeypatch):
 
     program = """if True:
         import json, sys
-        seconds = {1: 9, 4: None, 16: 3, 64: 5}[json.loads(input())["batch"]] or sys.exit("refused")
+        seconds = {1: 9, 4: None, 16: 3, 64: 3.2}[json.loads(input())["batch"]] or sys.exit("refused")
         print("= {}", flush=True)
-        for _ in sys.stdin:
-            print("=", json.dumps({"seconds": seconds}), flush=True)
+        for run, _ in enumerate(sys.stdin):
+            unlucky = seconds == 3 and run == 1  # the first after the warm-up
+            print("=", json.dumps({"seconds": seconds + 0.5 * unlucky}), flush=True)
     """
     pool = processes.Pool(SimpleNamespace(command=lambda _: [sys.executable, "-c", program]), {})
     rival = measuring.Contender(processes.Setup("onnxruntime", None, 1), {"do": "embed"})
