@@ -87,19 +87,19 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     """NumPy would allocate whatever the header claims, so that is checked first."""
     with archive.open(name) as file:
         head = io.BytesIO(file.read(4096))
-        is_first = np.lib.format.read_magic(head) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        try:
-            shape, _, dtype = read_header(head)
-        except (SyntaxError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError):
-            raise ValueError(f"the header of {name} is damaged") from None
-        if dtype.kind not in "fiu" or any(type(length) is not int or length < 0 for length in shape):
-            raise ValueError(f"{name} is not an array of numbers")
-        if math.prod(filter(None, shape)) > MAX_VALUES:
-            raise ValueError(f"{name} has the shape {shape}, and the limit is {MAX_VALUES:,} values")
-        if head.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
-            raise ValueError(f"{name} does not have the size that its header gives")
-        file.seek(0)
+    is_first = np.lib.format.read_magic(head) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    try:
+        shape, _, dtype = read_header(head)
+    except (SyntaxError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError):
+        raise ValueError(f"the header of {name} is damaged") from None
+    if dtype.kind not in "fiu" or any(type(length) is not int or length < 0 for length in shape):
+        raise ValueError(f"{name} is not an array of numbers")
+    if math.prod(filter(None, shape)) > MAX_VALUES:
+        raise ValueError(f"{name} has the shape {shape}, and the limit is {MAX_VALUES:,} values")
+    if head.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
+        raise ValueError(f"{name} does not have the size that its header gives")
+    with archive.open(name) as file:  # anew, since a seek can switch zipfile's checksum off
         array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
         return array
 
