@@ -69,6 +69,8 @@ def busy(render):
     ids=lambda text: text[:30],
 )
 def test_a_template_is_held_to_its_limits(vocabulary, started, source, reason):
+    if reason == "memory limit":  # filling memory can take seconds, and a longer template has more time
+        source += "{#" + " " * 490_000 + "#}"
     with renderer(vocabulary, source + ECHO) as render, pytest.raises(ValueError, match=reason):
         render("Hi")
     assert not started()
