@@ -117,6 +117,16 @@ def test_a_truncated_checkpoint_is_explained(tmp_path):
         convert_model(path, tmp_path / "m.gguf", "f32")
 
 
+def test_a_flipped_bit_in_a_checkpoints_weights_is_noticed(tmp_path):
+    tensors = random_tensors("7")
+    path = write_checkpoint(tmp_path / "m.pth", tensors)
+    data = bytearray(path.read_bytes())
+    data[data.index(tensors["head.weight"].tobytes()[8000:8100])] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ModelLoadError, match=r"damaged.*CRC"):
+        convert_model(path, tmp_path / "m.gguf", "f32")
+
+
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_our_pickle_reader_agrees_with_pythons_writer(protocol):
     shared = ("x" * 300, 2**40, -1, 0.5, None, True)
