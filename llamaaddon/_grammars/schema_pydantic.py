@@ -83,7 +83,7 @@ def _portable(kind: Any, outer: tuple[Any, ...]) -> Any:
             marked = typing.get_origin(hint) in _MARKS
             field = _portable(hint, (*outer, kind))
             fields[name] = field if marked or name in kind.__required_keys__ else NotRequired[field]
-        return typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[operator]
+        return typing_extensions.TypedDict(kind.__name__, fields)  # type: ignore[operator,unused-ignore]
     origin, given = typing.get_origin(kind), typing.get_args(kind)
     arguments = tuple(_portable(argument, outer) for argument in given)
     if all(map(operator.is_, arguments, given)):

@@ -87,10 +87,10 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     """NumPy would allocate whatever the header claims, so that is checked first."""
     with archive.open(name) as file:
         head = io.BytesIO(file.read(4096))
-    is_first = np.lib.format.read_magic(head) == (1, 0)
+    is_first = np.lib.format.read_magic(head) == (1, 0)  # type: ignore[no-untyped-call,unused-ignore]
     read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
     try:
-        shape, _, dtype = read_header(head)
+        shape, _, dtype = read_header(head)  # type: ignore[no-untyped-call,unused-ignore]
     except (SyntaxError, TypeError, LookupError, RecursionError, MemoryError, tokenize.TokenError):
         raise ValueError(f"the header of {name} is damaged") from None
     if dtype.kind not in "fiu" or any(type(length) is not int or length < 0 for length in shape):
@@ -100,7 +100,7 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     if head.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
         raise ValueError(f"{name} does not have the size that its header gives")
     with archive.open(name) as file:  # anew, since a seek can switch zipfile's checksum off
-        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-untyped-call,unused-ignore]
         return array
 
 
