@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf import LlamaFileType
+from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 
 import llamaaddon
 from benchmarks import random_models, texts
 from benchmarks.environments import OURS
 from benchmarks.measuring import Contender
 from benchmarks.processes import Message, Setup
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}

@@ -63,6 +63,8 @@ if TYPE_CHECKING:
     from llamaaddon.engine import Engine, SyncEngine
     from llamaaddon.models import resolve_model
 
+    __version__: str
+
 __all__ = [
     "AddonContext",
     "AddonGrammar",
@@ -121,6 +123,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name == "server":  # not in `__all__` or `dir`, whose readers would fail without the extra
             return importlib.import_module("llamaaddon.server")
         if name not in _LAZY:

@@ -260,7 +260,7 @@ class AddonModel(_Resource):
         """How many scores a classifier or reranker gives; 0 for any other model."""
     def getClassifierLabels(self) -> list[str]:
         """The names of those scores; empty when the file has none."""
-    def _traits(self) -> types._ModelTraits: ...
+    def _memory_kind(self) -> types._MemoryKind: ...
 
 def _tensors(path: str) -> list[tuple[str, str, int]]:
     """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
@@ -354,25 +354,29 @@ class AddonSampler(_Resource):
         """Advance the state by a token that was not sampled. If refused: `GrammarError`, state unchanged."""
     def _sample_row(self, row: NDArray[np.float32], probabilities: bool | None = None) -> Any:
         """Like `AddonContext.sampleToken`, from logits that the caller holds."""
-    def _best(self, row: NDArray[np.float32], count: Integer) -> list[tuple[int, float]]:
-        """The tokens that it would choose first, with their logits after biases and penalties."""
-    def _log_total(self, row: NDArray[np.float32]) -> float:
-        """What to subtract from a logit for its log-probability."""
-    def _keep_ratings(self, rivals: Integer) -> None:
-        """Have `_step` and `_rate` note each token's log-probability, and those of the `rivals` likeliest."""
-    def _rate(self, row: NDArray[np.float32], token: Integer) -> None: ...
-    def _take_ratings(self) -> list[tuple[float, dict[int, float]]]: ...
-    def _imitate(self, other: AddonSampler, seed: Integer | None) -> None:
-        """Take on another's configuration and histories, but not its grammar state."""
-    def _constrain(self, state: AddonGrammarEvaluationState | None) -> None:
-        """Replace the grammar state alone."""
-    def _forbid(self, tokens: Integers) -> None:
-        """Rule these out until the next call, whatever the configuration."""
-    def _suppressed_tokens(self) -> list[int]:
-        """Those that the model's file says are never to be generated."""
-    def _remember(self, token: Integer) -> None:
-        """Treat a token that was chosen elsewhere as if it had been sampled."""
     def _undo_sample(self) -> None: ...
+
+class Sampler(AddonSampler):
+    def sample(self, row: NDArray[np.float32]) -> int:
+        """From logits that the caller holds. -1 if every token is ruled out."""
+    def best(self, row: NDArray[np.float32], count: Integer) -> list[tuple[int, float]]:
+        """The tokens that it would choose first, with their logits after biases and penalties."""
+    def log_total(self, row: NDArray[np.float32]) -> float:
+        """What to subtract from a logit for its log-probability."""
+    def keep_logprobs(self, top: Integer) -> None:
+        """From now on, record each token's log-probability, and those of the `top` likeliest in its place."""
+    def record_logprobs(self, row: NDArray[np.float32], token: Integer) -> None: ...
+    def take_logprobs(self) -> list[tuple[float, dict[int, float]]]: ...
+    def fork(self, state: AddonGrammarEvaluationState | None, seed: Integer | None) -> Sampler:
+        """One with the same configuration and histories, and a random stream of its own."""
+    def constrain(self, state: AddonGrammarEvaluationState | None) -> None:
+        """Replace the grammar state alone."""
+    def forbid(self, tokens: Integers) -> None:
+        """Rule these out until the next call, whatever the configuration."""
+    def suppressed_tokens(self) -> list[int]:
+        """Those that the model's file says are never to be generated."""
+    def remember(self, token: Integer) -> None:
+        """Treat a token that was chosen elsewhere as if it had been sampled."""
 
 @disjoint_base
 class _ContextBase(_Resource):
@@ -395,7 +399,6 @@ class _ContextBase(_Resource):
     def getBatchThreads(self) -> int:
         """The number of threads that evaluate a batch of several tokens."""
     def _last_threads(self) -> int: ...
-    def _seconds_evaluating(self) -> float: ...
     def setThreads(self, threads: Integer, batchThreads: Integer | None = None) -> None:
         """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
     def setEmbeddings(self, embeddings: bool) -> None:
@@ -406,7 +409,6 @@ class _ContextBase(_Resource):
         """Log the timings at level 4 and reset them. They are 0 without `performanceTracking`."""
     def ensureDraftContextIsCompatibleForSpeculative(self, draftContext: AddonContext) -> None:
         """Raise `ValueError`, naming the difference, unless the draft's model has the same tokens."""
-    def _traits(self) -> types._ContextTraits: ...
 
 class _Sequences(_ContextBase):
     def getSequenceKvCacheMinPosition(self, sequenceId: Integer) -> int:
@@ -437,7 +439,6 @@ class _Sequences(_ContextBase):
         """The tokens that alone reproduce the sequence, if they are known."""
     def _set_state(self, sequenceId: Integer, state: bytes, source: Integers | None, suspect: bool) -> str:
         """Replace the sequence. Returns why the state was refused, or else an empty text."""
-    def _copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
     def _describe_tokens(self, sequenceId: Integer, tokens: Integers) -> tuple[list[int], bool]:
         """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
     def _has_adapters(self) -> bool: ...
@@ -464,25 +465,13 @@ class AddonContext(_Sequences):
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
     def _undo_decode(self, version: Integer) -> None: ...
-    def _set_interrupted(self, interrupted: bool) -> None:
-        """While this is set, `_step` begins no further step. Any thread may call it."""
-    def _step(
-        self, parts: Sequence[types._Part], encode: bool = False, steps: Integer = 1
-    ) -> list[list[int] | Exception]:
-        """Evaluate the parts as one batch and sample for each, releasing the GIL once.
-
-        Each result is the tokens up to the first that differs from the draft, or that part's own error.
-        Parts of one token may go on from what they sample, for up to `steps` in all. The batch of
-        `addToBatch` is left alone.
-        """
+    def _prefill(self, sequenceId: Integer, tokens: list[int]) -> None:
+        """Evaluate an empty sequence's tokens, without logits. The batch of `addToBatch` is left alone."""
     def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
         """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""
     def _sample(
         self, index: Integer, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
     ) -> Any: ...
-    def _last_logits(self, sequenceId: Integer, back: Integer = 0) -> NDArray[np.float32]: ...
-    def _score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
-        """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
     def getEmbedding(self, inputTokensLength: Integer, maxVectorSize: Integer = 0) -> NDArray[np.float64]:
         """The pooled embedding of sequence 0, or without pooling that of batch index `inputTokensLength - 1`.
 
@@ -491,6 +480,36 @@ class AddonContext(_Sequences):
         """
     def getSequenceEmbedding(self, sequenceId: Integer) -> NDArray[np.float32]:
         """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""
+
+class _EngineContext(AddonContext):
+    @property
+    def model(self) -> AddonModel: ...
+    @property
+    def pass_size(self) -> int:
+        """The most tokens that llama.cpp evaluates in one pass over the weights."""
+    @property
+    def position_limit(self) -> int: ...
+    @property
+    def pools(self) -> bool: ...
+    @property
+    def disposed(self) -> bool: ...
+    def set_aborted(self, aborted: bool) -> None:
+        """While this is set, `evaluate` stops where it is and fails. Any thread may call it."""
+    def set_interrupted(self, interrupted: bool) -> None:
+        """While this is set, `evaluate` begins no further step. Any thread may call it."""
+    def evaluate(
+        self, parts: Sequence[types._Part], encode: bool = False, steps: Integer = 1
+    ) -> list[list[int] | Exception]:
+        """Evaluate the parts as one batch and sample for each, releasing the GIL once.
+
+        Each result is the tokens up to the first that differs from the draft, or that part's own error.
+        Parts of one token may go on from what they sample, for up to `steps` in all. The batch of
+        `addToBatch` is left alone.
+        """
+    def last_logits(self, sequenceId: Integer, back: Integer = 0) -> NDArray[np.float32]: ...
+    def score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
+        """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
+    def copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
 
 def _reads_images() -> bool: ...
 def _settings_of(path: str) -> dict[str, str]: ...
@@ -523,5 +542,5 @@ class _RwkvNetwork(_Resource):
     def __init__(self, model: AddonModel) -> None: ...
     def _read(self, model: AddonModel, mapping: object, version: str, threads: Integer, fixed: bool) -> str:
         """Load from a read-only `mmap` of the model's file. Returns why that failed, or nothing."""
-    def _advance(self, tokens: Integers, state: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
+    def advance(self, tokens: Integers, state: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
         """Advance the flat `state` in place, and fill `logits` with a row for each of the last tokens."""

@@ -297,16 +297,26 @@ class _Device(DeviceReport):
     handle: int
 
 
-class _ModelTraits(TypedDict):
-    has_encoder: bool
-    recurrent: bool
+class _MemoryKind(NamedTuple):
+    """What a model keeps of a sequence, and so how far back it can go."""
 
+    has_cells: bool = True  # some layers keep a key and a value for each token
+    recurrent: bool = False  # some keep one state, which cannot go back
+    window: int = 0  # some keep only this many tokens
+    has_encoder: bool = False
 
-class _ContextTraits(TypedDict):
-    pass_size: int
-    pools: bool
-    position_limit: int
-    window: int  # the tokens that a sliding window sees, or 0
+    def rewinds(self, length: int) -> bool:
+        """Whether every beginning of a sequence this long can be continued."""
+        return not self.recurrent and length <= (self.window or length)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        return self.recurrent or self.window > 0
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether the last few tokens can always be removed, as a rejected draft must be."""
+        return not (self.recurrent or self.has_encoder)
 
 
 class _Piece(NamedTuple):

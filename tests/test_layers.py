@@ -1,11 +1,14 @@
 """Imports point only down the layers, and each layer keeps to the interface below it."""
 
 import ast
+import graphlib
 import importlib
 import re
 from pathlib import Path
 
 import pytest
+
+import llamaaddon._chat
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -13,11 +16,11 @@ LAYERS = [
     "_addon _host",
     "_grammars _formats",
     "_core",
-    "binding",
+    "binding _chat",
     "models devices",
     "rwkv engine.results engine.options",
-    "engine._input",
-    "engine._output",
+    "engine._requests",
+    "engine._input engine._output",
     "engine._loop engine._tally",
     "engine._loading engine._ticket",
     "engine",
@@ -62,6 +65,24 @@ def test_python_imports_point_down():
     assert [(path, name) for path, name in beside if HEIGHT[layer(name)] >= HEIGHT[layer(path)]] == []
 
 
+def test_no_import_goes_round_in_a_circle():
+    """Imports inside functions and for type checking count too."""
+    modules = {path.removesuffix(".__init__"): tree for path, tree in SOURCES.items()}
+    graph = {path: set() for path in modules}
+    for path, tree in modules.items():
+        for statement in (node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))):
+            for name in (name.removeprefix("llamaaddon.") for name in imported(statement)):
+                graph[path] |= {name if name in modules else name.rpartition(".")[0]} & modules.keys()
+    assert "engine._requests" in graph["engine._loop.scheduler"]
+    graphlib.TopologicalSorter(graph).prepare()
+    assert [name for name in graph["engine._requests"] if name.startswith("engine._")] == []
+
+
+def test_chat_rendering_has_one_way_in():
+    inner = {name for path, name in OURS if layer(name) == "_chat" and layer(path) != "_chat"}
+    assert inner and {name.removeprefix("_chat.") for name in inner} <= set(llamaaddon._chat.__all__)
+
+
 def test_the_extension_imports_only_errors_and_types():
     source = "\n".join(file.read_text("utf-8") for file in (ROOT / "src/addon").rglob("*.pyx"))
     statements = re.findall(r"^ *((?:from \S+ )?import (?:\([^)]*\)|.*))", source, re.MULTILINE)
@@ -76,7 +97,7 @@ def test_only_the_core_and_the_binding_reach_into_the_extension():
     assert {layer(path) for path, name in OURS if layer(name) == "_addon"} == {"_core", "binding"}
     stub = (ROOT / "llamaaddon/_addon.pyi").read_text("utf-8")
     private = set(re.findall(r"^    (?:def )?(_[a-z]\w+)[:(]", stub, re.MULTILINE))
-    assert {"_step", "_matcher"} <= private
+    assert {"_decode", "_matcher"} <= private
     used = [
         (path, node.attr)
         for path, tree in SOURCES.items()

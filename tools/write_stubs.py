@@ -34,7 +34,7 @@ ATTRIBUTES = {
     "chosen": "list[types._Device]",
 }
 INTERNAL_CLASSES = {"_Lease"}
-WITHOUT_FIELDS = {"_Sequences"}
+WITHOUT_FIELDS = {"_Sequences", "_EngineContext", "Sampler"}
 
 DOCSTRING = r'(?:\n *"""(?s:.*?)""")?'
 DECLARATION = re.compile(

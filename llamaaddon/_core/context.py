@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
+from llamaaddon._addon import Sampler
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.errors import StateFileError
 from llamaaddon.types import Integer, Integers
@@ -15,19 +16,21 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-__all__ = ["Context", "Part"]
-
-_Native = _addon.AddonContext
+__all__ = ["Context", "Part", "Sampler"]
 
 
-def create(context: _Native) -> None:
+def create(context: _addon.AddonContext) -> None:
     """Allocate its memory. Raises `ModelLoadError` with the reason."""
     model_file.check_constants(context._model.getMetadata())
     context._create(system.math_cores(), system.logical_cores())
 
 
 def set_state(
-    context: _Native, sequence: Integer, state: bytes, source: Integers | None = None, suspect: bool = False
+    context: _addon.AddonContext,
+    sequence: Integer,
+    state: bytes,
+    source: Integers | None = None,
+    suspect: bool = False,
 ) -> None:
     """Replace the sequence. `source` is the tokens that alone produced the state, if they are known.
 
@@ -37,27 +40,10 @@ def set_state(
         raise StateFileError(llama_log.explain_state(refusal))
 
 
-class Context(_Native):
+class Context(_addon._EngineContext):
     create = create
-    traits = _Native._traits
-    evaluate = _Native._step
-    score = _Native._score
-    last_logits = _Native._last_logits
-    get_state = _Native._get_state
+    get_state = _addon.AddonContext._get_state
     set_state = set_state
-    copy_sequence = _Native._copy_sequence
-    set_abort = _Native._set_abort
-    set_interrupted = _Native._set_interrupted
-    check_process = _Native._check_process
-    is_inherited = _Native._is_inherited
-
-    @property
-    def model(self) -> _addon.AddonModel:
-        return self._model
-
-    @property
-    def disposed(self) -> bool:
-        return self._disposed
 
     @staticmethod
     def state_format() -> str:
@@ -66,7 +52,7 @@ class Context(_Native):
 
     def pool(self, texts: Sequence[list[int] | NDArray[np.float32]]) -> list[NDArray[np.float32]]:
         """The pooled output for each text, from one batch that leaves nothing behind."""
-        self._step([Part(sequence, 0, text) for sequence, text in enumerate(texts)])
+        self.evaluate([Part(sequence, 0, text) for sequence, text in enumerate(texts)])
         outputs = [self.getSequenceEmbedding(sequence) for sequence in range(len(texts))]
         for sequence in range(len(texts)):
             self.disposeSequence(sequence)

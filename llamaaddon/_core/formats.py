@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamaaddon import _addon
 from llamaaddon._core.grammar import AddonGrammar, Position
-from llamaaddon._formats.description import Format
+from llamaaddon._formats.description import ChatFormat
 from llamaaddon._grammars import gbnf
 from llamaaddon.errors import GrammarError
 
@@ -24,7 +24,7 @@ def library_path() -> str | None:
     return next(map(str, Path(_addon.__file__).with_name("lib").glob("llamaaddon-chat.*")), None)
 
 
-def tool_grammar(format: Format) -> AddonGrammar:
+def tool_grammar(format: ChatFormat) -> AddonGrammar:
     """Raises `GrammarError` if the tools' schemas make a grammar that is past the limits of any other."""
     return _compiled(format.grammar, tuple(format.spellings))
 

@@ -72,7 +72,11 @@ class AddonGrammar(_addon.AddonGrammar):
 
         flexible = _addon._checked_flag(flexibleWhitespace, "flexibleWhitespace")
         strict = _addon._checked_flag(strict, "strict") and isinstance(schema, str | Mapping | bool)
-        language = guidance.schema_language(schema_text.as_text(schema), flexible, strict)
+        if not isinstance(text := schema_text.snapshot(schema), str):
+            from llamaaddon._grammars.schema_pydantic import Typed
+
+            text = Typed(text).text
+        language = guidance.schema_language(text, flexible, strict)
         for warning in language.warnings:
             warnings.warn(warning, stacklevel=2)
         return cls._of(language)

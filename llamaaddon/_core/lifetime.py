@@ -18,6 +18,8 @@ R = TypeVar("R", bound=Resource)
 CLOSED = "the Engine has been closed"
 
 live_models = _addon._live_models
+is_inherited = Resource._is_inherited  # by a forked child
+refuse_if_inherited = Resource._check_process
 
 
 def abort(resources: Sequence[Resource]) -> None:

@@ -16,14 +16,15 @@ from llamaaddon._host import backends, digests, llama_log, model_file, system
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ContextOptions, StrPath
+from llamaaddon.types import _MemoryKind as MemoryKind
 
-__all__ = ["Lora", "Model"]
+__all__ = ["Lora", "MemoryKind", "Model"]
 
 _MOST_TO_PACK = 2 / 3  # of the free memory, which leaves room for a cache; a mapped file can be paged
 _POOLS_TO_RANK = "4"
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
-traits = Model._traits
+memory_kind = Model._memory_kind
 end_tokens = Model._end_tokens
 tokens_with = Model._tokens_with
 

@@ -10,15 +10,11 @@ from llamaaddon._core.model import Model
 from llamaaddon._host import llama_log, system
 from llamaaddon.errors import ModelLoadError
 
-_Native = _addon._RwkvNetwork
 _MOST_THREADS = 512
 
 
-class RwkvNetwork(_Native):
+class RwkvNetwork(_addon._RwkvNetwork):
     """Loads the weights of `model`, which holds only the vocabulary. `threads` is as for a context."""
-
-    advance = _Native._advance
-    check_process = _Native._check_process
 
     def __init__(self, model: Model, version: str, threads: int | None) -> None:
         super().__init__(model)

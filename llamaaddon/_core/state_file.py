@@ -10,7 +10,7 @@ import zlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llamaaddon import _addon
-from llamaaddon._core.context import Part, set_state
+from llamaaddon._core.context import set_state
 from llamaaddon._host import system
 from llamaaddon._host.files import replacing
 from llamaaddon.errors import ContextFullError, StateFileError
@@ -189,10 +189,8 @@ def _restore(target: Snapshot, contents: _Contents) -> None:
             "the tokens are on this exception"
         )
     try:
-        tokens, size = contents.tokens.tolist(), context._traits()["pass_size"]
         context.disposeSequence(sequence)
-        for start in range(0, len(tokens), size):
-            context._step([Part(sequence, start, tokens[start : start + size])])
+        context._prefill(sequence, contents.tokens.tolist())
     except BaseException as error:
         target.put_back()
         if isinstance(error, ContextFullError):

@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from llamaaddon._formats.description import PLAIN, Delimiters, Format, Part
+from llamaaddon._formats.description import PLAIN, ChatFormat, Delimiters, Part
 
 # llama.cpp parses from the start each time. So plain text bypasses it, and each byte earns this much of its
 # work, which keeps the cost of a token constant: a long call is parsed at ever longer intervals.
@@ -103,7 +103,7 @@ class AnswerParser:
     With `continues`, the prompt ended inside that part of the message; only what is new is reported.
     """
 
-    def __init__(self, format: Format, continues: Part | None = None) -> None:
+    def __init__(self, format: ChatFormat, continues: Part | None = None) -> None:
         self._format = format
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text, self._tokens = bytearray(), array("i")
@@ -125,7 +125,7 @@ class AnswerParser:
                 prose.passed, prose.trims = [self._parsed[prose.part]], prose.trims and not continues
 
     def feed(self, pieces: Iterable[tuple[bytes, int]]) -> list[Delta]:
-        """Each piece is a token's bytes (see `Format.spells`) and its id. Leave out the end token."""
+        """Each piece is a token's bytes (see `ChatFormat.spells`) and its id. Leave out the end token."""
         for piece, token in pieces:
             if token in self._format.spellings:
                 self._take(self._decoder.decode(b"", True), PLAIN)

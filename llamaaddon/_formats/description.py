@@ -146,7 +146,7 @@ class Thinking(NamedTuple):
     token: int | None  # the special token that `opening` begins with
 
 
-class Format:
+class ChatFormat:
     """A `request` and its description. It never changes, so answers and threads may share it."""
 
     def __init__(self, path: str, request: Mapping[str, Any], described: Mapping[str, Any]) -> None:

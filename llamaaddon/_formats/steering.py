@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Literal, NamedTuple
 
-from llamaaddon._formats.description import MAX_MARKER, Format, Part, any_of
+from llamaaddon._formats.description import MAX_MARKER, ChatFormat, Part, any_of
 
 _NAMED = (
     256  # here a byte is the character with its value, and a token that the parser names is this plus its id
@@ -34,7 +34,7 @@ class Steering:
 
     def __init__(
         self,
-        format: Format,
+        format: ChatFormat,
         budget: int | None = None,
         constrained: bool = False,
         continues: Part | None = None,

@@ -36,14 +36,6 @@ def snapshot(schema: object) -> Any:
     )
 
 
-def as_text(schema: object) -> str:
-    if isinstance(schema := snapshot(schema), str):
-        return schema
-    from llamaaddon._grammars.schema_pydantic import Typed
-
-    return Typed(schema).text
-
-
 def check_size(schema: object) -> int:
     """Returns the depth. A mapping that holds itself, or one part many times over, costs little."""
     level, values, characters = [schema], 0, 0

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+import llamaaddon
 from llamaaddon.cli import terminal
 from llamaaddon.errors import LlamaError
 
@@ -24,10 +25,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+class _Version(argparse.Action):
+    """Looking the version up takes a while, so it waits until it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        print(parser.prog, llamaaddon.__version__)
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status. An error is one line on stderr."""
     terminal.prepare_streams()
     parser = _Parser(prog="llamaaddon", description="Run local language models.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _MODULES:
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)

@@ -44,7 +44,11 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
         add("--max-tokens", type=int, metavar="N")
         add("--seed", type=int, metavar="N")
-        add("--speculate", action=argparse.BooleanOptionalAction, help="guess ahead (on where it can be)")
+        add(
+            "--speculate",
+            action=argparse.BooleanOptionalAction,
+            help="draft tokens (on where it can be)",
+        )
         add("--stats", action="store_true", help="print token counts, speed and kernels to stderr")
         constraint = parser.add_mutually_exclusive_group().add_argument
         constraint("--grammar", type=Path, metavar="FILE", help="a GBNF grammar that the output follows")

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from llamaaddon._chat import Messages, checked_messages, is_pillows
 from llamaaddon._core import arguments
-from llamaaddon.engine._input.chat import Messages, checked_messages
-from llamaaddon.engine._input.chat.images import is_pillows
-from llamaaddon.engine._input.constraints import KINDS, refuse_value
-from llamaaddon.engine._input.dialogue import kept_tools
+from llamaaddon.engine._input.chat import kept_tools
+from llamaaddon.engine._input.constraints import KINDS
 from llamaaddon.engine._input.tools import Toolbox
+from llamaaddon.engine._requests import refuse_value
 from llamaaddon.engine.options import ChatOptions
 from llamaaddon.engine.results import Result, ToolCall, Transcript, Usage
 

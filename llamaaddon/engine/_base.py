@@ -13,8 +13,8 @@ from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
-from llamaaddon.engine._input.requests import Preparation
 from llamaaddon.engine._loading import Kind, Loaded, Settings, load
+from llamaaddon.engine._requests import Preparation
 from llamaaddon.engine._tally import Tally
 from llamaaddon.engine._ticket import Ticket
 from llamaaddon.engine.results import Stats

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from llamaaddon._chat import load_template
 from llamaaddon._core import lifetime
 from llamaaddon._core import model as models
 from llamaaddon._core.context import Context
@@ -19,12 +20,11 @@ from llamaaddon._host import digests, model_file, system
 from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
-from llamaaddon.engine._input.chat import load_template
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
-from llamaaddon.engine._loop.guessers import DraftModel
+from llamaaddon.engine._loop.drafters import DraftModel
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
 from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import Speculator
@@ -32,6 +32,7 @@ from llamaaddon.engine._loop.stored import Store
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
 from llamaaddon.models.projectors import find_projector, named_projector
+from llamaaddon.models.resolve import source_of
 from llamaaddon.types import ContextOptions, ModelOptions, StrPath
 
 _BATCH_SIZE = 512
@@ -81,26 +82,26 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     ranks = model.getClassifierOutputCount() > 0
     size, options = plan_context(model.getMetadata(), settings)
     context = _context(model, options | {"ranking": ranks})
-    size = min(size, context.traits()["position_limit"])
+    size = min(size, context.position_limit)
 
     if options.get("embeddings"):
         if settings.projector is not None:
             raise ValueError(f"projector needs a generative model, and {settings.model} is not one")
-        if not context.traits()["pools"]:
+        if not context.pools:
             raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
         from llamaaddon.models.segments import load_segment_embeddings
         from llamaaddon.models.text_length import text_length
 
-        cut = None if settings.context_size else text_length(settings.model, path, model.getMetadata())
+        usual = text_length(source_of(settings.model, path), model.getMetadata())
+        cut = None if settings.context_size else usual
         inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
         return Loaded(model, "reranker" if ranks else "embedding", size, inputs, Pooling(context))
 
-    rewinds = not (models.traits(model)["recurrent"] or context.traits()["window"])
     load = functools.partial(_projector, model, path, context.getBatchThreads(), settings)
-    pictures = Pictures(load, settings.image_tokens, context.traits()["pass_size"])
+    pictures = Pictures(load, settings.image_tokens, context.pass_size)
     if settings.projector is not None:
         pictures.projector()
-    generative = Generative(model, size, load_template(model, settings.chat_template), rewinds, pictures)
+    generative = Generative(model, size, load_template(model, settings.chat_template), pictures)
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)
@@ -206,10 +207,10 @@ def _is_worth_copying(path: Path) -> bool:
 def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:
     model, given = context.model, settings.model_options
     if settings.draft is None and not (
-        _takes_back(model) if settings.speculate is None else settings.speculate
+        models.memory_kind(model).rolls_back if settings.speculate is None else settings.speculate
     ):
         return None
-    _require_rewinding(model, "model")
+    _require_rollback(model, "model")
     has_our_products = model.getKernels() != "llama.cpp" and not given.get("useMmap")
     batches_well = has_our_products or model.getOffloadedLayers() > 0
     if settings.draft is None:
@@ -225,20 +226,14 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
     if model.getOffloadedLayers() and not given.get("rpc"):  # it gets what is left
         options = plan_offload(path, {"devices": given.get("devices")}, context_options)
     draft = _model(path, options | {"kernels": given.get("kernels"), "useMmap": given.get("useMmap")}, owner)
-    _require_rewinding(draft, "draft model")
+    _require_rollback(draft, "draft model")
     draft_context = _context(draft, context_options)
     context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
     return Speculator(DraftModel(draft_context, model), batches_well)
 
 
-def _takes_back(model: models.Model) -> bool:
-    """Whether a wrong guess can be removed from its memory."""
-    traits = models.traits(model)
-    return not (traits["recurrent"] or traits["has_encoder"])
-
-
-def _require_rewinding(model: models.Model, role: str) -> None:
-    if not _takes_back(model):
+def _require_rollback(model: models.Model, role: str) -> None:
+    if not models.memory_kind(model).rolls_back:
         raise ValueError(
             f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
         )

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar, cast
 
 from llamaaddon._core.runtime import flush_log
 from llamaaddon._host.cancellation import cancellable
-from llamaaddon.engine._input.requests import Known, Preparation
 from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
+from llamaaddon.engine._requests import Known, Preparation
 from llamaaddon.engine._tally import Account, Tally
 from llamaaddon.engine.results import Event, Result, Usage
 from llamaaddon.errors import OverloadedError

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from llamaaddon._chat import Messages
 from llamaaddon._core import arguments
 from llamaaddon._core.runtime import flush_log
 from llamaaddon.binding.worker import awaited
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
-from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
-from llamaaddon.engine._input.requests import Preparation
+from llamaaddon.engine._requests import Preparation
 from llamaaddon.engine._ticket import QUEUED, Ticket
 from llamaaddon.engine.options import ChatOptions, Lora, RequestOptions
 from llamaaddon.engine.results import Event, RenderedPrompt, Result, Score, TextDelta, Transcript, Usage

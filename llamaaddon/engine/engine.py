@@ -9,16 +9,16 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from llamaaddon._chat import Messages
 from llamaaddon._core.lifetime import abort
 from llamaaddon._core.runtime import flush_log
 from llamaaddon.binding.worker import complete
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
-from llamaaddon.engine._input.chat import Messages
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
-from llamaaddon.engine._input.requests import Preparation
-from llamaaddon.engine.generation import Generation, Request, _Pending, like_a_coroutine_function
+from llamaaddon.engine._requests import Preparation
+from llamaaddon.engine.generation import Generation, Request, _Pending
 from llamaaddon.engine.options import ChatOptions, Lora, RequestOptions
 from llamaaddon.engine.results import RenderedPrompt, Score, Transcript
 from llamaaddon.types import Integers
@@ -37,8 +37,8 @@ class Engine(_Base):
     `model` is any name that `resolve_model` takes. `sequences` requests run at once, and the rest wait in
     order. Each may use `context_size` tokens: by default the training size, at most 4096. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
-    as `tensor_split` says. Where the model allows it, the Engine guesses ahead from the text so far:
-    `speculate=False` switches that off, and `draft` names a smaller model to guess with.
+    as `tensor_split` says. Where the model allows it, the Engine drafts tokens from the text so far:
+    `speculate=False` switches that off, and `draft` names a smaller model to draft with.
     `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
     processes share them; by default they are copied where that is faster and there is room.
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
@@ -100,7 +100,6 @@ class Engine(_Base):
         preparation = self._inputs(Generative, "chat").chat(messages, template_variables, options)
         return Generation(self._pending(preparation))
 
-    @like_a_coroutine_function
     def render(
         self,
         messages: Messages,
@@ -112,7 +111,6 @@ class Engine(_Base):
         inputs = self._inputs(Generative, "render")
         return Request(self._pending(inputs.render(messages, template_variables, options)))
 
-    @like_a_coroutine_function
     def run(
         self,
         messages: Messages,
@@ -155,7 +153,6 @@ class Engine(_Base):
         preparation = self._inputs(Generative, "complete").complete(prompt, suffix, options)
         return Generation(self._pending(preparation))
 
-    @like_a_coroutine_function
     def classify(
         self,
         messages: Messages,
@@ -168,14 +165,12 @@ class Engine(_Base):
         inputs = self._inputs(Generative, "classify")
         return Request(self._pending(inputs.classify(messages, labels, template_variables, lora)))
 
-    @like_a_coroutine_function
     def score(
         self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
     ) -> Request[Score]:
         """The log-probability of each token of `continuation`, after `context`."""
         return Request(self._pending(self._inputs(Generative, "score").score(context, continuation, lora)))
 
-    @like_a_coroutine_function
     def embed(
         self,
         texts: str | Iterable[str],
@@ -193,7 +188,6 @@ class Engine(_Base):
         preparation = self._inputs(Pooled, "embed", "embedding").embed(texts, truncate, prompt_name, prompt)
         return Request(self._pending(preparation))
 
-    @like_a_coroutine_function
     def rank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> Request[NDArray[np.float32]]:

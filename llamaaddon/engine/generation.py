@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator
 from concurrent.futures import Executor
 from functools import cached_property
 from types import MethodType
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from llamaaddon.binding.worker import resolve
 from llamaaddon.engine._ticket import QUEUED, Ticket
@@ -17,7 +16,6 @@ from llamaaddon.engine.results import Event, Result, TextDelta, Usage
 from llamaaddon.errors import DisposedError
 
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _wake(loop: asyncio.AbstractEventLoop, futures: list[asyncio.Future[None]]) -> None:
@@ -43,9 +41,8 @@ class _Pending(Generic[R]):
         ticket = self.ticket
         try:
             if ticket.arrive():
-                await asyncio.sleep(
-                    0
-                )  # requests that start together are all expected before the first is ready
+                # Requests that start together are all expected before the first is ready.
+                await asyncio.sleep(0)
                 self._prepare_on_a_thread()
             while not ticket.has(index):
                 future = (loop := asyncio.get_running_loop()).create_future()
@@ -173,26 +170,3 @@ class Generation(Request[Result]):
     @cached_property
     def _pieces(self) -> AsyncIterator[str]:
         return _Reader(self._pending, only_text=True)
-
-
-async def _raise(error: Exception) -> NoReturn:
-    raise error
-
-
-class _Eager(functools.partial[Any]):
-    __wrapped__: Callable[..., Any]
-
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        try:
-            return self.__wrapped__(*arguments, **options)
-        except Exception as error:
-            return _raise(error)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-
-def like_a_coroutine_function(method: F) -> F:
-    """`async def` would read the arguments too late. As with one, errors come on awaiting, and `inspect`
-    agrees, since it looks through a partial."""
-    return cast("F", functools.update_wrapper(_Eager(_raise), method))

@@ -70,7 +70,7 @@ def _output_path(output: str | os.PathLike[str]) -> Path:
 def _default_type(source: Path) -> str:
     if not source.is_dir():
         return "q8_0"
-    from llamaaddon.models.conversion import default_type
+    from llamaaddon.models.conversion.converters import default_type
 
     return default_type(source)
 
@@ -80,7 +80,7 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
         if is_gguf(source):
             _quantize(source, partial, file_type)
             return
-        from llamaaddon.models.conversion import write_gguf
+        from llamaaddon.models.conversion.converters import write_gguf
 
         if file_type in FLOAT_TYPES:
             write_gguf(source, partial, file_type)
@@ -93,13 +93,13 @@ def _convert(source: Path, target: Path, file_type: str) -> None:
 def _has_projector(source: Path) -> bool:
     if not source.is_dir():
         return False
-    from llamaaddon.models.conversion import has_projector
+    from llamaaddon.models.conversion.converters import has_projector
 
     return has_projector(source)
 
 
 def _convert_projector(source: Path, target: Path, file_type: str) -> None:
-    from llamaaddon.models.conversion import write_projector
+    from llamaaddon.models.conversion.converters import write_projector
 
     with replacing(target) as partial:
         write_projector(source, partial, file_type if file_type in FLOAT_TYPES else "q8_0")

@@ -122,7 +122,7 @@ def _download_model(
 
 
 def _download_weights(where: str, revision: _Revision) -> tuple[Path, list[Path]]:
-    from llamaaddon.models.conversion import check_settings
+    from llamaaddon.models.conversion.converters import check_settings
 
     if "config.json" not in revision.names:
         raise FileNotFoundError(f"{where} has no config.json")

@@ -1,5 +1,6 @@
 """From any name of a model to a GGUF file on this machine."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -38,3 +39,10 @@ def finish(reference: hub.Reference, download: Path, file_type: str | None) -> P
     converted = convert_once(download, file_type)
     cache.remember(key, converted, [converted])
     return converted
+
+
+def source_of(name: str | os.PathLike[str], path: Path) -> Path | None:
+    """What the GGUF file that `name` came to was made from, if that is still there."""
+    with contextlib.suppress(OSError, ValueError):
+        return cache.downloaded_source(path) or (None if hub.parse(name) else locate(name))
+    return None

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from llamaaddon._host.text_files import decode_text
-from llamaaddon.models import cache, files, hub
 
 KEY = "llamaaddon.max_seq_length"
 
@@ -26,15 +24,11 @@ def in_settings(read: Callable[[str], Any]) -> int | None:
     return int(length) if length and 1 <= length < 2**31 else None  # transformers' "none" is 10**30
 
 
-def text_length(name: str | os.PathLike[str], path: Path, metadata: Mapping[str, str]) -> int | None:
-    """The length for the model `name`, which came to the GGUF file `path`; None if that is not known.
-
-    Earlier releases did not store it. Their conversions stay in use, so the source is asked while it lasts.
-    """
+def text_length(source: Path | None, metadata: Mapping[str, str]) -> int | None:
+    """None if it is not known. An old conversion lacks it, so its `source` is asked while that lasts."""
     if metadata.get(KEY, "").isdecimal():
         return int(metadata[KEY]) or None
     with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError):
-        source = cache.downloaded_source(path) or (None if hub.parse(name) else files.locate(name))
         if source is not None and source.is_dir():
             return in_settings(lambda file: _read(source / file))
     return None

@@ -30,7 +30,7 @@ class ContextRunner:
         self.vocabulary = model.getVocabularySize()
         self._context = Context(model, contextSize=_BATCH_SIZE, batchSize=_BATCH_SIZE, threads=threads)
         self._context.create()
-        self.check_process = self._context.check_process
+        self.resource = self._context
         self._evaluate([0], every_row=False)
         self._format = CellFormat(self._context.get_state(0), layers, self.width, head_size)
         self._held: list[Floats] = []  # read-only arrays that equal what the context holds
@@ -64,7 +64,7 @@ class GraphRunner:
         self._network = network = RwkvNetwork(model, version, threads)
         self.layers, self.width, self.head_size = network.layers, network.width, network.head_size
         self.vocabulary = network.vocabulary
-        self.check_process = network.check_process
+        self.resource = network
         self._has_sums = version == "4"
         vector, matrices = (self.width,), (self.width // self.head_size, self.head_size, self.head_size)
         self._shapes = ([vector] * 5 if self._has_sums else [vector, matrices, vector]) * self.layers

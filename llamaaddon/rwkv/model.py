@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaaddon._core import arguments
+from llamaaddon._core.lifetime import refuse_if_inherited
 from llamaaddon._core.model import Model, load, warn_of_an_unused_gpu
 from llamaaddon._host import rwkv_file
 from llamaaddon.errors import ModelLoadError
@@ -128,7 +129,8 @@ class RWKV:
         ids = self._checked([tokens] if isinstance(tokens, (int, np.integer)) else tokens)
         if state is not None and not isinstance(state, list):
             raise TypeError(f"state must be None or what forward returned, not {type(state).__name__}")
-        self._runner.check_process()  # before the lock, which a forked child may have inherited locked
+        # Before the lock, which a forked child may have inherited locked.
+        refuse_if_inherited(self._runner.resource)
         with self._lock:
             start = self._start if state is None else state
             logits, arrays = self._runner.run(ids, start, full_output and len(ids) > 1)

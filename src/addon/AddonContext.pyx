@@ -210,63 +210,16 @@ cdef class AddonContext(_Sequences):
         with self._use():
             self._handle.get().undo(version)
 
-    def _set_interrupted(self, interrupted: bool) -> None:
-        """While this is set, `_step` begins no further step. Any thread may call it."""
-        self._interrupted.store(interrupted)
-
-    def _step(
-        self, parts: Sequence[types._Part], encode: bool = False, steps: int = 1
-    ) -> list[list[int] | Exception]:
-        """Evaluate the parts as one batch and sample for each, releasing the GIL once.
-
-        Each result is the tokens up to the first that differs from the draft, or that part's own error.
-        Parts of one token may go on from what they sample, for up to `steps` in all. The batch of
-        `addToBatch` is left alone.
-        """
-        cdef vector[native.Draw] draws
+    def _prefill(self, sequenceId: int, tokens: list[int]) -> None:
+        """Evaluate an empty sequence's tokens, without logits. The batch of `addToBatch` is left alone."""
+        cdef vector[native.Draw] no_draws
         cdef native.Batch batch
-        cdef AddonSampler sampler
-        cdef _Lease lease
-        cdef list leases = [self._use().begin()], drawing = [], results = []
-        try:
-            batch.room = llama.llama_n_batch(self._handle.get().context)
-            batch.may_skip = self._handle.get().has_grids()
-            for sequence, position, inputs, rows, sampler, halts, layout in parts:
-                outputs = list(range(len(inputs) - rows, len(inputs)))
-                indexes = self._append(batch, sequence, position, inputs, type(inputs) is not list, outputs)
-                if layout is not None:
-                    _lay_out(batch, len(inputs), layout)
-                results.append([])
-                if sampler is not None and rows:
-                    try:
-                        draws.push_back(self._prepare_draw(sampler, batch, indexes, leases))
-                        draws.back().halts = halts
-                        drawing.append((len(results) - 1, sampler._grammar_state))
-                    except GrammarError as error:
-                        results[-1] = error
-            self._evaluate(batch, encode, draws, steps)
-            for draw, (part, state) in enumerate(drawing):
-                results[part] = _drawn(draws[draw], state)
-            return results
-        finally:
-            for lease in leases:
-                lease.end()
-
-    cdef native.Draw _prepare_draw(
-        self, AddonSampler sampler, native.Batch& batch, vector[uint32_t]& rows, list leases
-    ) except *:
-        """The sampler and its grammar state join `leases`."""
-        cdef native.Draw draw
-        self._check_sampler(sampler)
-        leases.append(sampler._use().begin())
-        draw.sampler, draw.index = sampler._handle.get(), rows[0]
-        for row in range(1, rows.size()):
-            draw.draft.push_back(batch.entries[rows[row]].token)
-        if sampler._grammar_state is not None:
-            leases.append(sampler._grammar_state._use().begin())
-            sampler._grammar_state._before_sampling()
-            draw.constraint = sampler._grammar_state._constraint
-        return draw
+        with self._use():
+            batch.room = size = llama.llama_n_ubatch(self._handle.get().context)
+            for start in range(0, len(tokens), size):
+                batch.entries.clear()
+                self._append(batch, sequenceId, start, tokens[start:start + size], False, ())
+                self._evaluate(batch, False, no_draws, 1)
 
     cdef _check_sampler(self, sampler):
         _check_instance(sampler, AddonSampler, "sampler")
@@ -304,25 +257,6 @@ cdef class AddonContext(_Sequences):
         with self._use():
             self._check_sampler(sampler)
             return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
-
-    def _last_logits(self, sequenceId: int, back: int = 0) -> NDArray[np.float32]:
-        with self._use():
-            index = self._handle.get().last_rows[self._sequence(sequenceId)] - back
-            _integer(index, "the sequence's last row", 0, INT32_MAX, IndexError)
-            return _array(self._logits(index), self._vocabulary_size, "float32")
-
-    def _score(self, sequenceId: int, rows: int, tokens: Integers) -> list[tuple[float, bool]]:
-        """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
-        cdef const float* row
-        scores = []
-        with self._use():
-            index = self._handle.get().last_rows[self._sequence(sequenceId)] + 1 - rows
-            for token in _tokens(tokens, "tokens", self._vocabulary_size):
-                row = self._logits(index + len(scores))
-                best = native.highest(row, self._vocabulary_size)
-                logprob = <float>(row[token] - native.log_total(row, self._vocabulary_size))
-                scores.append((logprob, row[token] == best))
-        return scores
 
     cdef _embedding(self, int32_t sequence, int64_t index):
         """The pooled embedding of `sequence`, or without pooling that of the token at `index`."""
@@ -362,30 +296,3 @@ cdef class AddonContext(_Sequences):
         with self._use():
             sequence = self._sequence(sequenceId)
             return self._embedding(sequence, self._handle.get().last_rows[sequence])
-
-
-cdef _lay_out(native.Batch& batch, size_t count, layout):
-    """Make the batch's `count` entries the cells of a picture."""
-    cdef int columns = _integer(layout.columns, "columns", 0, 1 << 24)
-    cdef int first = _integer(layout.first, "first", 0, 1 << 24)
-    cdef size_t index
-    if count != batch.entries.size() or batch.embeddings.empty():
-        raise ValueError("a picture's embeddings need a batch to themselves")
-    if columns and not batch.may_skip:
-        raise ValueError("only a model with M-RoPE lays embeddings on a grid")
-    batch.is_whole = layout.is_whole
-    for index in range(count if columns else 0):
-        batch.entries[index].position = batch.entries[0].position
-        batch.entries[index].row = (first + index) // columns
-        batch.entries[index].column = (first + index) % columns
-
-
-cdef _drawn(native.Draw& draw, AddonGrammarEvaluationState state):
-    if not draw.failure.empty():
-        return GrammarError(draw.failure.decode())
-    try:
-        if state is not None:
-            state._after_sampling(draw.tokens[0])
-    except GrammarError as error:
-        return error
-    return draw.tokens

@@ -381,13 +381,15 @@ cdef class AddonModel(_Resource):
         labels = [_decoded(llama.llama_model_cls_label(model.get().model, index)) for index in range(count)]
         return labels if any(labels) else []
 
-    def _traits(self) -> types._ModelTraits:
+    def _memory_kind(self) -> types._MemoryKind:
         cdef shared_ptr[native.Model] held = self._hold()
         cdef llama.llama_model* model = held.get().model
-        return {
-            "has_encoder": llama.llama_model_has_encoder(model),
-            "recurrent": llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
-        }
+        return types._MemoryKind(
+            has_cells=not llama.llama_model_is_recurrent(model),
+            recurrent=llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
+            window=llama.llama_model_n_swa(model),
+            has_encoder=llama.llama_model_has_encoder(model),
+        )
 
 
 cdef int32_t _token(value, shared_ptr[native.Model] model) except -1:

@@ -127,82 +127,12 @@ cdef class AddonSampler(_Resource):
         _integer(logits.shape[0], "the number of logits", size, size)
         return &logits[0]
 
-    def _best(self, row: NDArray[np.float32], count: int) -> list[tuple[int, float]]:
-        """The tokens that it would choose first, with their logits after biases and penalties."""
-        cdef native.Constraint constraint
-        cdef native.Candidates best
-        cdef size_t wanted = _integer(count, "count", 1, _LONGEST_HISTORY)
-        with self._use():
-            state = self._grammar_state
-            with _NOTHING if state is None else state._use():
-                if state is not None:
-                    state._before_sampling()
-                    constraint = state._constraint
-                best = self._handle.get().best(self._row(row), constraint, wanted)
-        return list(zip(best.ids, best.logits))
-
-    def _log_total(self, row: NDArray[np.float32]) -> float:
-        """What to subtract from a logit for its log-probability."""
-        return native.log_total(self._row(row), len(row))
-
-    def _keep_ratings(self, rivals: int) -> None:
-        """Have `_step` and `_rate` note each token's log-probability, and those of the `rivals` likeliest."""
-        with self._use():
-            self._handle.get().rivals = _integer(rivals, "rivals", 0, _LONGEST_HISTORY)
-
-    def _rate(self, row: NDArray[np.float32], token: int) -> None:
-        with self._use():
-            self._handle.get().rate(self._row(row), _token(token, self._model._hold()))
-
-    def _take_ratings(self) -> list[tuple[float, dict[int, float]]]:
-        cdef vector[native.Rating] ratings
-        with self._use():
-            ratings.swap(self._handle.get().ratings)
-        return [(one.logprob, dict(zip(one.rivals.ids, one.rivals.logits))) for one in ratings]
-
-    def _imitate(self, other: AddonSampler, seed: int | None) -> None:
-        """Take on another's configuration and histories, but not its grammar state."""
-        _check_instance(other, AddonSampler, "other")
-        cdef AddonSampler source = other
-        if source._model is not self._model:
-            raise ValueError("the other sampler was created for another model")
-        with self._use(), source._use():
-            self._handle = move(source._handle.get().fork())
-            self._handle.get().seed(_random_seed() if seed is None else _integer(seed, "seed", 0, INT64_MAX))
-
-    def _constrain(self, state: AddonGrammarEvaluationState | None) -> None:
-        """Replace the grammar state alone."""
-        with self._use():
-            self._check_state(state)
-            self._grammar_state = state
-
-    def _forbid(self, tokens: Integers) -> None:
-        """Rule these out until the next call, whatever the configuration."""
-        with self._use():
-            self._handle.get().forbidden = _tokens(tokens, "tokens", self._model.getVocabularySize())
-
     cdef _check_state(self, state):
         if state is not None:
             _check_instance(state, AddonGrammarEvaluationState, "grammarEvaluationState")
             (<AddonGrammarEvaluationState>state)._check_ready()
             if (<AddonGrammarEvaluationState>state)._model is not self._model:
                 raise ValueError("grammarEvaluationState was created for another model")
-
-    def _suppressed_tokens(self) -> list[int]:
-        """Those that the model's file says are never to be generated."""
-        cdef shared_ptr[native.Model] model = self._model._hold()
-        cdef int32_t count = 0
-        cdef const int32_t* tokens = llama.llama_vocab_get_suppress_tokens(model.get().vocab, &count)
-        return [tokens[index] for index in range(count) if 0 <= tokens[index] < model.get().vocabulary_size]
-
-    def _remember(self, token: int) -> None:
-        """Treat a token that was chosen elsewhere as if it had been sampled."""
-        with self._use():
-            token = _token(token, self._model._hold())
-            if self._grammar_state is not None:
-                with self._grammar_state._use():
-                    self._grammar_state._accept(token)
-            self._handle.get().remember(token)
 
     def _undo_sample(self) -> None:
         cdef native.Constraint constraint

@@ -5,7 +5,7 @@
 // A task takes one run, some key heads and, when tokens are few, one part of the run's cells.
 //
 // Among few tokens, each meets the same operations as it would alone: parts begin at fixed places in the list,
-// and the cells of later tokens weigh nothing. So while cells lie in order, guessing ahead changes no logit.
+// and the cells of later tokens weigh nothing. So while cells lie in order, a draft changes no logit.
 
 #include <algorithm>
 #include <cmath>

@@ -9,9 +9,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
+import llamaaddon
 from llamaaddon import probe
 
 COMMAND = [sys.executable, "-m", "llamaaddon"]
@@ -33,6 +35,13 @@ def test_chat_answers_with_the_default_model_and_nothing_on_stderr(q8_path):
     assert (status, err) == (0, "")
     assert "Paris" in out
     assert out.endswith("\n")
+
+
+def test_the_version_is_that_of_the_project_and_of_the_changelog():
+    root = Path(__file__).parents[2]
+    assert f'version = "{llamaaddon.__version__}"' in (root / "pyproject.toml").read_text("utf-8")
+    assert f"## {llamaaddon.__version__}" in (root / "CHANGELOG.md").read_text("utf-8")
+    assert run("--version") == (0, f"llamaaddon {llamaaddon.__version__}\n", "")
 
 
 def test_complete_reads_piped_input_and_reports_stats(f16_path):

@@ -4,6 +4,7 @@ import pytest
 from chains import speaking, write_chain_model
 from engines import opened
 from models import rwkv_checkpoints, tiny_llama
+from tiny_hybrid import write_hybrid_model
 from tiny_swa import write_swa_model
 
 from llamaaddon.models import convert_model
@@ -37,6 +38,17 @@ def swa_path(tmp_path_factory):
     path = tmp_path_factory.mktemp("swa") / "swa.gguf"
     write_swa_model(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def hybrid_path(tmp_path_factory):
+    return write_hybrid_model(tmp_path_factory.mktemp("hybrid") / "hybrid.gguf")
+
+
+@pytest.fixture(params=["tiny_path", "hybrid_path", "swa_path", "rwkv_path"])
+def each_path(request):
+    """A model with each kind of memory: plain, hybrid, sliding-window and recurrent."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import inspect
 import pickle
 import threading
 import weakref
@@ -186,7 +185,6 @@ async def test_arguments_are_read_when_the_call_is_made(tiny):
     assert [score.tokens[0] for score in results[1::4]] == [120, 121, 122]
     assert results[2::4] == [{"x": 1}, {"y": 1}, {"z": 1}]
     assert [result.text for result in results[3::4]] == ["x", "y", "z"]
-    assert inspect.iscoroutinefunction(tiny.score)
 
 
 async def test_texts_to_embed_are_read_when_the_call_is_made_and_counted():

@@ -95,7 +95,7 @@ def format_of(name, **options):
 
 def described(request):
     path = formats.library_path()
-    return description.Format(path, request, library.describe(path, request))
+    return description.ChatFormat(path, request, library.describe(path, request))
 
 
 def read(format, pieces, runs=None, is_cut=False, continues=None):

@@ -186,4 +186,7 @@ def test_a_process_with_only_the_standard_library_can_describe():
     command = [sys.executable, "-I", "-S", "-c", code, library.__file__, formats.library_path()]
     printed = subprocess.run(command, input=json.dumps(request), text=True, capture_output=True, check=True)
     assert printed.stderr == ""
-    assert description.Format(command[-1], request, json.loads(printed.stdout)).grammar == usual(name).grammar
+    assert (
+        description.ChatFormat(command[-1], request, json.loads(printed.stdout)).grammar
+        == usual(name).grammar
+    )

@@ -11,8 +11,8 @@ from tiny_swa import END
 
 import llamaaddon
 from llamaaddon._core import formats
+from llamaaddon._core.context import Sampler
 from llamaaddon._core.grammar import Position
-from llamaaddon._core.sampler import Sampler
 from llamaaddon._formats.steering import Steering
 from llamaaddon.engine._input.tools import Toolbox
 

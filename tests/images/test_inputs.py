@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from images.drawing import asking, noise, saved
 from llamaaddon import SyncEngine
-from llamaaddon.engine._input.chat.images import Image as Given
+from llamaaddon._chat.images import Image as Given
 from llamaaddon.engine._input.pixels import decoded
 from llamaaddon.errors import ContextFullError
 
@@ -220,10 +220,12 @@ def test_the_disk_never_confuses_pictures_or_keeps_them(models, tmp_path):
 
 
 def test_an_array_is_read_when_it_is_given_and_no_picture_outlives_its_request(qwen, monkeypatch):
-    from llamaaddon.engine._input.pictures import Picture
+    from llamaaddon.engine._loop.encoding import _Reading
 
-    pictures, cut = [], Picture.cut
-    monkeypatch.setattr(Picture, "cut", lambda self: pictures.append(weakref.ref(self)) or cut(self))
+    pictures, begin = [], _Reading.__init__
+    monkeypatch.setattr(
+        _Reading, "__init__", lambda self, it: pictures.append(weakref.ref(it)) or begin(self, it)
+    )
     array = PIXELS.copy()
     stream = qwen.chat(asking(array, "?"), stream=True, max_tokens=1)
     array[:] = 0

@@ -8,7 +8,7 @@ import os
 from llamaaddon._core import arguments
 from llamaaddon._core.model import Lora, Model, belongs_to, load_lora
 from llamaaddon._core.worker import worker_of
-from llamaaddon.engine._input.requests import Adapter
+from llamaaddon.engine._requests import Adapter
 
 
 class Adapters:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from llamaaddon._core import arguments
 from llamaaddon._core.grammar import AddonGrammar, Position, after_a_space, compile_choices, compile_gbnf
 from llamaaddon._grammars import choices, gbnf, schema_text
 from llamaaddon.engine._input.options import strings
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Prompt
-from llamaaddon.errors import GrammarError
+from llamaaddon.engine._requests import Constraint, Prompt
 
 KINDS = ("grammar", "schema", "regex", "choices")
 
 
-class Wish(NamedTuple):
+class ConstraintSpec(NamedTuple):
     """A constraint as it was when the call was made."""
 
     kind: str
@@ -29,34 +27,19 @@ class Wish(NamedTuple):
     strict: bool = True
 
 
-class Constraint:
-    """Compiles on construction, which may take a while: keep it off the event loop.
-
-    When `spaced`, the output begins with one more space, for the caller to drop. `is_nested` says that one
-    choice begins another.
-    """
-
-    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, wish: Wish) -> None:
-        self.spaced = vocabulary.opens_with_space(prompt)
-        ordered = sorted(set(wish.value)) if wish.kind == "choices" else []
-        self.is_nested = any(later.startswith(choice) for choice, later in itertools.pairwise(ordered))
-        self._parse: Callable[[str], Any]
-        grammar, self._parse = _schema(wish) if wish.kind == "schema" else (_compile(wish), str)
-        grammar = after_a_space(grammar) if self.spaced else grammar
-        self.position = Position(vocabulary.model, grammar, vocabulary.end_tokens)
-
-    def copy(self) -> Constraint:
-        """An independent one at the same position."""
-        twin = copy.copy(self)
-        twin.position = self.position.copy()
-        return twin
-
-    def reader(self, cut_by: str | None) -> Callable[[str], Any]:
-        """What turns the output into `Result.value`."""
-        return self._parse if cut_by is None else functools.partial(refuse_value, cut_by)
+def compiled(vocabulary: Vocabulary, prompt: Prompt, spec: ConstraintSpec) -> Constraint:
+    """It may take a while: keep it off the event loop."""
+    spaced = vocabulary.opens_with_space(prompt)
+    ordered = sorted(set(spec.value)) if spec.kind == "choices" else []
+    is_nested = any(later.startswith(choice) for choice, later in itertools.pairwise(ordered))
+    grammar, parse = _schema(spec) if spec.kind == "schema" else (_compile(spec), str)
+    position = Position(
+        vocabulary.model, after_a_space(grammar) if spaced else grammar, vocabulary.end_tokens
+    )
+    return Constraint(position, parse, spaced, is_nested)
 
 
-def chosen(options: Mapping[str, Any]) -> Wish | None:
+def chosen(options: Mapping[str, Any]) -> ConstraintSpec | None:
     """Which of the four the options have, if any. Later changes to the caller's objects do not reach it."""
     kinds = [kind for kind in KINDS if kind in options]
     if len(kinds) > 1:
@@ -66,7 +49,7 @@ def chosen(options: Mapping[str, Any]) -> Wish | None:
         return None
     kind, value = kinds[0], options[kinds[0]]
     snapshot: Callable[[Any], Any] | None = {"schema": schema_text.snapshot, "choices": _listed}.get(kind)
-    return Wish(kind, snapshot(value) if snapshot else value, strict)
+    return ConstraintSpec(kind, snapshot(value) if snapshot else value, strict)
 
 
 def _listed(value: object) -> tuple[str, ...]:
@@ -76,13 +59,13 @@ def _listed(value: object) -> tuple[str, ...]:
     return tuple(texts)
 
 
-def _schema(wish: Wish) -> tuple[AddonGrammar, Callable[[str], Any]]:
-    text, strict = wish.value, wish.strict
+def _schema(spec: ConstraintSpec) -> tuple[AddonGrammar, Callable[[str], Any]]:
+    text, strict = spec.value, spec.strict
     parse: Callable[[str], Any] = json.loads
     if not isinstance(text, str):
         from llamaaddon._grammars.schema_pydantic import Typed
 
-        parse = typed = Typed(wish.value)
+        parse = typed = Typed(spec.value)
         text, strict = typed.text, False
     elif not strict:
         from llamaaddon._grammars.schema_values import checked
@@ -92,8 +75,8 @@ def _schema(wish: Wish) -> tuple[AddonGrammar, Callable[[str], Any]]:
     return AddonGrammar.fromJsonSchema(text, flexibleWhitespace=False, strict=strict), parse
 
 
-def _compile(wish: Wish) -> AddonGrammar:
-    kind, value, _ = wish
+def _compile(spec: ConstraintSpec) -> AddonGrammar:
+    kind, value, _ = spec
     if kind == "regex":
         return AddonGrammar.fromRegex(value)
     if kind == "choices":
@@ -103,7 +86,3 @@ def _compile(wish: Wish) -> AddonGrammar:
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"grammar must be GBNF text, a Path or an AddonGrammar, not {type(value).__name__}")
     return compile_gbnf(value if isinstance(value, str) else gbnf.read(os.fspath(value)))
-
-
-def refuse_value(cut_by: str, text: str) -> NoReturn:
-    raise GrammarError(f"there is no value: {cut_by} cut the output short after {len(text)} characters")

@@ -8,20 +8,20 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from llamaaddon._chat import ChatTemplate
 from llamaaddon._core.formats import library_path
 from llamaaddon._formats import description
-from llamaaddon._formats.description import Format, any_of
+from llamaaddon._formats.description import ChatFormat, any_of
 from llamaaddon._host.logger import logger
-from llamaaddon.engine._input.chat import ChatTemplate, jobs
 from llamaaddon.engine._input.tools import Toolbox
 
 _CACHED = 32
 
 
-class Formats:
+class FormatCache:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._known: dict[tuple[bool, str], Format | None] = {}
+        self._known: dict[tuple[bool, str], ChatFormat | None] = {}
 
     @functools.cached_property
     def control(self) -> re.Pattern[str]:
@@ -29,7 +29,7 @@ class Formats:
 
     def get(
         self, toolbox: Toolbox | None, parallel: bool, settings: Mapping[str, Any], last_role: str
-    ) -> Format | None:
+    ) -> ChatFormat | None:
         """None if llama.cpp cannot use the template, or this build lacks its parser. It blocks."""
         if (path := library_path()) is None:
             return None
@@ -50,15 +50,15 @@ class Formats:
         )
         return found
 
-    def _described(self, path: str, request: dict[str, Any], has_tools: bool, text: str) -> Format | None:
+    def _described(self, path: str, request: dict[str, Any], has_tools: bool, text: str) -> ChatFormat | None:
         template = self._template
         specials = [
             [*each] for each in (template.tokenizer.user_defined | template.tokenizer.controls).items()
         ]
         request |= {"template": template.source(has_tools), "specials": specials}
         try:
-            described = template.run(jobs.describe, path, request, has_tools=has_tools, size=8 * len(text))
-            return Format(path, request, described)
+            described = template.describe(path, request, has_tools, 8 * len(text))
+            return ChatFormat(path, request, described)
         except ValueError as error:
             logger.warning("llama.cpp cannot tell how this model writes reasoning and calls: %s", error)
             return None

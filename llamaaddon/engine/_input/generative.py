@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from llamaaddon._chat import ChatTemplate, Messages
+from llamaaddon._core.context import Sampler
 from llamaaddon._core.model import Model
-from llamaaddon._core.sampler import Sampler
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import constraints
 from llamaaddon.engine._input.adapters import Adapters
-from llamaaddon.engine._input.chat import ChatTemplate, Messages
-from llamaaddon.engine._input.dialogue import Chats, Dialogue, Turn
+from llamaaddon.engine._input.chat import ChatArguments, ChatPrompts, Turn
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Classify, Generate, Known, Preparation, Rate, Sample, Search
+from llamaaddon.engine._requests import Classify, Generate, Known, Preparation, Sample, ScoreTokens, Search
 from llamaaddon.engine.options import ChatOptions, RequestOptions
 from llamaaddon.engine.results import RenderedPrompt, Result, Score
 from llamaaddon.errors import ContextFullError
@@ -34,60 +34,57 @@ class Generative:
         model: Model,
         limit: int,
         template: ChatTemplate | str,
-        rewinds: bool,
         pictures: Pictures | None = None,
     ) -> None:
         """`template` is the reason why there is none, if there is none."""
         self._model = model
         self._limit = limit
         self._vocabulary = Vocabulary(model, limit)
-        self._chats = (
-            template
-            if isinstance(template, str)
-            else Chats(template, self._vocabulary, not rewinds, pictures)
+        self._chat_prompts = (
+            template if isinstance(template, str) else ChatPrompts(template, self._vocabulary, pictures)
         )
         self._adapters = Adapters(model)
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
 
     def close(self) -> None:
-        if not isinstance(self._chats, str):
-            self._chats.template.close()
+        if not isinstance(self._chat_prompts, str):
+            self._chat_prompts.template.close()
 
     def _begin_chat(
         self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
-    ) -> tuple[Chats, Dialogue, Options]:
+    ) -> tuple[ChatPrompts, ChatArguments, Options]:
         options = Options(given, self._model.getVocabularySize(), ChatOptions)
         try:
-            dialogue = Dialogue(messages, variables, options.given)
+            chat = ChatArguments(messages, variables, options.given)
         except ContextFullError as error:  # from its bytes alone
             error.needed, error.available = self._limit + 1, self._limit
             raise
-        if isinstance(self._chats, str):
-            raise ValueError(self._chats)
-        return self._chats, dialogue, options
+        if isinstance(self._chat_prompts, str):
+            raise ValueError(self._chat_prompts)
+        return self._chat_prompts, chat, options
 
     def chat(
         self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
     ) -> Preparation[Result]:
-        chats, dialogue, options = self._begin_chat(messages, variables, given)
-        if dialogue.offers_tools and (kinds := options.given.keys() & constraints.KINDS):
+        prompts, chat, options = self._begin_chat(messages, variables, given)
+        if chat.offers_tools and (kinds := options.given.keys() & constraints.KINDS):
             raise ValueError(
                 f'{min(kinds)} would leave the model no way to call a tool: use tool_choice="none", or run()'
             )
 
         def turn() -> Turn:
-            prepared = chats.prepare(dialogue, options.max_tokens)
-            return Turn(chats.straight(prepared)) if options.beams else prepared
+            prepared = prompts.prepare(chat, options.max_tokens)
+            return Turn(prompts.straight(prepared)) if options.beams else prepared
 
         return self._generate(turn, options)
 
     def render(
         self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
     ) -> Preparation[RenderedPrompt]:
-        chats, dialogue, options = self._begin_chat(messages, variables, given)
+        prompts, chat, options = self._begin_chat(messages, variables, given)
 
         def build() -> Known:
-            prompt, text, *_ = chats.prepare(dialogue, options.max_tokens, must_fit=False)
+            prompt, text, *_ = prompts.prepare(chat, options.max_tokens, must_fit=False)
             return Known(RenderedPrompt(text, prompt.source or prompt.spelled_out(), list(prompt.dropped)))
 
         return Preparation(build)
@@ -108,7 +105,7 @@ class Generative:
     def classify(
         self, given: Messages, labels: Iterable[str], variables: Mapping[str, Any] | None, lora: object
     ) -> Preparation[dict[str, float]]:
-        (chats, dialogue, _), vocabulary = (
+        (prompts, chat, _), vocabulary = (
             self._begin_chat(given, variables, {"reasoning": False}),
             self._vocabulary,
         )
@@ -122,7 +119,7 @@ class Generative:
         def build() -> Classify:
             adapter, prompt, spelled = (
                 self._adapters.get(lora),
-                chats.straight(chats.prepare(dialogue, None)),
+                prompts.straight(prompts.prepare(chat, None)),
                 {},
             )
             vocabulary.check_fit("the prompt", prompt.size)
@@ -144,33 +141,33 @@ class Generative:
             vocabulary.kept(continuation, "the continuation"),
         )
 
-        def build() -> Rate:
+        def build() -> ScoreTokens:
             adapter, prompt = self._adapters.get(lora), vocabulary.prompt(before, "the context")
             tokens = vocabulary.continuation(before, after)
             if not tokens:
                 raise ValueError("the continuation is empty")
             vocabulary.check_fit("the text", max(prompt.start + len(tokens), prompt.size))
-            return Rate(prompt, adapter, tokens)
+            return ScoreTokens(prompt, adapter, tokens)
 
         return Preparation(build)
 
     def _generate(
         self, make_turn: Callable[[], Turn], options: Options, is_slow: bool = True
     ) -> Preparation[Result]:
-        vocabulary, wish = self._vocabulary, constraints.chosen(options.given)
+        vocabulary, spec = self._vocabulary, constraints.chosen(options.given)
 
         def build() -> Generate | Sample | Search:
-            adapter, (prompt, _, manner, calls) = self._adapters.get(options.given.get("lora")), make_turn()
+            adapter, (prompt, _, style, calls) = self._adapters.get(options.given.get("lora")), make_turn()
             vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
-            constraint = constraints.Constraint(vocabulary, prompt, wish) if wish else None
+            constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
             if calls:  # they follow their tag with no space
-                constraint = constraints.Constraint(
+                constraint = constraints.compiled(
                     vocabulary, dataclasses.replace(prompt, is_answered=False), calls
                 )
             sampler = Sampler(self._model)
             base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
             room = self._limit - prompt.start
-            stops = options.stops + (manner.format.stops if manner and manner.format else [])
+            stops = options.stops + (style.format.stops if style and style.format else [])
             seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
             each = Generate(
                 prompt,
@@ -183,24 +180,24 @@ class Generative:
                 unseen=vocabulary.controls_in(stops),
                 limit=room if options.max_tokens is None else min(options.max_tokens, room),
                 logprobs=options.logprobs,
-                lists_rivals=options.rivals is not None,
+                top_logprobs=options.top_logprobs is not None,
                 processor=options.processor,
-                manner=manner,
+                style=style,
                 is_seeded=seed is not None,
             )
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)
-            if wish and wish.kind == "choices" and _weighs_whole(wish.value, each, options):
-                return Search(each, min(len(wish.value), _CHOICES_WEIGHED), 1)
+            if spec and spec.kind == "choices" and _weighs_whole(spec.value, each, options):
+                return Search(each, min(len(spec.value), _CHOICES_WEIGHED), 1)
             return Sample(each, options.n, seed) if options.n and options.n > 1 else each
 
-        is_slow = is_slow or wish is not None or bool({"dry_strength", "lora"} & options.given.keys())
+        is_slow = is_slow or spec is not None or bool({"dry_strength", "lora"} & options.given.keys())
         return Preparation(build, is_slow, width=options.beams or options.n or 1, streams=not options.beams)
 
 
 def _weighs_whole(choices: Sequence[str], request: Generate, options: Options) -> bool:
     """Whether to search for the likeliest choice: the likeliest first token may begin another."""
-    is_plain = not (options.n or request.manner or request.processor or request.prompt.source)
+    is_plain = not (options.n or request.style or request.processor or request.prompt.source)
     is_short = len(choices) > 1 and max(map(len, choices)) <= _SHORT_CHOICE
     return options.given.get("temperature") == 0 and is_plain and is_short
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 from llamaaddon._core.arguments import flag, integer, merge_options
-from llamaaddon._core.sampler import Sampler
-from llamaaddon.engine._input.requests import Item
+from llamaaddon._core.context import Sampler
+from llamaaddon.engine._requests import Item
 from llamaaddon.engine.options import LogitsProcessor
 from llamaaddon.types import SamplerConfig
 
@@ -64,8 +64,8 @@ class Options:
         self.n = self._integer("n", 1, MOST_CANDIDATES)
         self.beams = self._integer("beams", 1, MOST_CANDIDATES)
         self.seed = self._integer("seed", 0, 2**32 - 1)
-        self.rivals = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
-        self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.rivals is not None
+        self.top_logprobs = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
+        self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.top_logprobs is not None
         self.ignores_ends = flag(options.get("ignore_eos", False), "ignore_eos")
         self.processor = _processor(options.get("logits_processor"))
 
@@ -116,7 +116,7 @@ class Options:
             message = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
             raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
         if self.logprobs:
-            sampler.keep_ratings(self.rivals or 0)
+            sampler.keep_logprobs(self.top_logprobs or 0)
         return {token for token, bias in biases.items() if bias == -math.inf}
 
 

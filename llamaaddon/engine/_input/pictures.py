@@ -7,14 +7,13 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from llamaaddon._core.projector import Projector, Tiles, Tiling
+from llamaaddon._chat import Image
+from llamaaddon._core.projector import Projector, Tiling
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import pixels
-from llamaaddon.engine._input.chat.images import Image
-from llamaaddon.engine._input.requests import Item, Span, Tile
+from llamaaddon.engine._requests import Item, Picture, Span, Tile
 from llamaaddon.types import _Layout, _Piece
 
 _SPAN = 256  # cells in a step, where a tile may be split; streams wait for each
@@ -22,28 +21,13 @@ _REMEMBERED = 1024
 _SHRINKING = 0.95
 _LEGIBLE = 64  # pixels along the longer side
 
-_Fit: TypeAlias = tuple[
-    tuple[int, int], list[_Piece]
-]  # a size to give the projector, and what it makes of that
+_Fit: TypeAlias = tuple[tuple[int, int], list[_Piece]]  # a size, and what the projector makes of it
 
 
 class _Plan(NamedTuple):
     digest: bytes  # of the pixels
     size: tuple[int, int]  # at which the projector gets them
     pieces: list[_Piece]
-
-
-@dataclass(eq=False)
-class Picture:
-    """It holds the image as it was given, so a request that waits holds no pixels of its own."""
-
-    projector: Projector
-    image: Image
-    size: tuple[int, int]
-
-    def cut(self) -> Tiles:
-        """Blocks."""
-        return self.projector.cut(*self.size, pixels.resized(self.image, self.size))
 
 
 class Pictures:
@@ -54,9 +38,7 @@ class Pictures:
         self._load, self._most_tokens, self._batch = load, most_tokens, batch
         self._lock = threading.Lock()
         self._projector: Projector | str | None = None
-        self._plans: dict[
-            bytes, _Plan
-        ] = {}  # by the digest of a file, which each turn of a chat brings again
+        self._plans: dict[bytes, _Plan] = {}  # by the digest of a file, which each turn brings again
 
     def projector(self) -> Projector:
         """Finds and loads it, the first time."""
@@ -81,7 +63,8 @@ class Pictures:
         stop_if_cancelled()
         image, projector = pixels.read(given), self.projector()
         digest, size, pieces = self._remembered(projector, image)
-        picture, items = Picture(projector, image, size), list[Item]()
+        picture = Picture(projector, lambda: projector.cut(*size, pixels.resized(image, size)))
+        items: list[Item] = []
         for index, piece in enumerate(pieces):
             items += piece.tokens
             step = piece.cells if piece.is_whole and piece.cells else _SPAN

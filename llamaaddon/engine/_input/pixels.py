@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llamaaddon.engine._input.chat.images import MOST_PIXELS, Image, WrongSize, check_size
+from llamaaddon._chat import MOST_PIXELS, Image, WrongSize, check_size
 
 if TYPE_CHECKING:
     import PIL.Image

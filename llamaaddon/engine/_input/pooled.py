@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from llamaaddon._core.model import Model
 from llamaaddon._host.cancellation import stop_if_cancelled
-from llamaaddon.engine._input.requests import Pool, Preparation, Span, Text
+from llamaaddon.engine._requests import Pool, Preparation, Span, Text
 from llamaaddon.errors import ContextFullError
 from llamaaddon.models import text_prompts
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from llamaaddon._core.arguments import integer
-from llamaaddon._core.model import Model, end_tokens, traits
+from llamaaddon._core.model import Model, end_tokens, memory_kind
 from llamaaddon._host.cancellation import stop_if_cancelled
-from llamaaddon.engine._input.requests import Prompt, Span
+from llamaaddon.engine._requests import Prompt, Span
 from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers
 
@@ -25,7 +25,7 @@ class Vocabulary:
         self.model = model
         self.limit = limit
         self.end_tokens = frozenset(end_tokens(model))
-        self.has_encoder = traits(model)["has_encoder"]
+        self.has_encoder = memory_kind(model).has_encoder
 
     def check_fit(self, what: str, size: int, spare: int = 0, is_exact: bool = True) -> None:
         if size + spare > self.limit:

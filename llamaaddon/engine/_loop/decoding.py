@@ -8,9 +8,8 @@ from operator import attrgetter
 from typing import Any, cast
 
 from llamaaddon._core.context import Context, Part
-from llamaaddon.engine._input.requests import Adapter, Classify, Generate, Rate, Sample, Search
+from llamaaddon.engine._loop.drafters import Drafter
 from llamaaddon.engine._loop.encoding import Encoding
-from llamaaddon.engine._loop.guessers import Guesser
 from llamaaddon.engine._loop.memory import Memory
 from llamaaddon.engine._loop.prefix_cache import common_length
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
@@ -22,6 +21,7 @@ from llamaaddon.engine._output.beams import Beams
 from llamaaddon.engine._output.groups import Group, Labels, Samples
 from llamaaddon.engine._output.outputs import Decoded, Row, Scores
 from llamaaddon.engine._output.replies import answer_to
+from llamaaddon.engine._requests import Adapter, Classify, Generate, Sample, ScoreTokens, Search
 from llamaaddon.errors import DisposedError
 
 SCORED_ROWS = FULL_STEP  # a row takes four bytes for each token of the vocabulary
@@ -29,7 +29,7 @@ _MOST_STEPS_AT_ONCE = 16
 
 _OUTPUTS: dict[type, Any] = {
     Generate: answer_to,
-    Rate: Scores,
+    ScoreTokens: Scores,
     Sample: Samples,
     Search: Beams,
     Classify: Labels,
@@ -54,7 +54,7 @@ class _Branch(Task):
         self.call, self.output = call, output
         self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
         self.may_be_stored = not self.spans
-        self.guesser: Guesser | None = None
+        self.drafter: Drafter | None = None
         for index, span in self.spans.items():
             self.tokens[index] = span.bare()
         if isinstance(call.output, Group):
@@ -141,7 +141,7 @@ class Decoding(Runner[_Call]):
     def _admit(self) -> None:
         memory, wave = self._memory, []
         memory.measure_windows()
-        for branch, match in self._scheduler.admit(memory.better):
+        for branch, match in self._scheduler.admit(memory.look_on_disk):
             output = branch.output
             try:
                 memory.restore(branch, match)
@@ -167,7 +167,7 @@ class Decoding(Runner[_Call]):
         """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
         branches, started = list(map(_TASK, chunks)), time.perf_counter()
-        speculator = self._speculator if self._speculator and _have_room_for_guesses(chunks) else None
+        speculator = self._speculator if self._speculator and _have_room_for_drafts(chunks) else None
         try:
             drafts, steps = self._look_ahead(chunks, speculator)
             parts = list(map(self._part, chunks, drafts))
@@ -177,11 +177,11 @@ class Decoding(Runner[_Call]):
             self._memory.forget_emptied()
             return
         taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
-        seconds, guesses = (time.perf_counter() - started) / taken, sum(map(len, drafts))
-        if not guesses:
+        seconds, drafted = (time.perf_counter() - started) / taken, sum(map(len, drafts))
+        if not drafted:
             self._scheduler.observe(chunks, seconds)
         if speculator and all(chunk.end - chunk.start == 1 for chunk in chunks):
-            speculator.observe(len(chunks), guesses, seconds)
+            speculator.observe(len(chunks), drafted, seconds)
         for chunk, sampled, draft in zip(chunks, results, drafts, strict=True):
             try:
                 try:
@@ -196,15 +196,15 @@ class Decoding(Runner[_Call]):
     def _look_ahead(
         self, chunks: list[Chunk[_Branch]], speculator: Speculator | None
     ) -> tuple[Sequence[list[int]], int]:
-        """The guesses that follow each chunk, and how many steps the native call may take."""
+        """The drafts that follow each chunk, and how many steps the native call may take."""
         running, most = len(self._scheduler.running), _MOST_STEPS_AT_ONCE
         drafts: list[list[int]] = [[]] * len(chunks)
         if speculator:
             answers, streams = [cast("Answer", chunk.task.output) for chunk in chunks], []
             for chunk, answer in zip(chunks, answers, strict=True):
                 branch = chunk.task
-                branch.guesser = speculator.guesser(branch.tokens, running == 1, branch.guesser)
-                streams.append(Stream(branch.guesser, chunk.end - chunk.start, answer.room - 1))
+                branch.drafter = speculator.drafter(branch.tokens, running == 1, branch.drafter)
+                streams.append(Stream(branch.drafter, chunk.end - chunk.start, answer.room - 1))
             is_seeded = any(answer.request.is_seeded for answer in answers)
             drafts, most = speculator.plan(streams, answers[0].count() if is_seeded else None)
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
@@ -241,14 +241,14 @@ class Decoding(Runner[_Call]):
     def _advance(self, chunk: Chunk[_Branch], sampled: list[int] | Exception, draft: list[int]) -> None:
         branch, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows
         slot, output = branch.slot, branch.output
-        followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # guessed right, or stepped on from
+        followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # accepted, or stepped on from
         slot.tokens += branch.tokens[start:end] + followed
         if isinstance(sampled, Exception):
             raise sampled
         if start < branch.prompt_length:
             output.progress(branch.cells(min(end, branch.prompt_length)))
-            if end in branch.pauses:
-                self._memory.pause(branch)
+            if end in branch.checkpoint_at:
+                self._memory.checkpoint(branch)
         if not rows or branch.call.cancelled or branch.call.output.outcome is not None:
             return
         if branch.may_be_stored:
@@ -267,7 +267,7 @@ class Decoding(Runner[_Call]):
     def _answer(
         self, branch: _Branch, answer: Answer, sampled: list[int], draft: list[int], end: int
     ) -> None:
-        """Sample each row that is valid, because the guesses before it were right, and not yet sampled.
+        """Sample each row that is valid, because the draft before it was accepted, and not yet sampled.
 
         The context leaves those to Python where a matcher, a processor or a change of course needs it.
         """
@@ -284,7 +284,7 @@ class Decoding(Runner[_Call]):
             sampled = []
 
 
-def _have_room_for_guesses(chunks: list[Chunk[_Branch]]) -> bool:
+def _have_room_for_drafts(chunks: list[Chunk[_Branch]]) -> bool:
     """Whether a few streams are all that there is. A prompt would leave no arithmetic to spare."""
     return len(chunks) < FULL_STEP and all(
         isinstance(chunk.task.output, Answer) and chunk.rows and chunk.start >= chunk.task.prompt_length

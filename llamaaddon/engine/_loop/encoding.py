@@ -6,15 +6,14 @@ import threading
 from typing import TYPE_CHECKING
 
 from llamaaddon._core.worker import Job, worker_of
-from llamaaddon.engine._input.requests import Span, Tile
 from llamaaddon.engine._loop.scheduler import Task
+from llamaaddon.engine._requests import Picture, Span, Tile
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
     from llamaaddon._core.projector import Tiles
-    from llamaaddon.engine._input.pictures import Picture
 
 
 class _Reading:

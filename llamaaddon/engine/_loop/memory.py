@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from llamaaddon._core.context import Context
-from llamaaddon._core.model import traits
-from llamaaddon.engine._input.requests import starts_of
+from llamaaddon._core.model import memory_kind
 from llamaaddon.engine._loop.prefix_cache import Checkpoint, Match, PrefixCache, Slot
 from llamaaddon.engine._loop.scheduler import Task
 from llamaaddon.engine._loop.stored import WORTH_STORING, Found, Store
+from llamaaddon.engine._requests import starts_of
 from llamaaddon.errors import StateFileError
 
 _STORED_AGAIN_AFTER = 1 / 16  # of a prompt being new: each time, the whole of it is written
@@ -31,11 +31,10 @@ class _Lookup:
 class Memory:
     def __init__(self, context: Context, sequences: int, store: Store | None) -> None:
         self._context, self._store = context, store
-        window = context.traits()["window"]
-        self.cache = PrefixCache(sequences, not traits(context.model)["recurrent"], window)
+        self.cache = PrefixCache(sequences, memory_kind(context.model))
         self._lookups: dict[Task, _Lookup] = {}
 
-    def better(self, task: Task, match: Match) -> Match | None:
+    def look_on_disk(self, task: Task, match: Match) -> Match | None:
         """The match, or a longer one from the disk; None while that is being read."""
         if self._store is None or not task.may_be_stored or len(task.reusable) < WORTH_STORING:
             return match
@@ -99,7 +98,7 @@ class Memory:
             floor = oldest + self.cache.window - 1
             slot.floor = bisect.bisect_left(starts_of(slot.tokens), floor) if oldest > 0 else 0
 
-    def pause(self, task: Task) -> None:
+    def checkpoint(self, task: Task) -> None:
         checkpoint = self.cache.add_checkpoint(task.slot, self._context.get_state(task.slot.id))
         if lookup := self._lookups.get(task):
             lookup.checkpoints.append(checkpoint)
@@ -111,7 +110,7 @@ class Memory:
         slot, checkpoints = task.slot, lookup.checkpoints
         if not self._store.has_room() or math.isnan(self._context.last_logits(slot.id)[0]):
             return
-        if self.cache.can_rewind(len(slot.tokens)):
+        if self.cache.kind.rewinds(len(slot.tokens)):
             if task.prompt_length - lookup.stored >= max(
                 WORTH_STORING, _STORED_AGAIN_AFTER * task.prompt_length
             ):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 
 from llamaaddon._core.context import Context
-from llamaaddon.engine._input.requests import Pool, Span, Text, cells_of
 from llamaaddon.engine._loop.runner import Call, Listener, Runner
 from llamaaddon.engine._loop.scheduler import Packer
 from llamaaddon.engine._output.outputs import Vectors
+from llamaaddon.engine._requests import Pool, Span, Text, cells_of
 
 TEXTS_PER_BATCH = 64
 

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llamaaddon.engine._input.requests import Item, starts_of
+from llamaaddon._core.model import MemoryKind
+from llamaaddon.engine._requests import Item, starts_of
 
 # Copying a sequence costs up to this fraction of evaluating it, so a tiny match is not worth a copy.
 _COPY_COST = 1 / 100
@@ -54,11 +55,11 @@ def common_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 class PrefixCache:
-    def __init__(self, sequences: int, rewinds: bool, window: int = 0) -> None:
-        self.slots = [Slot(number, floor=0 if rewinds else sys.maxsize) for number in range(sequences)]
+    def __init__(self, sequences: int, kind: MemoryKind) -> None:
+        self.slots = [Slot(number, floor=sys.maxsize * kind.recurrent) for number in range(sequences)]
         self.checkpoints: list[Checkpoint] = []  # least recently used first
-        self.rewinds = rewinds
-        self.window = window if rewinds else 0
+        self.kind = kind
+        self.window = 0 if kind.recurrent else kind.window
         self._clock = 0
 
     def match(self, prefix: list[Item], adapter: Hashable) -> Match:
@@ -72,10 +73,6 @@ class PrefixCache:
             if length > best.length and length >= min(source.floor, len(source.tokens)):
                 best = Match(source, length)
         return best
-
-    def can_rewind(self, length: int) -> bool:
-        """Whether every beginning of a sequence this long can be continued."""
-        return self.rewinds and length <= (self.window or length)
 
     def seen_length(self, prefix: list[Item], adapter: Hashable) -> int:
         """The longest start of `prefix` that has been evaluated before, usable or not."""
@@ -107,7 +104,7 @@ class PrefixCache:
 
     def add_checkpoint(self, slot: Slot, state: bytes) -> Checkpoint:
         kept, length = self.checkpoints, len(slot.tokens)
-        floor = 0 if self.can_rewind(starts_of(slot.tokens)[-1]) else length
+        floor = 0 if self.kind.rewinds(starts_of(slot.tokens)[-1]) else length
         kept.append(Checkpoint(list(slot.tokens), slot.adapter, state, floor))
         del kept[: -_CHECKPOINTS_PER_SEQUENCE * len(self.slots)]
         while len(kept) > 1 and sum(len(checkpoint.state) for checkpoint in kept) > _CHECKPOINT_BYTES:

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamaaddon._core.context import Context
-from llamaaddon._core.lifetime import CLOSED
+from llamaaddon._core.lifetime import CLOSED, is_inherited, refuse_if_inherited
 from llamaaddon._core.worker import Job, worker_of
 from llamaaddon.engine._output.outputs import Output
 from llamaaddon.engine.results import Event
@@ -63,7 +63,7 @@ class Runner(ABC, Generic[C]):
 
     def arrive(self) -> int:
         """A place in the queue, which a request keeps however long it then takes to prepare."""
-        self._context.check_process()
+        refuse_if_inherited(self._context)
         self.refuse_if_closed()
         if threading.get_ident() == self._thread:
             raise RuntimeError("a logits_processor cannot wait for its own Engine, which waits for it")
@@ -94,14 +94,14 @@ class Runner(ABC, Generic[C]):
                 self._queued = True
 
     def cancel(self, call: C) -> None:
-        if call.output.outcome is not None or self._context.is_inherited():
+        if call.output.outcome is not None or is_inherited(self._context):
             return
         with self._lock:
             call.cancelled = True
             self._inbox.append(call)
             self._context.set_interrupted(True)
             if self._in_batch and all(map(_CANCELLED, self._in_batch)):
-                self._context.set_abort(True)
+                self._context.set_aborted(True)
 
     def _run(self) -> None:
         with self._lock:
@@ -132,7 +132,7 @@ class Runner(ABC, Generic[C]):
         """From now on, evaluation stops as soon as all of these have been cancelled."""
         with self._lock:
             self._in_batch = calls
-            self._context.set_abort(all(map(_CANCELLED, calls)))
+            self._context.set_aborted(all(map(_CANCELLED, calls)))
 
     def _fail(self, calls: Iterable[C], error: Exception) -> None:
         if self._context.disposed:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from llamaaddon.engine._input.requests import Item, Span, Text, cells_of
 from llamaaddon.engine._loop.prefix_cache import Match, PrefixCache, Slot, common_length
+from llamaaddon.engine._requests import Item, Span, Text, cells_of
 
 _STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
 _WORTH_WAITING_FOR = 32  # tokens of a shared prefix that another request is about to evaluate
@@ -35,7 +35,7 @@ class Task:
         self.family: int | None = None  # the same for the branches of one call
         self.may_be_stored = False  # on disk
         self.marks: Sequence[int] = ()  # lengths at which later prompts are likely to leave this one
-        self.pauses: list[int] = []  # lengths at which to take a checkpoint
+        self.checkpoint_at: list[int] = []  # lengths at which to take a checkpoint
 
     def cells(self, count: int) -> int:
         """What the first `count` items take."""
@@ -95,11 +95,11 @@ class Scheduler(Generic[T]):
             self.cache.release(task.slot)
 
     def admit(
-        self, better: Callable[[T, Match], Match | None] = lambda task, match: match
+        self, look_on_disk: Callable[[T, Match], Match | None] = lambda task, match: match
     ) -> Iterator[tuple[T, Match]]:
         """Give idle slots to waiting tasks, in order. The caller fills each slot before taking the next.
 
-        `better` may replace a task's match, or make the task wait.
+        `look_on_disk` may replace a task's match, or make the task wait.
         """
         room = self.limits.batch
         wave = not self.running
@@ -115,19 +115,19 @@ class Scheduler(Generic[T]):
             known = self.cache.match(task.reusable, task.adapter)
             waits = any(self._is_ahead(other, task, known.length) for other in self.running)
             waits = waits or any(_are_siblings(other, task) for other in passed_over)
-            if waits or (match := better(task, known)) is None:
+            if waits or (match := look_on_disk(task, known)) is None:
                 passed_over.append(task)
                 continue
-            if not self.cache.can_rewind(task.position(task.prompt_length)):
-                task.pauses = sorted(
-                    at for at in self._pauses(task) if match.length < at < task.prompt_length
+            if not self.cache.kind.rewinds(task.position(task.prompt_length)):
+                task.checkpoint_at = sorted(
+                    at for at in self._checkpoint_places(task) if match.length < at < task.prompt_length
                 )
             task.slot, match = self.cache.claim(match, task.family)
             del self.waiting[task]
             self.running.append(task)
             yield task, match
 
-    def _pauses(self, task: T) -> set[int]:
+    def _checkpoint_places(self, task: T) -> set[int]:
         """Where this prompt leaves the known ones, where later ones may, and where a retry resumes."""
         lengths = {self.cache.seen_length(task.reusable, task.adapter), *task.marks}
         # A window keeps what it has passed for a while, which is enough for a retry.
@@ -136,8 +136,8 @@ class Scheduler(Generic[T]):
     def _is_ahead(self, other: Task, task: Task, cached: int) -> bool:
         """Whether `other` is about to evaluate much more of this task's prompt than is cached now."""
         shared = common_length(other.reusable, task.reusable) if other.adapter == task.adapter else 0
-        if not self.cache.rewinds:
-            shared = max((at for at in other.pauses if at <= shared), default=0)
+        if self.cache.kind.recurrent:
+            shared = max((at for at in other.checkpoint_at if at <= shared), default=0)
         worth = 1 if _are_siblings(other, task) else _WORTH_WAITING_FOR
         return task.cells(shared) >= task.cells(max(cached, len(other.slot.tokens))) + worth
 
@@ -146,7 +146,7 @@ class Scheduler(Generic[T]):
 
         It is empty if no task `is_ready`.
         """
-        chunks, readers, spans = [], [], []
+        chunks, prefills, spans = [], [], []
         for task in self._take_turn([*filter(is_ready, self.running)] if is_ready else self.running):
             start = len(task.slot.tokens)
             if start in task.spans:
@@ -154,24 +154,28 @@ class Scheduler(Generic[T]):
             elif start + 1 == len(task.tokens):
                 chunks.append(Chunk(task, start, start + 1, 1))
             else:
-                readers.append(task)
+                prefills.append(task)
         # A batch holds tokens or embeddings, so a span has one to itself, and every other goes to the rest.
-        self._at_span = bool(spans) and not (self._at_span and (chunks or readers))
+        self._at_span = bool(spans) and not (self._at_span and (chunks or prefills))
         if self._at_span:
             return spans[:1]
-        if not readers:
+        if not prefills:
             return chunks
 
         room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
         if any(len(task.slot.tokens) >= task.prompt_length and not task.scores for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
-        readers.sort(key=lambda task: len(task.tokens) - len(task.slot.tokens))
-        for number, task in enumerate(readers):
+        prefills.sort(key=lambda task: len(task.tokens) - len(task.slot.tokens))
+        for number, task in enumerate(prefills):
             start = len(task.slot.tokens)
-            share = max(room // (len(readers) - number), 1)
+            share = max(room // (len(prefills) - number), 1)
             end = min(
-                [len(task.tokens), start + share, *(at for at in (*task.pauses, *task.spans) if at > start)]
+                [
+                    len(task.tokens),
+                    start + share,
+                    *(at for at in (*task.checkpoint_at, *task.spans) if at > start),
+                ]
             )
             if task.scores:
                 first_row = max(start, task.prompt_length - 1)

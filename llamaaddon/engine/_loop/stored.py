@@ -20,8 +20,8 @@ from typing import NamedTuple
 from llamaaddon._host import digests
 from llamaaddon._host.files import replacing
 from llamaaddon._host.logger import logger
-from llamaaddon.engine._input.requests import Adapter
 from llamaaddon.engine._loop.prefix_cache import Checkpoint, common_length
+from llamaaddon.engine._requests import Adapter
 
 WORTH_STORING = 32  # tokens
 _LOAD_COST = 1 / 50  # of evaluating the same tokens

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core.context import Sampler
 from llamaaddon._core.grammar import Position
-from llamaaddon._core.sampler import Sampler
-from llamaaddon.engine._input.requests import Generate
 from llamaaddon.engine._output.outputs import Decoded
 from llamaaddon.engine._output.text import TextStream
+from llamaaddon.engine._requests import Generate
 from llamaaddon.engine.results import ReasoningDelta, Result, TextDelta, ToolCallDelta
 from llamaaddon.errors import DecodeError, GrammarError
 
@@ -43,7 +43,7 @@ class Answer(Decoded):
         self._is_bound = False  # by the request's own constraint
         self.matcher: Matcher | ChoiceMatcher | None = None
         self._take_constraint()
-        self._ratings: list[tuple[float, dict[int, float]]] = []
+        self._logprobs: list[tuple[float, dict[int, float]]] = []
         self._pieces: list[TextDelta | ReasoningDelta | ToolCallDelta] = []
         self._shown = 0  # how many of the tokens are in a piece
         if request.limit == 0:  # only counts the prompt, and needs no sequence
@@ -63,7 +63,7 @@ class Answer(Decoded):
         """The same text so far, to be continued in another way."""
         other = copy.copy(self)
         other.request, other._text, other.events = self.request.fork(0), self._text.fork(), []
-        other.tokens, other._ratings, other._pieces = self.tokens[:], self._ratings[:], self._pieces[:]
+        other.tokens, other._logprobs, other._pieces = self.tokens[:], self._logprobs[:], self._pieces[:]
         other._take_constraint()
         other._opens_text = self._opens_text
         return other
@@ -108,14 +108,14 @@ class Answer(Decoded):
         """While there is no `sampler` for the context to do it with."""
         token: int = self.request.sampler.sample(self.processed(row))
         if token >= 0:
-            self.request.sampler.rate(row, token)
+            self.request.sampler.record_logprobs(row, token)
         return [token]
 
     def take(self, sampled: list[int]) -> list[int]:
         """Add sampled tokens, then whatever the constraint leaves no choice about. Returns what was added."""
         request, before = self.request, len(self.tokens)
         if request.logprobs:
-            self._ratings += request.sampler.take_ratings()
+            self._logprobs += request.sampler.take_logprobs()
         for token in sampled:
             if token < 0 or token in request.vocabulary.end_tokens:
                 self._end(token)
@@ -170,18 +170,20 @@ class Answer(Decoded):
             self._show(TextDelta, text)
 
     def _show(self, kind: Callable[..., TextDelta | ReasoningDelta | ToolCallDelta], *fields: object) -> None:
-        self._pieces.append(piece := kind(*fields, self.tokens[self._shown :], 0, *self._rated(self._shown)))
+        self._pieces.append(
+            piece := kind(*fields, self.tokens[self._shown :], 0, *self._logprobs_from(self._shown))
+        )
         self._shown = len(self.tokens)
         if self.read == self.prompt_size:
             self.events.append(piece)
 
-    def _rated(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
-        """The log-probabilities and the rivals of the tokens from `start` on, where they were asked for."""
+    def _logprobs_from(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        """`logprobs` and `top_logprobs` of the tokens from `start` on, where they were asked for."""
         if not self.request.logprobs:
             return None, None
-        ratings = self._ratings[start : len(self.tokens)]
-        rivals = [rivals for _, rivals in ratings] if self.request.lists_rivals else None
-        return [logprob for logprob, _ in ratings], rivals
+        entries = self._logprobs[start : len(self.tokens)]
+        top = [top for _, top in entries] if self.request.top_logprobs else None
+        return [logprob for logprob, _ in entries], top
 
     def _conclude(self, is_cut: bool) -> dict[str, Any]:
         """Says what is left to say. Returns further fields of the result."""
@@ -203,7 +205,7 @@ class Answer(Decoded):
             self.tokens,
             "tool_calls" if reason == "stop" and fields.get("tool_calls") else reason,
             self.usage,
-            *self._rated(0),
+            *self._logprobs_from(0),
             dropped=list(self.prompt.dropped),
             **fields,
         )

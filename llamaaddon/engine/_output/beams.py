@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaaddon.engine._input.requests import Search
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.groups import Group
 from llamaaddon.engine._output.outputs import Row
+from llamaaddon.engine._requests import Search
 from llamaaddon.errors import GrammarError
 
 
@@ -26,7 +26,7 @@ class _Step(NamedTuple):
     score: float
     parent: Answer
     token: int
-    row: NDArray[np.float32] | None  # kept only to rate the token
+    row: NDArray[np.float32] | None  # kept only for its log-probabilities
 
 
 class Beams(Group[Row]):
@@ -122,6 +122,6 @@ def _take(step: _Step) -> Answer:
     if step.token >= 0:
         answer.request.sampler.remember(step.token)
         if step.row is not None:
-            answer.request.sampler.rate(step.row, step.token)
+            answer.request.sampler.record_logprobs(step.row, step.token)
     answer.take([step.token])
     return answer

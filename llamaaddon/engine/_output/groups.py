@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from llamaaddon.engine._input.requests import Classify, Rate, Sample
 from llamaaddon.engine._output.answers import NOT_NUMBERS, Answer
 from llamaaddon.engine._output.outputs import Decoded, Output, Scores
 from llamaaddon.engine._output.replies import answer_to
+from llamaaddon.engine._requests import Classify, Sample, ScoreTokens
 from llamaaddon.engine.results import PromptProgress, Result
 from llamaaddon.errors import DecodeError
 
@@ -89,7 +89,7 @@ class Labels(Group[Scores]):
         prompt, adapter, labels, ends = self._request
         if (label := next(self._unscored, None)) is None:
             return None
-        scores = Scores(Rate(prompt, adapter, [*labels[label], ends[0]]))
+        scores = Scores(ScoreTokens(prompt, adapter, [*labels[label], ends[0]]))
         scores.keeps_row = len(ends) > 1
         self._running[scores] = label
         return scores

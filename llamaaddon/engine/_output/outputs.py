@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaaddon._core.sampler import Sampler
-from llamaaddon.engine._input.requests import Adapter, Pool, Prompt, Rate
+from llamaaddon._core.context import Sampler
+from llamaaddon.engine._requests import Adapter, Pool, Prompt, ScoreTokens
 from llamaaddon.engine.results import Event, PromptProgress, Score, Usage
 
 
@@ -79,7 +79,7 @@ class Row(Decoded):
 
 
 class Scores(Decoded):
-    def __init__(self, request: Rate) -> None:
+    def __init__(self, request: ScoreTokens) -> None:
         super().__init__(request.prompt, request.adapter)
         self.continuation = request.continuation
         self.keeps_row = False

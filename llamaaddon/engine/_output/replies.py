@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._chat import CALL_TAG
+from llamaaddon._core.context import Sampler
 from llamaaddon._core.formats import advance, allow_detour, replayed
-from llamaaddon._core.sampler import Sampler
 from llamaaddon._formats.answer import AnswerParser, Call, CallText, Delta
 from llamaaddon._formats.steering import Order, Steering
-from llamaaddon.engine._input.chat.plain_tools import OPENING
-from llamaaddon.engine._input.requests import Generate, Manner
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.plain_calls import PlainCalls
 from llamaaddon.engine._output.text import TextStream
+from llamaaddon.engine._requests import Generate, ReplyStyle
 from llamaaddon.engine.results import ReasoningDelta, ToolCall, ToolCallDelta
 
 
 def answer_to(request: Generate) -> Answer:
-    return Reply(request, request.manner) if request.manner else Answer(request)
+    return Reply(request, request.style) if request.style else Answer(request)
 
 
 class Reply(Answer):
@@ -32,9 +32,9 @@ class Reply(Answer):
     With `plain_tools` that constraint is the list of calls, and takes over when the content announces one.
     """
 
-    def __init__(self, request: Generate, manner: Manner) -> None:
-        self._manner, format = manner, manner.format
-        self._parser = AnswerParser(format, manner.continues) if format else None
+    def __init__(self, request: Generate, style: ReplyStyle) -> None:
+        self._style, format = style, style.format
+        self._parser = AnswerParser(format, style.continues) if format else None
         self._plain: PlainCalls | None = None
         self._calls: list[Call] = []
         self._unfinished: list[str] = []
@@ -43,14 +43,14 @@ class Reply(Answer):
         self._detour: int | None = None
         # Models also leave the tag out. A call is then known by a tool's name and the key after it.
         heads = [
-            f'{start}"name": "{name}", "arguments"' for name in manner.plain_tools for start in ("{", "[{")
+            f'{start}"name": "{name}", "arguments"' for name in style.plain_tools for start in ("{", "[{")
         ]
         gaps = "", " ", "\n", "\n\n"
-        tags = [f"{before}{OPENING}{after}{start}" for before in gaps for after in gaps for start in "[{"]
-        self._announcements = [*tags, *heads] if heads and not manner.requires_call else []
+        tags = [f"{before}{CALL_TAG}{after}{start}" for before in gaps for after in gaps for start in "[{"]
+        self._announcements = [*tags, *heads] if heads and not style.requires_call else []
         self._watch = TextStream(self._announcements)
         is_bound = request.constraint is not None and not self._announcements
-        self._steering = Steering(format, manner.budget, is_bound, manner.continues) if format else None
+        self._steering = Steering(format, style.budget, is_bound, style.continues) if format else None
         super().__init__(request)
         self._opens_text = request.prompt.is_answered
         self._obey(
@@ -79,13 +79,13 @@ class Reply(Answer):
         if not self._script:
             return super().sample(row)
         self.request.sampler.remember(token := self._script[0])
-        self.request.sampler.rate(row, token)
+        self.request.sampler.record_logprobs(row, token)
         return [token]
 
     def _obey(self, order: Order) -> None:
         force = order.force
-        if order.bind == "answer" and self._manner.plain_tools and order.detour is None:
-            force += OPENING
+        if order.bind == "answer" and self._style.plain_tools and order.detour is None:
+            force += CALL_TAG
         self._order, self._position, self.matcher, self._is_bound = order, None, None, False
         self._script += self.request.vocabulary.unspaced(force, "a marker", special=True) if force else ()
         self.request.sampler.constrain(None)
@@ -100,7 +100,7 @@ class Reply(Answer):
         super()._force()
 
     def _carry_out(self, order: Order) -> None:
-        request, (format, grammar) = self.request, (self._manner.format, self._manner.grammar)
+        request, (format, grammar) = self.request, (self._style.format, self._style.grammar)
         ends = request.vocabulary.end_tokens
         if self._parser and format:
             self._pass(self._parser.feed(format.split(order.force)))
@@ -130,7 +130,7 @@ class Reply(Answer):
         self._close_parser(is_cut=False, keeps_content=bool(self._announcements))
         self._steering, self._announcements = None, []
         self._watch = TextStream()
-        self._plain = PlainCalls() if self._manner.plain_tools else None
+        self._plain = PlainCalls() if self._style.plain_tools else None
         self._take_constraint()
         self._opens_text &= not begun
         self._say(begun.encode())
@@ -143,14 +143,14 @@ class Reply(Answer):
             detour, self._detour = self._detour, None
             if token != detour:
                 self._bind("")
-        if not (self._parser and self._steering and self._manner.format):
+        if not (self._parser and self._steering and self._style.format):
             return super()._interpret(token)
         piece = self._spelling(token)
         if not self._steering.is_reasoning and token in self._unseen:
             self._say(b"", self._unseen[token])
         if not piece:
             control = self.request.vocabulary.model.getTokenBytes(token, True)
-            piece = control if self._manner.format.spells(control.decode(errors="replace")) else b""
+            piece = control if self._style.format.spells(control.decode(errors="replace")) else b""
         order = self._steering.take(piece, token)
         self._pass(self._parser.feed([(piece, token)]))
         if order and self._steering:
@@ -176,7 +176,7 @@ class Reply(Answer):
                 self._announced(self._watch.rest)
 
     def _announced(self, text: str) -> None:
-        begun = text.lstrip().removeprefix(OPENING).lstrip()
+        begun = text.lstrip().removeprefix(CALL_TAG).lstrip()
         begun = "[" * begun.startswith("{") + begun
         self._watch = TextStream(self._announcements)
         if self._replay(begun):
@@ -206,4 +206,4 @@ class Reply(Answer):
             "tool_calls": [ToolCall(call.id, call.name, call.arguments) for call in calls],
             "unfinished_call": unfinished,
         }
-        return fields | ({"_reader": None} if self._manner.plain_tools else {})
+        return fields | ({"_reader": None} if self._style.plain_tools else {})

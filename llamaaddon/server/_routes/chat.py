@@ -8,7 +8,7 @@ from llamaaddon.server._fields import Fields
 from llamaaddon.server._job import Delta, Job
 from llamaaddon.server._routes import answering, messages, options
 from llamaaddon.server._routes.chunks import Chunks
-from llamaaddon.server._routes.logprobs import rated
+from llamaaddon.server._routes.logprobs import logprobs_of
 from llamaaddon.server._service import Model, Service
 
 _UNSUPPORTED = {
@@ -25,39 +25,39 @@ async def answer(service: Service, body: Fields) -> Job:
     if body.items("modalities") not in ([], ["text"]):
         raise body.refusal("modalities", 'must be ["text"]')
     n = body.integer("n", 1, options.MOST_CHOICES) or 1
-    rivals = options.rivals(body, "top_logprobs", n) or None
-    is_rated = bool(body.get("logprobs", bool) or rivals)
+    top_logprobs = options.top_logprobs(body, "top_logprobs", n) or None
+    has_logprobs = bool(body.get("logprobs", bool) or top_logprobs)
     chosen = {
         **options.sampling(service, body),
         **options.output_format(body.child("response_format")),
         **options.conversing(body, body.children("tools"), body.get("reasoning_effort", str)),
         "n": n,
-        "logprobs": is_rated,
-        "top_logprobs": rivals,
+        "logprobs": has_logprobs,
+        "top_logprobs": top_logprobs,
     }
-    writer = _Writer(model, body, n, is_rated)
+    writer = _Writer(model, body, n, has_logprobs)
     generation = await answering.begin(model.engine, messages.from_messages(body), chosen)
     return Job(model, [generation], writer, writer.streams)
 
 
 class _Writer(Chunks):
-    def __init__(self, model: Model, body: Fields, n: int, is_rated: bool) -> None:
+    def __init__(self, model: Model, body: Fields, n: int, has_logprobs: bool) -> None:
         super().__init__(model, body, "chatcmpl", "chat.completion", "chat.completion.chunk")
-        self._model, self._n, self._is_rated = model, n, is_rated
+        self._model, self._n, self._has_logprobs = model, n, has_logprobs
         self._begun_calls: set[tuple[int, int]] = set()
 
     def whole(self, deltas: list[Delta], results: list[Result], usage: Usage) -> Json:
-        ratings: list[list[Json]] = [[] for _ in results]
+        entries: list[list[Json]] = [[] for _ in results]
         for delta in deltas:
             if isinstance(delta, TextDelta):
-                ratings[delta.candidate] += rated(self._model, delta)
+                entries[delta.candidate] += logprobs_of(self._model, delta)
             elif isinstance(delta, ReasoningDelta):
                 self._reasoning_tokens += len(delta.tokens)
         choices = []
         for index, result in enumerate(results):
             content = result.text or (None if result.tool_calls else "")
             message = result.message | {"content": content, "refusal": None}
-            logprobs = {"content": ratings[index], "refusal": None} if self._is_rated else None
+            logprobs = {"content": entries[index], "refusal": None} if self._has_logprobs else None
             choices.append({"index": index, "message": message, "logprobs": logprobs, **_ending(result)})
         return self._document(choices, usage)
 
@@ -70,8 +70,8 @@ class _Writer(Chunks):
         if isinstance(delta, ReasoningDelta):
             self._reasoning_tokens += len(delta.tokens)
             return self._change(delta.candidate, {"reasoning_content": delta.text}) if delta.text else b""
-        if self._is_rated:
-            logprobs = {"content": rated(self._model, delta), "refusal": None}
+        if self._has_logprobs:
+            logprobs = {"content": logprobs_of(self._model, delta), "refusal": None}
             return self._change(delta.candidate, {"content": delta.text}, logprobs=logprobs)
         return self._change(delta.candidate, {"content": delta.text}) if delta.text else b""
 

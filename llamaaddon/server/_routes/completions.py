@@ -10,7 +10,7 @@ from llamaaddon.server._fields import Fields, mismatch
 from llamaaddon.server._job import Delta, Job
 from llamaaddon.server._routes import options
 from llamaaddon.server._routes.chunks import Chunks
-from llamaaddon.server._routes.logprobs import rated
+from llamaaddon.server._routes.logprobs import logprobs_of
 from llamaaddon.server._service import Model, Service
 
 _DEFAULT_LENGTH = 16  # as at OpenAI
@@ -23,13 +23,13 @@ async def answer(service: Service, body: Fields) -> Job:
         raise body.refusal("prompt", f"and n ask for {len(prompts) * n} answers, past {options.MOST_CHOICES}")
     if body.get("best_of", int) not in (None, 1, n):
         raise body.refusal("best_of", "is not supported: ask for n answers with logprobs, and choose")
-    if isinstance(wish := body.given.get("logprobs"), bool):  # as in a chat
-        rivals = 0 if wish else None
+    if isinstance(asked := body.given.get("logprobs"), bool):  # as in a chat
+        top_logprobs = 0 if asked else None
     else:
-        rivals = options.rivals(body, "logprobs", len(prompts) * n)
+        top_logprobs = options.top_logprobs(body, "logprobs", len(prompts) * n)
     echoes = [""] * len(prompts)
     if body.get("echo", bool):
-        if rivals is not None:
+        if top_logprobs is not None:
             raise body.refusal("echo", "is not supported together with logprobs")
         if not all(isinstance(prompt, str) for prompt in prompts):
             raise body.refusal("echo", "needs the prompt as text")
@@ -39,11 +39,13 @@ async def answer(service: Service, body: Fields) -> Job:
         **options.sampling(service, body),
         **options.output_format(body.child("response_format")),
         "n": n,
-        "top_logprobs": rivals,
+        "top_logprobs": top_logprobs,
         "suffix": body.get("suffix", str) or None,
     }
     starts = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts for _ in range(n)]
-    writer = _Writer(model, body, [echo for echo in echoes for _ in range(n)], starts, rivals is not None)
+    writer = _Writer(
+        model, body, [echo for echo in echoes for _ in range(n)], starts, top_logprobs is not None
+    )
     return Job(model, [model.engine.complete(each, **chosen) for each in prompts], writer, writer.streams, n)
 
 
@@ -60,11 +62,11 @@ def _prompts(body: Fields) -> list[Any]:
 
 class _Writer(Chunks):
     def __init__(
-        self, model: Model, body: Fields, echoes: list[str], starts: list[int], is_rated: bool
+        self, model: Model, body: Fields, echoes: list[str], starts: list[int], has_logprobs: bool
     ) -> None:
         """For each choice, the text that it begins with, and the offset of its first token."""
         super().__init__(model, body, "cmpl", "text_completion", "text_completion")
-        self._model, self._echoes, self._offsets, self._is_rated = model, echoes, starts, is_rated
+        self._model, self._echoes, self._offsets, self._has_logprobs = model, echoes, starts, has_logprobs
 
     def whole(self, deltas: list[Delta], results: list[Result], usage: Usage) -> Json:
         texts = {delta.candidate: delta for delta in deltas}
@@ -86,9 +88,9 @@ class _Writer(Chunks):
         return b"".join(map(self._chunk, endings)) + self._done(usage)
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        if not self._is_rated:
+        if not self._has_logprobs:
             return None
-        entries, offsets = rated(self._model, delta), []
+        entries, offsets = logprobs_of(self._model, delta), []
         for entry in entries:
             offsets.append(self._offsets[delta.candidate])
             self._offsets[delta.candidate] += _characters_begun(entry["bytes"])

@@ -9,7 +9,7 @@ from llamaaddon.server._service import Model
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-def rated(model: Model, delta: Delta) -> list[Json]:
+def logprobs_of(model: Model, delta: Delta) -> list[Json]:
     """An entry for each of the delta's tokens; none if that was not asked for."""
     if delta.logprobs is None:
         return []
@@ -23,8 +23,8 @@ def rated(model: Model, delta: Delta) -> list[Json]:
             "bytes": list(data),
         }
 
-    rivals = delta.top_logprobs or [{}] * len(delta.tokens)
+    top_logprobs = delta.top_logprobs or [{}] * len(delta.tokens)
     return [
         entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
-        for token, logprob, top in zip(delta.tokens, delta.logprobs, rivals, strict=True)
+        for token, logprob, top in zip(delta.tokens, delta.logprobs, top_logprobs, strict=True)
     ]

@@ -90,7 +90,7 @@ def _biases(body: Fields) -> dict[int, float]:
     return biases
 
 
-def rivals(body: Fields, name: str, choices: int = 1) -> int | None:
+def top_logprobs(body: Fields, name: str, choices: int = 1) -> int | None:
     """How many of the likeliest tokens to list at each place, which is what makes an answer large."""
     count = body.integer(name, 0, _MOST_RIVALS)
     if count and count * choices > _MOST_RIVALS_IN_ALL:
@@ -98,12 +98,12 @@ def rivals(body: Fields, name: str, choices: int = 1) -> int | None:
     return count
 
 
-def output_format(wish: Fields) -> Json:
+def output_format(asked: Fields) -> Json:
     """Chat Completions has the schema in a field of its own, and Responses beside the type."""
-    kind = wish.one_of("type", "text", "json_object", "json_schema")
+    kind = asked.one_of("type", "text", "json_object", "json_schema")
     if kind == "text":
         return {}
-    holder = wish.child("json_schema") if "json_schema" in wish.given else wish
+    holder = asked.child("json_schema") if "json_schema" in asked.given else asked
     schema = (
         holder.need("schema", dict) if kind == "json_schema" else holder.get("schema", dict) or _ANY_OBJECT
     )
@@ -135,14 +135,14 @@ def _tools(body: Fields, tools: list[Fields]) -> Json:
     functions = [_function(tool) for tool in tools]
     choice: Any = body.given.get("tool_choice", "auto")
     if isinstance(choice, dict):
-        wish = body.child("tool_choice")
-        if wish.one_of("type", "function", "allowed_tools") == "function":
-            choice = {"type": "function", "function": {"name": _function(wish)["name"]}}
+        asked = body.child("tool_choice")
+        if asked.one_of("type", "function", "allowed_tools") == "function":
+            choice = {"type": "function", "function": {"name": _function(asked)["name"]}}
         else:
-            wish = wish.child("allowed_tools") if "allowed_tools" in wish.given else wish
-            allowed = {_function(tool)["name"] for tool in wish.children("tools")}
+            asked = asked.child("allowed_tools") if "allowed_tools" in asked.given else asked
+            allowed = {_function(tool)["name"] for tool in asked.children("tools")}
             functions = [function for function in functions if function["name"] in allowed]
-            choice = wish.one_of("mode", "auto", "required")
+            choice = asked.one_of("mode", "auto", "required")
     else:
         choice = body.one_of("tool_choice", "auto", "none", "required")
     is_parallel = body.get("parallel_tool_calls", bool) is not False

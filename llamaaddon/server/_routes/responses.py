@@ -13,7 +13,7 @@ from llamaaddon.server._errors import Json, Refusal
 from llamaaddon.server._fields import Fields
 from llamaaddon.server._job import Delta, Job
 from llamaaddon.server._routes import answering, messages, options
-from llamaaddon.server._routes.logprobs import rated
+from llamaaddon.server._routes.logprobs import logprobs_of
 from llamaaddon.server._service import Model, Service
 
 _STATELESS = "this server keeps nothing, so send the whole conversation as input"
@@ -30,13 +30,13 @@ async def answer(service: Service, body: Fields) -> Job:
     body.refuse(_UNSUPPORTED)
     # Agents offer tools that the provider would run, such as a web search, and work without them.
     tools = [tool for tool in body.children("tools") if tool.get("type", str) in (None, "function")]
-    rivals = options.rivals(body, "top_logprobs") or None
+    top_logprobs = options.top_logprobs(body, "top_logprobs") or None
     chosen = {
         **options.sampling(service, body),
         **options.output_format(body.child("text").child("format")),
         **options.conversing(body, tools, body.child("reasoning").get("effort", str)),
         "logprobs": "message.output_text.logprobs" in body.items("include"),
-        "top_logprobs": rivals,
+        "top_logprobs": top_logprobs,
     }
     if body.one_of("truncation", "disabled", "auto") == "auto":
         chosen["overflow"] = "drop_oldest"
@@ -70,7 +70,7 @@ class _Writer:
         }
         self._open: object = None  # the class of the open item's deltas, or the index of its call
         self._texts: list[str] = []
-        self._ratings: list[Json] = []
+        self._logprobs: list[Json] = []
         self._reasoning_tokens = 0
         self._numbers = itertools.count()
 
@@ -96,8 +96,8 @@ class _Writer:
         self._texts.append(delta.text)
         if isinstance(delta, ReasoningDelta):
             return events + self._about_part("reasoning_text.delta", delta=delta.text)
-        self._ratings += (ratings := rated(self._model, delta))
-        return events + self._about_part("output_text.delta", delta=delta.text, logprobs=ratings)
+        self._logprobs += (entries := logprobs_of(self._model, delta))
+        return events + self._about_part("output_text.delta", delta=delta.text, logprobs=entries)
 
     def closing(self, results: list[Result], usage: Usage) -> bytes:
         [result] = results
@@ -147,8 +147,8 @@ class _Writer:
         item, part = self._items[-1], self._part()
         if "content" in item:
             item["content"] = [part]
-            ratings = {"logprobs": self._ratings} if self._open is TextDelta else {}
-            events = self._about_part(f"{part['type']}.done", text=part["text"], **ratings)
+            entries = {"logprobs": self._logprobs} if self._open is TextDelta else {}
+            events = self._about_part(f"{part['type']}.done", text=part["text"], **entries)
             events += self._about_part("content_part.done", part=part)
         else:
             item["arguments"] = part["text"]
@@ -156,14 +156,14 @@ class _Writer:
                 "function_call_arguments.done", name=item["name"], arguments=part["text"]
             )
         item["status"] = status
-        self._open, self._texts, self._ratings = None, [], []
+        self._open, self._texts, self._logprobs = None, [], []
         return events + self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _part(self) -> Json:
         text = "".join(self._texts)
         if self._open is ReasoningDelta:
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._ratings}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _about_part(self, kind: str, /, **fields: object) -> bytes:
         return self._about_item(kind, content_index=0, **fields)

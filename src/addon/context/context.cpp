@@ -1,16 +1,12 @@
+// Creating a context, and evaluating its batches.
 #include "context.hpp"
 
-#include <chrono>
 #include <cmath>
-#include <limits>
 
 namespace addon {
 namespace {
 
-constexpr llama_pos kEnd = std::numeric_limits<llama_pos>::max();
 constexpr int kAborted = 2, kOutOfMemory = -2;
-
-bool rotates_keys(const llama_model* model) { return llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE; }
 
 }  // namespace
 
@@ -133,10 +129,8 @@ int Context::evaluate(llama_process_type type, size_t tokens) {
         llama_set_n_threads(context, single, several);
     }
     last_threads = allowed;
-    const auto entered = std::chrono::steady_clock::now();
     const int code = llama_process(context, type, batch_);
     llama_synchronize(context);
-    seconds_evaluating += std::chrono::duration<double>(std::chrono::steady_clock::now() - entered).count();
     if (yields) governor_.observe(allowed, start, Governor::Clocks::now());
     return code;
 }
@@ -157,186 +151,9 @@ void Context::fill(const Batch& batch, bool output_all) {
     }
 }
 
-void Context::undo(uint64_t batch) {
-    if (batch == version) outputs.clear();
-    for (const Mark& mark : undoable_) {
-        if (batch != 0 && mark.version == batch) take_back(mark);
-    }
-}
-
-// After a batch that stopped half way.
-void Context::roll_back() {
-    // A recurrent graph also moves the states of sequences that are not in the batch.
-    for (size_t sequence = 0; recurrent_ && sequence < ledgers.size(); ++sequence) erase(llama_seq_id(sequence), 0, kEnd);
-    for (const Mark& mark : marks_) take_back(mark);
-}
-
-void Context::take_back(Mark mark) {
-    const bool trimmed = !recurrent_ && erase(mark.sequence, mark.last + 1, kEnd);
-    // A sliding window may have dropped old cells to make room, and they cannot be brought back.
-    // One token drops only what no later token would see.
-    const bool restored = trimmed && (trying_ || first_position(mark.sequence) == mark.first);
-    if (!restored) erase(mark.sequence, 0, kEnd);
-}
-
-// Evaluates one more token, if there is room, and takes it back. That empties a recurrent sequence.
-void Context::try_token(llama_seq_id sequence) {
-    Batch batch;
-    batch.entries.push_back({0, last_position(sequence) + 1, sequence, true});
-    const Mark undoable = undoable_[sequence];
-    trying_ = true;
-    const std::shared_ptr<void> finally(nullptr, [this](void*) { trying_ = false; });
-    if (process(batch, false) == 0) undo(version);
-    if (last_position(sequence) >= 0) undoable_[sequence] = undoable;
-}
-
 bool Context::has_grids() const {
     const llama_rope_type type = llama_model_rope_type(model->model);
     return type == LLAMA_ROPE_TYPE_MROPE || type == LLAMA_ROPE_TYPE_IMROPE;
-}
-
-llama_pos Context::first_position(llama_seq_id sequence) const {
-    return memory_ ? llama_memory_seq_pos_min(memory_, sequence) : -1;
-}
-
-llama_pos Context::last_position(llama_seq_id sequence) const {
-    return memory_ ? llama_memory_seq_pos_max(memory_, sequence) : -1;
-}
-
-bool Context::remove(llama_seq_id sequence, llama_pos start, llama_pos end) {
-    const llama_pos last = last_position(sequence);
-    if (start >= end || start > last) return true;
-    // llama.cpp would report success for the middle of a recurrent state, and remove nothing.
-    if (recurrent_ && (start > 0 || end <= last)) return false;
-    if (start > 0 && end > last && has_forgotten_window(sequence, start)) return false;
-    if (!erase(sequence, start, end)) return false;
-    if (spoiled_ && last_position(sequence) < 0) rebuild_without(sequence);
-    return true;
-}
-
-// Whether a sliding window has dropped cells that a token at this position would attend to.
-bool Context::has_forgotten_window(llama_seq_id sequence, llama_pos position) const {
-    const llama_pos window = llama_model_n_swa(model->model), first = first_position(sequence);
-    const Ledger& ledger = ledgers[sequence];
-    const llama_pos oldest = ledger.counted && !ledger.cells.empty() ? ledger.cells.front().position : 0;
-    return window > 0 && first > std::max(oldest, position - window + 1);
-}
-
-bool Context::erase(llama_seq_id sequence, llama_pos start, llama_pos end) {
-    if (!memory_ || !llama_memory_seq_rm(memory_, sequence, start, end == kEnd ? -1 : end)) return false;
-    if (ledgers[sequence].counted) ledgers[sequence].remove(start, end);
-    note_change(sequence);
-    return true;
-}
-
-void Context::note_change(llama_seq_id sequence) {
-    const llama_pos last = last_position(sequence);
-    // Positions are those of the sliding window, so the layers without one may still hold older cells.
-    if (last < 0) llama_memory_seq_rm(memory_, sequence, -1, -1);
-    if (last < 0 || !ledgers[sequence].counted) ledgers[sequence].restart_at(last);
-    undoable_[sequence] = {};
-}
-
-bool Context::can_shift() const { return memory_ && !recurrent_ && llama_memory_can_shift(memory_); }
-
-void Context::shift(llama_seq_id sequence, llama_pos start, llama_pos end, llama_pos delta) {
-    if (delta == 0 || start >= end || start > last_position(sequence)) return;
-    llama_memory_seq_add(memory_, sequence, start, end, delta);
-    if (ledgers[sequence].counted) ledgers[sequence].shift(start, end, delta);
-    note_change(sequence);
-    shift_pending_ = rotates_keys(model->model);
-}
-
-// Cells saved before their keys are rotated would be wrong, and only a batch starts the rotation.
-void Context::apply_pending_shift() {
-    if (shift_pending_) try_token(0);
-    if (shift_pending_) throw std::runtime_error("llama.cpp could not apply the pending shift");
-}
-
-std::string Context::save(llama_seq_id sequence) {
-    apply_pending_shift();
-    std::string state(llama_state_seq_get_size(context, sequence), '\0');
-    const size_t size = llama_state_seq_get_data(context, reinterpret_cast<uint8_t*>(state.data()), state.size(), sequence);
-    model->check_workers();
-    if (size == 0) throw std::runtime_error("llama.cpp could not read the sequence's state");
-    state.resize(size);
-    return state;
-}
-
-std::string Context::restore(llama_seq_id sequence, std::string_view state, bool suspect) {
-    const std::string snapshot = save(sequence);
-    const Ledger ledger = ledgers[sequence];
-    erase(sequence, 0, kEnd);  // llama.cpp leaves the old cells when the new state has none
-    if (spoiled_) rebuild_without(sequence);
-    const size_t empty_size = llama_state_seq_get_size(context, sequence);
-    const char* refusal = load_and_inspect(sequence, state, suspect);
-    // Cells at impossible positions show themselves by surviving a removal. Beside a window or a recurrent
-    // state, that is the only way, since the other layers report no positions.
-    suspect |= recurrent_ || llama_model_n_swa(model->model) > 0;
-    if (refusal || suspect) erase(sequence, 0, kEnd);
-    const bool stuck = first_position(sequence) != -1 || llama_state_seq_get_size(context, sequence) != empty_size;
-    if (suspect && !refusal && stuck) refusal = "its positions are out of range";
-    if (suspect && !refusal && !load(sequence, state)) refusal = "llama.cpp refused it";
-    if (!refusal) {
-        ledgers[sequence].restart_at(last_position(sequence));
-        return "";
-    }
-    if (suspect || stuck) rebuild_without(sequence);
-    ledgers[sequence] = load(sequence, snapshot) ? ledger : Ledger{};
-    return refusal;
-}
-
-// Returns what is wrong with the state, or null. Some of it may have been loaded either way.
-const char* Context::load_and_inspect(llama_seq_id sequence, std::string_view state, bool suspect) {
-    size_t used;
-    {
-        AssertionsThrow guard;
-        used = llama_state_seq_set_data(context, reinterpret_cast<const uint8_t*>(state.data()), state.size(), sequence);
-    }
-    if (used == 0) return "llama.cpp refused it";
-    if (used != state.size()) return "unexpected bytes follow the cells";
-
-    const llama_pos first = first_position(sequence), last = last_position(sequence);
-    bool sane = first >= -1 && (first < 0) == (last < 0) && last < kPositionLimit;
-    // A cell at position -1 is not saved again, and layers that report no positions may have cells past the last.
-    if (sane && suspect) erase(sequence, last + 1, kEnd);
-    if (!sane || llama_state_seq_get_size(context, sequence) != used) return "its positions are out of range";
-
-    const llama_model* weights = model->model;
-    const bool has_next_position = recurrent_ || rotates_keys(weights) || last + 1 < llama_model_n_ctx_train(weights);
-    if (!suspect || last < 0 || !has_next_position || llama_model_has_encoder(weights)) return nullptr;
-    ledgers[sequence].restart_at(last);
-    try_token(sequence);
-    return spoiled_ ? "its cells hold values that are not finite" : nullptr;
-}
-
-bool Context::load(llama_seq_id sequence, std::string_view state) {
-    return llama_state_seq_set_data(context, reinterpret_cast<const uint8_t*>(state.data()), state.size(), sequence) > 0;
-}
-
-// Cells at impossible positions cannot be removed one by one, and removing a cell leaves its values behind.
-void Context::rebuild_without(llama_seq_id damaged) {
-    if (!memory_) return;
-    std::vector<std::pair<llama_seq_id, std::string>> others;
-    for (llama_seq_id sequence = 0; size_t(sequence) < ledgers.size(); ++sequence) {
-        if (sequence != damaged) others.emplace_back(sequence, save(sequence));
-    }
-    llama_memory_clear(memory_, true);
-    spoiled_ = false;
-    for (const auto& [sequence, state] : others) {
-        if (!load(sequence, state)) ledgers[sequence] = {};
-    }
-}
-
-void Context::copy(llama_seq_id source, llama_seq_id target) {
-    if (source == target) return;
-    erase(target, 0, kEnd);
-    if (shares_cells_) {
-        llama_memory_seq_cp(memory_, source, target, -1, -1);
-    } else if (!load(target, save(source))) {
-        throw std::runtime_error("the context has no room for a copy of the sequence");
-    }
-    ledgers[target] = ledgers[source];
 }
 
 void Context::set_embeddings(bool enabled) {

@@ -2,6 +2,7 @@
 // Arguments are validated by the Cython class, which also lets only one thread in at a time.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -74,7 +75,6 @@ public:
     int threads = 1, batch_threads = 1;  // for one token, and for several
     bool threads_are_fixed = false;      // or else fewer are used while the machine is busy
     int last_threads = 0;                // what the last batch had
-    double seconds_evaluating = 0;       // inside llama.cpp, over all batches
     uint64_t version = 0;  // counts the batches
     // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
     // and a failure while it records leaves every card stuck.
@@ -87,6 +87,9 @@ private:
         uint64_t version;  // of the batch; 0 for none
     };
 
+    static constexpr llama_pos kEnd = std::numeric_limits<llama_pos>::max();
+
+    bool rotates_keys() const { return llama_model_rope_type(model->model) != LLAMA_ROPE_TYPE_NONE; }
     static bool should_abort(void* self);
     int evaluate(llama_process_type type, size_t tokens);
     void fill(const Batch& batch, bool output_all);

@@ -170,10 +170,6 @@ cdef class _ContextBase(_Resource):
         self._check_ready()
         return self._handle.get().last_threads
 
-    def _seconds_evaluating(self) -> float:
-        self._check_ready()
-        return self._handle.get().seconds_evaluating
-
     def setThreads(self, threads: int, batchThreads: int | None = None) -> None:
         """Fix both thread counts, to the same number unless `batchThreads` is given. 0 means every CPU."""
         with self._use():
@@ -240,15 +236,6 @@ cdef class _ContextBase(_Resource):
         for token in range(5, min(sizes)):  # so may the first few control tokens
             if target.getTokenString(token) != draft.getTokenString(token):
                 _require_same(f"token {token}", target.getTokenString(token), draft.getTokenString(token))
-
-    def _traits(self) -> types._ContextTraits:
-        cdef llama.llama_context* context = self._settings()
-        return {
-            "pass_size": llama.llama_n_ubatch(context),
-            "pools": llama.llama_pooling_type(context) != llama.LLAMA_POOLING_TYPE_NONE,
-            "position_limit": self._position_limit,
-            "window": llama.llama_model_n_swa(self._handle.get().model.get().model),
-        }
 
 
 cdef _require_same(str what, target, draft):

@@ -112,13 +112,6 @@ cdef class _Sequences(_ContextBase):
                 self._handle.get().ledgers[sequence].assume(tokens)
             return ""
 
-    def _copy_sequence(self, sourceId: int, targetId: int) -> None:
-        cdef int32_t source, target
-        with self._use():
-            source, target = self._sequence(sourceId, "sourceId"), self._sequence(targetId, "targetId")
-            with nogil:
-                self._handle.get().copy(source, target)
-
     def _describe_tokens(self, sequenceId: int, tokens: Integers) -> tuple[list[int], bool]:
         """Check that the tokens can be the sequence's. Returns them, and whether they alone reproduce it."""
         cdef native.Ledger* ledger

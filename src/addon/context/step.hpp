@@ -12,7 +12,7 @@ struct Draw {
     Sampler* sampler;
     Constraint constraint;
     int index;                       // of the first row of logits in the batch
-    std::vector<llama_token> draft;  // the guesses that were evaluated after that row
+    std::vector<llama_token> draft;  // the tokens that were evaluated after that row
     std::string halts;               // bytes: a token that has one of them is the last
     std::vector<llama_token> tokens;
     std::string failure;
@@ -25,7 +25,7 @@ inline bool can_go_on(const Draw& draw, const Model& model) {
     return draw.halts.empty() || model.piece(token, true).find_first_of(draw.halts) == std::string::npos;
 }
 
-// Each token is sampled as if there were no draft; a guess only decides whether the next row is valid.
+// Each token is sampled as if there were no draft; a drafted token only decides whether the next row is valid.
 // So a draft changes neither the distribution nor the random stream.
 inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {
     const int code = context.process(batch, encode);
@@ -36,7 +36,7 @@ inline int step(Context& context, const Batch& batch, bool encode, std::vector<D
                 const float* logits = llama_get_logits_ith(context.context, draw.index + int(row));
                 if (!logits) throw std::runtime_error("the model gave no logits");
                 const llama_token token = draw.sampler->sample(logits, draw.constraint, nullptr, false);
-                draw.sampler->rate(logits, token);
+                draw.sampler->record_logprobs(logits, token);
                 draw.tokens.push_back(token);
                 if (row == draw.draft.size() || token != draw.draft[row] || !can_go_on(draw, *context.model)) break;
             }

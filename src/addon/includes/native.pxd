@@ -120,14 +120,14 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         vector[int32_t] tokens
         vector[float] probabilities
 
-    cppclass Rating:
+    cppclass Logprobs:
         float logprob
-        Candidates rivals
+        Candidates top
 
     cppclass Sampler:
         vector[int32_t] forbidden
-        int rivals
-        vector[Rating] ratings
+        int top_logprobs
+        vector[Logprobs] logprobs
         Sampler(shared_ptr[Model] model) except +raise_in_python
         void configure(SamplerConfig& config) except +raise_in_python
         void seed(uint64_t seed)
@@ -136,7 +136,7 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         void undo(Constraint& constraint) except +raise_in_python
         unique_ptr[Sampler] fork() except +raise_in_python
         Candidates best(const float* logits, Constraint&, size_t count) except +raise_in_python
-        void rate(const float* logits, int32_t token) except +raise_in_python
+        void record_logprobs(const float* logits, int32_t token) except +raise_in_python
 
 
 cdef extern from "context/context.hpp" namespace "addon" nogil:
@@ -197,7 +197,6 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int batch_threads
         cbool threads_are_fixed
         int last_threads
-        double seconds_evaluating
         uint64_t version
         cbool exhausted
 

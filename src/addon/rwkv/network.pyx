@@ -48,7 +48,7 @@ cdef class _RwkvNetwork(_Resource):
             self._ready = True
         return ""
 
-    def _advance(self, tokens: Integers, state: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
+    def advance(self, tokens: Integers, state: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
         """Advance the flat `state` in place, and fill `logits` with a row for each of the last tokens."""
         cdef float[::1] values = state
         cdef float[:, ::1] rows = logits

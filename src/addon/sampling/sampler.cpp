@@ -32,7 +32,7 @@ Sampler::Sampler(std::shared_ptr<Model> model) : model_(model), size_(model->voc
 std::unique_ptr<Sampler> Sampler::fork() const {
     auto other = std::make_unique<Sampler>(model_);
     other->config_ = config_;
-    other->rivals = rivals;
+    other->top_logprobs = top_logprobs;
     other->penalised_ = penalised_;
     other->dry_history_ = dry_history_;
     if (dry_) other->dry_.reset(llama_sampler_clone(dry_.get()), llama_sampler_free);
@@ -107,13 +107,13 @@ const Candidates& Sampler::best(const float* logits, const Constraint& constrain
     return candidates_;
 }
 
-void Sampler::rate(const float* logits, llama_token token) {
-    if (rivals < 0 || token == LLAMA_TOKEN_NULL) return;
+void Sampler::record_logprobs(const float* logits, llama_token token) {
+    if (top_logprobs < 0 || token == LLAMA_TOKEN_NULL) return;
     const double total = log_total(logits, size_);
-    Rating rating{float(logits[token] - total), {}};
-    if (rivals > 0) select_best(logits, size_, rivals, rating.rivals);
-    for (float& logit : rating.rivals.logits) logit = float(logit - total);
-    ratings.push_back(std::move(rating));
+    Logprobs entry{float(logits[token] - total), {}};
+    if (top_logprobs > 0) select_best(logits, size_, top_logprobs, entry.top);
+    for (float& logit : entry.top.logits) logit = float(logit - total);
+    logprobs.push_back(std::move(entry));
 }
 
 // The row after biases, penalties and the bitmask; the logits themselves when there are none.

@@ -49,9 +49,9 @@ struct Distribution {
 };
 
 // A token's log-probability under the model, and those of the likeliest tokens in its place.
-struct Rating {
+struct Logprobs {
     float logprob;
-    Candidates rivals;
+    Candidates top;
 };
 
 class Sampler {
@@ -73,12 +73,12 @@ public:
     void undo(const Constraint& constraint);
     // The `count` highest logits that biases, penalties and the constraint leave, best first. Accepts none.
     const Candidates& best(const float* logits, const Constraint& constraint, size_t count);
-    // Adds to `ratings`, unless `rivals` is negative.
-    void rate(const float* logits, llama_token token);
+    // Adds to `logprobs`, unless `top_logprobs` is negative.
+    void record_logprobs(const float* logits, llama_token token);
 
     std::vector<llama_token> forbidden;  // for the time being, whatever the configuration
-    int rivals = -1;
-    std::vector<Rating> ratings;
+    int top_logprobs = -1;
+    std::vector<Logprobs> logprobs;
 
 private:
     const float* adjust(const float* logits, const uint32_t* bitmask);

@@ -5,7 +5,7 @@ from engines import GREEDY
 from models.tiny_llama import END, START
 
 from llamaaddon import AddonModel, Engine
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
+from llamaaddon._chat import ChatTemplate, Conversation
 from llamaaddon.engine._input.prompts import Vocabulary
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -16,7 +16,7 @@ import pytest
 from engines import GREEDY, spy_on_steps
 
 from llamaaddon import AddonGrammar, AddonSampler, Engine, GrammarError
-from llamaaddon.engine._input.constraints import Constraint, chosen
+from llamaaddon.engine._input.constraints import chosen, compiled
 from llamaaddon.engine._input.prompts import Vocabulary
 
 JSON_GRAMMAR = Path(__file__).parents[3] / "examples/json.gbnf"
@@ -168,7 +168,7 @@ async def test_the_value_checks_what_was_left_out_also_after_pickling(tiny):
 )
 async def test_a_copy_goes_its_own_way_from_the_same_position(tiny, options):
     vocabulary = Vocabulary(tiny.model)
-    first = Constraint(vocabulary, vocabulary.prompt("x"), chosen(options))
+    first = compiled(vocabulary, vocabulary.prompt("x"), chosen(options))
     AddonSampler.acceptGrammarEvaluationStateToken(first.position, ord("a"))
     second = first.copy()
     AddonSampler.acceptGrammarEvaluationStateToken(second.position, ord("b"))

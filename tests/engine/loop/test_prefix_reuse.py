@@ -32,9 +32,8 @@ async def test_a_system_prompt_that_arrives_four_times_at_once_is_evaluated_once
     assert sum(sum(step.values()) for step in steps) < results[0].usage.prompt_tokens + 60
 
 
-@pytest.mark.parametrize("model", ["tiny_path", "swa_path", "rwkv_path"])
-def test_edited_and_extended_histories_give_the_answers_of_a_cold_start(request, model):
-    path, choose = request.getfixturevalue(model), random.Random(0)
+def test_edited_and_extended_histories_give_the_answers_of_a_cold_start(each_path):
+    path, choose = each_path, random.Random(0)
 
     def some(count):
         return [choose.randrange(40, 120) for _ in range(count)]
@@ -71,12 +70,12 @@ async def test_a_recurrent_model_resumes_a_retry_a_next_turn_and_an_edit_from_ch
             assert turn.usage.cached_tokens >= first.usage.prompt_tokens - 1
 
 
-async def test_recurrent_streams_are_untouched_by_their_neighbours_and_by_cancels(rwkv_path):
+async def test_streams_are_untouched_by_their_neighbours_and_by_cancels(each_path):
     options = {**SHORT, "max_tokens": 15}
-    async with Engine(rwkv_path, threads=1) as engine:
+    async with Engine(each_path, threads=1, context_size=4096) as engine:
         alone = [(await engine.complete(prompt, **options)).tokens for prompt in ("one", "two words")]
         for delay in (0, 0.002, 0.01):
-            doomed = asyncio.create_task(engine.complete("many words " * 600, ignore_eos=True))
+            doomed = asyncio.create_task(engine.complete("many words " * 300, ignore_eos=True))
             await asyncio.sleep(delay)
             asyncio.get_running_loop().call_later(delay, doomed.cancel)
             together = await asyncio.gather(*(engine.complete(p, **options) for p in ("one", "two words")))

@@ -12,9 +12,9 @@ from llamaaddon import AddonModelLora, DisposedError
 SEEDED = {"seed": 3, "temperature": 1, "repeat_penalty": 1.2, "max_tokens": 150}
 
 
-@pytest.fixture(params=["tiny_path", "swa_path", "rwkv_path"])
-def engine(request):
-    with opened(request.getfixturevalue(request.param), context_size=512, threads=1, sequences=1) as found:
+@pytest.fixture
+def engine(each_path):
+    with opened(each_path, context_size=512, threads=1, sequences=1) as found:
         yield found
 
 

@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llamaaddon._core.model import MemoryKind
 from llamaaddon.engine._loop.prefix_cache import PrefixCache, common_length
 from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
 
@@ -28,7 +29,7 @@ def start(scheduler):
         if length:
             assert source.tokens[:length] == task.tokens[:length]
             assert source.adapter == task.adapter
-            assert scheduler.cache.rewinds or length == len(source.tokens)
+            assert not scheduler.cache.kind.recurrent or length == len(source.tokens)
         assert length < task.prompt_length
         task.slot.tokens, task.slot.adapter = task.tokens[:length], task.adapter
         task.slot.prompt_length = task.prompt_length
@@ -40,14 +41,14 @@ def feed(scheduler, chunk):
     slot = chunk.task.slot
     assert len(slot.tokens) == chunk.start < chunk.end <= len(chunk.task.tokens)
     slot.tokens += chunk.task.tokens[chunk.start : chunk.end]
-    if chunk.end in chunk.task.pauses:
+    if chunk.end in chunk.task.checkpoint_at:
         scheduler.cache.add_checkpoint(slot, b"state")
 
 
 @settings(max_examples=300)
 @given(st.lists(requests, max_size=12), st.integers(1, 5), st.booleans())
 def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences, rewinds):
-    scheduler = Scheduler(PrefixCache(sequences, rewinds), LIMITS)
+    scheduler = Scheduler(PrefixCache(sequences, MemoryKind(recurrent=not rewinds)), LIMITS)
     tasks, rows = {}, {}
     for spec in specs:
         task = Task(spec["stem"] + spec["rest"], spec["adapter"])
@@ -92,7 +93,7 @@ def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences,
 
 @given(st.integers(1, 4), st.lists(st.integers(0, 3), min_size=30, max_size=30))
 def test_unrelated_requests_are_admitted_in_order(sequences, endings):
-    scheduler = Scheduler(PrefixCache(sequences, True), LIMITS)
+    scheduler = Scheduler(PrefixCache(sequences, MemoryKind()), LIMITS)
     tasks = [Task([number] * 5) for number in range(30)]
     for task in tasks:
         scheduler.add(task)
@@ -104,7 +105,7 @@ def test_unrelated_requests_are_admitted_in_order(sequences, endings):
 
 
 def streaming_scheduler():
-    scheduler = Scheduler(PrefixCache(2, True), Limits(512, 32))
+    scheduler = Scheduler(PrefixCache(2, MemoryKind()), Limits(512, 32))
     stream = Task([1])
     scheduler.add(stream)
     start(scheduler)
@@ -134,7 +135,7 @@ def test_a_prompt_slows_a_stream_by_a_bounded_factor_whatever_a_token_costs(cost
 
 
 def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming():
-    scheduler = Scheduler(PrefixCache(2, True), Limits(512, 32))
+    scheduler = Scheduler(PrefixCache(2, MemoryKind()), Limits(512, 32))
     scheduler.add(Task([2] * 3000))
     start(scheduler)
     assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 512)]
@@ -146,7 +147,7 @@ def test_common_length(a, b):
 
 
 def test_a_task_that_was_slow_to_prepare_keeps_its_place():
-    scheduler = Scheduler(PrefixCache(1, rewinds=True), Limits(8, 0))
+    scheduler = Scheduler(PrefixCache(1, MemoryKind()), Limits(8, 0))
     for arrival in (1, 3, 4, 0, 2):
         task = Task([1, 2])
         task.arrival = arrival

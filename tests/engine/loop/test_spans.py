@@ -5,12 +5,13 @@ import pytest
 from engines import GREEDY, spy_on_steps
 from models import tiny_llama
 
+from llamaaddon._core.model import MemoryKind
 from llamaaddon.engine import Generation
-from llamaaddon.engine._input.dialogue import Turn
+from llamaaddon.engine._input.chat import Turn
 from llamaaddon.engine._input.options import Options
-from llamaaddon.engine._input.requests import Prompt, Span
 from llamaaddon.engine._loop.prefix_cache import PrefixCache
 from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
+from llamaaddon.engine._requests import Prompt, Span
 from llamaaddon.engine.options import RequestOptions
 
 OPTIONS = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, **GREEDY}
@@ -67,7 +68,7 @@ def test_cells_and_positions_are_counted_apart():
     assert prompt.size == 68
     assert [task.position(index) for index in range(5)] == [0, 1, 2, 10, 11]
     assert [task.cells(count) for count in range(6)] == [0, 1, 2, 66, 67, 68]
-    scheduler = Scheduler(PrefixCache(1, rewinds=True), Limits(512, 0))
+    scheduler = Scheduler(PrefixCache(1, MemoryKind()), Limits(512, 0))
     scheduler.add(task)
     list(scheduler.admit())
     for expected in (0, 2, 0), (2, 3, 0), (3, 5, 1):

@@ -1,4 +1,4 @@
-"""Guesses save steps, never change the output, and are made only where they pay."""
+"""Drafts save steps, never change the output, and are made only where they pay."""
 
 import asyncio
 import random
@@ -12,9 +12,9 @@ from engines import GREEDY, opened, spy_on_steps
 from format_support import TOOLS
 
 from llamaaddon import Engine, setLogger
-from llamaaddon.engine._input.requests import Span
-from llamaaddon.engine._loop.guessers import Lookup
+from llamaaddon.engine._loop.drafters import PromptLookup
 from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
+from llamaaddon.engine._requests import Span
 
 PASSAGE = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote down every ship. "
 TINY = {"threads": 1, "kv_type": "f32", "context_size": 512}
@@ -65,7 +65,7 @@ def _favour_a(tokens, logits):
     ids=lambda more: [*more][-1],
 )
 @pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
-def test_seeded_samples_are_the_same_with_and_without_guesses(request, model, more, monkeypatch):
+def test_seeded_samples_are_the_same_with_and_without_drafts(request, model, more, monkeypatch):
     _compare(request.getfixturevalue(model), MOSTLY_A_AND_B | more, {}, monkeypatch)
 
 
@@ -76,7 +76,7 @@ def test_and_with_a_draft_model(request, model, temperature, monkeypatch):
     _compare(path, {"temperature": temperature, "ignore_eos": True}, {"draft": path}, monkeypatch)
 
 
-def _compare(path, options, guessing, monkeypatch):
+def _compare(path, options, drafting, monkeypatch):
     options = options | {"max_tokens": 100}
 
     async def samples(**speculation):
@@ -86,7 +86,7 @@ def _compare(path, options, guessing, monkeypatch):
             return [one for result in found for one in result.candidates], len(steps)
 
     plain, plain_steps = asyncio.run(samples(speculate=False))
-    drafted, steps = asyncio.run(samples(**guessing))
+    drafted, steps = asyncio.run(samples(**drafting))
     assert [(one.tokens, one.text) for one in drafted] == [(one.tokens, one.text) for one in plain]
     for one, other in zip(drafted, plain, strict=True):
         assert one.logprobs == pytest.approx(other.logprobs, abs=0.02)
@@ -116,7 +116,7 @@ async def _complete(engine, prompt, **options):
 
 
 @pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
-async def test_guesses_stop_at_a_full_context_and_survive_a_neighbours_cancel(request, model):
+async def test_drafts_stop_at_a_full_context_and_survive_a_neighbours_cancel(request, model):
     path, options = request.getfixturevalue(model), {"seed": 2, "ignore_eos": True, **MOSTLY_A_AND_B}
 
     async def leave(engine):
@@ -127,13 +127,13 @@ async def test_guesses_stop_at_a_full_context_and_survive_a_neighbours_cancel(re
         async with Engine(path, **TINY | {"context_size": 128}, **speculation) as engine:
             return (await asyncio.gather(engine.complete("AB" * 20, **options), leave(engine)))[0]
 
-    plain, guessed = await answer(speculate=False), await answer()
-    assert (guessed.tokens, guessed.finish_reason) == (plain.tokens, plain.finish_reason)
+    plain, drafted = await answer(speculate=False), await answer()
+    assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, plain.finish_reason)
     assert plain.usage.prompt_tokens + len(plain.tokens) >= 128
 
 
-async def test_unseeded_streams_that_guess_together_follow_the_models_distribution(tiny_path, monkeypatch):
-    """The expected counts come from `score`, on an Engine that does not guess."""
+async def test_unseeded_streams_that_draft_together_follow_the_models_distribution(tiny_path, monkeypatch):
+    """The expected counts come from `score`, on an Engine that does not draft."""
     prompt, count, length = "AB" * 20 + "A", 600, 5
     options = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "regex": f"[AB]{{{length}}}"}
     chances = {"": 1.0}
@@ -148,11 +148,11 @@ async def test_unseeded_streams_that_guess_together_follow_the_models_distributi
                 longer |= {text + "A": chance * odds[0], text + "B": chance * odds[1]}
             chances = longer
     async with Engine(tiny_path, sequences=3, **TINY) as engine:
-        speculator, guessed = engine._loaded.runner._speculator, Counter()
+        speculator, drafted = engine._loaded.runner._speculator, Counter()
         drafts = speculator.drafts
 
         def counting(*arguments, **settings):
-            guessed[sum(map(bool, made := drafts(*arguments, **settings)))] += 1
+            drafted[sum(map(bool, made := drafts(*arguments, **settings)))] += 1
             return made
 
         monkeypatch.setattr(speculator, "drafts", counting)
@@ -160,7 +160,7 @@ async def test_unseeded_streams_that_guess_together_follow_the_models_distributi
         results = await asyncio.gather(
             *(engine.complete([*prompt.encode()], **options) for _ in range(count))
         )
-    assert guessed[2] + guessed[3] > count / 10
+    assert drafted[2] + drafted[3] > count / 10
     seen = Counter(result.text for result in results)
     cells = [(seen[text], count * chance) for text, chance in chances.items() if count * chance >= 5]
     cells += [(count - sum(one for one, _ in cells), max(count - sum(one for _, one in cells), 1))]
@@ -182,30 +182,30 @@ def test_a_call_that_quotes_the_question_takes_fewer_steps_than_tokens(chain_pat
 
 
 def test_a_lookup_follows_the_longest_occurrence_and_stops_at_a_picture():
-    def guess(*tokens):
-        (lookup := Lookup([*tokens])).chances(4)
-        return lookup.guess(4)
+    def proposed(*tokens):
+        (lookup := PromptLookup([*tokens])).chances(4)
+        return lookup.propose(4)
 
-    assert guess(1, 2, 3, 7, 8, 9, 9, 5, 3, 6, 1, 2, 3) == [7, 8, 9, 9]
-    assert guess(1, 2, 1, 3, 4, 5, 6, 1) == [3, 4, 5, 6]
-    assert guess(1, 2, 1) == [2, 1, 2, 1]
-    assert guess(1, 2, Span("picture", 4, 4), 1) == [2]
-    assert guess(1, 2, 3) == guess(1) == []
+    assert proposed(1, 2, 3, 7, 8, 9, 9, 5, 3, 6, 1, 2, 3) == [7, 8, 9, 9]
+    assert proposed(1, 2, 1, 3, 4, 5, 6, 1) == [3, 4, 5, 6]
+    assert proposed(1, 2, 1) == [2, 1, 2, 1]
+    assert proposed(1, 2, Span("picture", 4, 4), 1) == [2]
+    assert proposed(1, 2, 3) == proposed(1) == []
 
 
 def _simulate(following, price, streams=1, steps=150, speculator=None):
-    """Guesses for each step, and the speed, on a machine where a guess costs `price` of a lone step."""
+    """Drafted tokens for each step, and the speed, where each costs `price` of a lone step."""
     speculator, texts = speculator or Speculator(), [[*range(50), 0] for _ in range(streams)]
-    guessers, seconds, sizes = [*map(Lookup, texts)], 0, []
+    drafters, seconds, sizes = [*map(PromptLookup, texts)], 0, []
     for _ in range(steps):
-        drafts = speculator.drafts([Stream(guesser, 1, 99) for guesser in guessers])
-        sizes.append(guesses := sum(map(len, drafts)))
-        speculator.observe(streams, guesses, duration := 1 + price * (streams - 1 + guesses))
+        drafts = speculator.drafts([Stream(drafter, 1, 99) for drafter in drafters])
+        sizes.append(extra := sum(map(len, drafts)))
+        speculator.observe(streams, extra, duration := 1 + price * (streams - 1 + extra))
         seconds += duration
         for text, draft in zip(texts, drafts, strict=True):
-            for guess in [*draft, None]:
+            for proposed in [*draft, None]:
                 text.append(following(text))
-                if text[-1] != guess:
+                if text[-1] != proposed:
                     break
     plain = streams / (1 + price * (streams - 1))
     return sizes, sum(len(text) - 51 for text in texts) / seconds / plain
@@ -225,11 +225,11 @@ def test_drafts_follow_the_hit_rate_the_cost_and_the_room():
 
     speculator = Speculator()
     sizes, speed = _simulate(going_on(1), 1.5, speculator=speculator)
-    assert sum(sizes[50:]) == 0 and speed > 0.85  # sure guesses, which cost more than they save
+    assert sum(sizes[50:]) == 0 and speed > 0.85  # sure drafts, which cost more than they save
     assert _simulate(going_on(1), 0.1, steps=300, speculator=speculator)[0].count(15) > 100
 
 
-def test_a_model_that_cannot_take_a_guess_back_runs_without(rwkv_path):
+def test_a_model_that_cannot_roll_back_runs_without(rwkv_path):
     with opened(rwkv_path, threads=1) as engine:
         assert engine._loaded.runner._speculator is None
 

@@ -52,7 +52,7 @@ with llamaaddon.SyncEngine({str(tiny_path)!r}, cache_dir={str(tmp_path / "new")!
         assert ask(tiny_path, folder, prompt) == (cached, right(tiny_path, prompt))
 
 
-@pytest.mark.parametrize("kind", ["rwkv_path", "swa_path"])
+@pytest.mark.parametrize("kind", ["rwkv_path", "hybrid_path", "swa_path"])
 def test_a_state_that_cannot_be_rewound_resumes_from_its_checkpoints(request, kind, tmp_path):
     path = request.getfixturevalue(kind)
     assert ask(path, tmp_path, TEXT[:400])[0] == 0

@@ -14,7 +14,7 @@ from models.families import QUERY, TEXTS
 from llamaaddon import AddonModel, Engine, ModelLoadError, SyncEngine, resolve_model
 from llamaaddon.cli import main
 from llamaaddon.models import convert_model
-from llamaaddon.models.conversion import check_settings
+from llamaaddon.models.conversion.converters import check_settings
 
 RECORDED = json.loads((Path(__file__).parents[2] / "data/family-results.json").read_bytes())
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

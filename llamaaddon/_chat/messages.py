@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any, TypeAlias
 
-from llamaaddon.engine._input.chat.stand_ins import Remote, changed, fields_of
+from llamaaddon._chat.values import Record, changed
 
 Message: TypeAlias = dict[str, Any]
 
@@ -84,7 +84,7 @@ def refuse_surrogates(value: object, name: str) -> None:
 
 def _record(value: object) -> Message:
     """Without the fields that are None, which templates would take to be set."""
-    fields = fields_of(value) if isinstance(value, Remote) else value
+    fields = vars(value) if isinstance(value, Record) else value
     return {key: item for key, item in fields.items() if item is not None} if isinstance(fields, dict) else {}
 
 
@@ -103,6 +103,6 @@ def _call(given: object, number: int) -> Message:
         with contextlib.suppress(ValueError, RecursionError):  # a call that was cut short stays as it is
             parsed = json.loads(arguments.strip() or "{}")
             arguments = parsed if isinstance(parsed, dict) else arguments
-    function["arguments"] = fields_of(arguments) if isinstance(arguments, Remote) else arguments
+    function["arguments"] = vars(arguments) if isinstance(arguments, Record) else arguments
     function.pop("parsed_arguments", None)
     return call | {"type": "function", "function": function}

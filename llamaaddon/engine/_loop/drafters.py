@@ -1,4 +1,4 @@
-"""Where guesses at a stream's next tokens come from, and how often they have been right."""
+"""Where drafts of a stream's next tokens come from, and how often they have been accepted."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import cast
 
-from llamaaddon._core.context import Context, Part
+from llamaaddon._core.context import Context, Part, Sampler
 from llamaaddon._core.model import Model
-from llamaaddon._core.sampler import Sampler
-from llamaaddon.engine._input.requests import Item, Span
 from llamaaddon.engine._loop.prefix_cache import common_length
+from llamaaddon.engine._requests import Item, Span
 
 
-class _HitRate:
-    """Of recent guesses. Until there have been a few, it stays near what was expected."""
+class _Acceptance:
+    """Of recent drafted tokens. Until there have been a few, it stays near what was expected."""
 
     def __init__(self, expected: float) -> None:
         self.value = self._expected = expected
@@ -27,38 +26,40 @@ class _HitRate:
         self.value = (self._hits + 3 * self._expected) / (self._tries + 3)
 
 
-class Guesser(ABC):
+class Drafter(ABC):
     """Follows one stream, whose list of tokens grows between calls."""
 
     def __init__(self, tokens: list[Item]) -> None:
         self._tokens = tokens
-        self._guessed: list[int] = []  # at the tokens from `_length` on
-        self._rates: Sequence[_HitRate] = ()  # of each of those
+        self._drafted: list[int] = []  # at the tokens from `_length` on
+        self._rates: Sequence[_Acceptance] = ()  # of each of those
         self._length = len(tokens)
-        self.patience = 0  # steps for which it still gets a look at each, since a guess was worth a try
+        self.patience = 0  # steps for which it still gets a look at each, since a draft was worth a try
 
     def chances(self, most: int) -> list[float]:
-        """For each guess that it could make now, the chance that it and all before it are right."""
-        for token, guess, rate in zip(self._tokens[self._length :], self._guessed, self._rates, strict=False):
-            rate.note(token == guess)
-            if token != guess:
+        """For each token that it could draft now, the chance that it and all before it are right."""
+        for token, drafted, rate in zip(
+            self._tokens[self._length :], self._drafted, self._rates, strict=False
+        ):
+            rate.note(token == drafted)
+            if token != drafted:
                 break
         self._look(most)
         self._length, chance = len(self._tokens), 1.0
         return [chance := chance * rate.value for rate in self._rates]
 
-    def guess(self, count: int) -> list[int]:
-        return self._guessed[:count]
+    def propose(self, count: int) -> list[int]:
+        return self._drafted[:count]
 
     @abstractmethod
     def _look(self, most: int) -> None:
-        """Set `_rates` and `_guessed` for the tokens as they are now."""
+        """Set `_rates` and `_drafted` for the tokens as they are now."""
 
 
-class Lookup(Guesser):
+class PromptLookup(Drafter):
     """Expects the text to go on as it did after the longest earlier occurrence of its end.
 
-    Looking is free, so it learns its hit rates also from the guesses that were not worth a try.
+    Looking is free, so it learns its hit rates also from the drafts that were not worth a try.
     """
 
     # The hit rate to expect, for each length of the occurrence. Equal neighbours learn together.
@@ -67,7 +68,7 @@ class Lookup(Guesser):
     def __init__(self, tokens: list[Item]) -> None:
         super().__init__(tokens)
         self._text = ""  # a character for each token, so that `rfind` does the searching
-        rates = {expected: _HitRate(expected) for expected in self._EXPECTED}
+        rates = {expected: _Acceptance(expected) for expected in self._EXPECTED}
         self._by_length = [rates[expected] for expected in self._EXPECTED]
 
     def _look(self, most: int) -> None:
@@ -79,9 +80,9 @@ class Lookup(Guesser):
             end = found + length
         following = tokens[end : end + most] if length else []
         repeated = (following * most)[:most]  # a text that has caught up with itself is going round
-        self._guessed = cast("list[int]", list(takewhile(int.__instancecheck__, repeated)))
+        self._drafted = cast("list[int]", list(takewhile(int.__instancecheck__, repeated)))
         rates = self._by_length[length - 1 :] + self._by_length[-1:] * most
-        self._rates = rates[: len(self._guessed)]
+        self._rates = rates[: len(self._drafted)]
 
 
 class DraftModel:
@@ -101,30 +102,30 @@ class DraftModel:
         self._context.removeTokenCellsFromSequence(0, kept, -1)
         del self._held[kept:]
         unread = tokens[kept : kept + self._CATCH_UP]
-        guesses: list[int] = []
-        while len(guesses) < count and max(unread) < self._shared_size:
+        draft: list[int] = []
+        while len(draft) < count and max(unread) < self._shared_size:
             [sampled] = self._context.evaluate([Part(0, len(self._held), unread, 1, self._sampler)])
             self._held += unread
             if len(self._held) < len(tokens) or isinstance(sampled, Exception) or sampled[0] < 0:
                 break
-            guesses += sampled
+            draft += sampled
             unread = sampled
-        return list(takewhile(self._shared_size.__gt__, guesses))
+        return list(takewhile(self._shared_size.__gt__, draft))
 
 
-class Drafting(Guesser):
-    """Expects what a draft model finds likeliest. That takes time, so it guesses only when asked to."""
+class ModelDrafter(Drafter):
+    """Expects what a draft model finds likeliest. That takes time, so it drafts only when asked to."""
 
     def __init__(self, tokens: list[Item], model: DraftModel) -> None:
         super().__init__(tokens)
-        self._model, self._rate = model, _HitRate(0.75)
+        self._model, self._rate = model, _Acceptance(0.75)
         self._is_text = Span not in map(type, tokens)
 
     def _look(self, most: int) -> None:
-        if not self._guessed:
+        if not self._drafted:
             self._rate.note(0, 0)  # old misses fade, so that it gets another try
-        self._guessed, self._rates = [], [self._rate] * most * self._is_text
+        self._drafted, self._rates = [], [self._rate] * most * self._is_text
 
-    def guess(self, count: int) -> list[int]:
-        self._guessed = self._model.likeliest(cast("list[int]", self._tokens), count)
-        return self._guessed
+    def propose(self, count: int) -> list[int]:
+        self._drafted = self._model.likeliest(cast("list[int]", self._tokens), count)
+        return self._drafted

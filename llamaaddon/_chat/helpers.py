@@ -22,9 +22,9 @@ from typing import Any
 import jinja2
 import markupsafe
 
+from llamaaddon._chat import serving
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.logger import logger
-from llamaaddon.engine._input.chat import serving
 from llamaaddon.errors import DisposedError
 
 MOST_PROCESSES = 4
@@ -42,8 +42,7 @@ while package:
     sys.modules[package] = type(sys)(package)
     sys.modules[package].__path__ = [folder]
     package, folder = package.rpartition(".")[0], os.path.dirname(folder)
-__import__(name + ".jobs")
-sys.modules[name + ".serving"].serve(int(parent))
+__import__(name, fromlist=["jobs", "serving"]).serving.serve(int(parent))
 """
 
 
@@ -74,40 +73,32 @@ class Helpers:
         with contextlib.suppress(_NoInterpreter, OSError):  # the first job meets it again
             self._idle.append(self._start())
 
-    def run(
-        self,
-        job: Callable[..., Any],
-        arguments: tuple[object, ...],
-        limits: Limits,
-        answer: Callable[[Any], bytes] = lambda question: b"",
-    ) -> Any:
-        """`job(shared, *arguments)`, by way of JSON. `answer` serves its questions, on this thread.
+    def run(self, job: Callable[..., Any], arguments: tuple[object, ...], limits: Limits | None) -> Any:
+        """`job(shared, *arguments)`, by way of JSON; or without `limits`, in this process.
 
-        `job` is a function of a module in this folder. Its errors, a limit and a crash raise `ValueError`.
+        `job` is a function of `jobs`. Its errors, a limit and a crash raise `ValueError`.
         """
-        if self._has_interpreter:
+        self._refuse_if_closed()
+        if limits and self._has_interpreter:
             try:
-                return self._run_apart((job, arguments, limits.seconds, limits.memory), limits, answer)
+                return self._run_apart((job, arguments, limits.seconds, limits.memory), limits)
             except _NoInterpreter as error:
                 self._has_interpreter = False
                 _warn(str(error))
-        token = serving.asking.set(answer)
         try:
             return job(self._shared, *arguments)
         except MemoryError:
             raise ValueError("the chat template ran out of memory") from None
-        finally:
-            serving.asking.reset(token)
 
     def close(self) -> None:
         with self._changed:
             self._end()
             self._changed.notify_all()
 
-    def _run_apart(self, request: object, limits: Limits, answer: Callable[[Any], bytes]) -> Any:
+    def _run_apart(self, request: object, limits: Limits) -> Any:
         process, kind = self._take(), None
         try:
-            kind, value = process.run(self._shared, pickle.dumps(request), limits, answer)
+            kind, value = process.run(self._shared, pickle.dumps(request), limits)
         except ValueError:
             self._refuse_if_closed()
             raise
@@ -198,9 +189,7 @@ class _Process:
         self._child.kill()
         self._child.wait()
 
-    def run(
-        self, shared: object, request: bytes, limits: Limits, answer: Callable[[Any], bytes]
-    ) -> tuple[str, Any]:
+    def run(self, shared: object, request: bytes, limits: Limits) -> tuple[str, Any]:
         """Returns "result" or "error" with its value. After an exception the process is of no more use."""
         self._limits, self._deadline = limits, time.monotonic() + 10 * limits.seconds + _STALL
         try:
@@ -210,9 +199,7 @@ class _Process:
                 if self._greetings == 1:
                     self._send(pickle.dumps(shared))
             self._send(request)
-            while (reply := self._receive())[0] == "question":
-                self._watch()
-                self._send(answer(reply[1]))
+            reply = self._receive()
         except (EOFError, ConnectionError):
             raise self._cause_of_death() from None
         if reply[0] == "memory":

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import assistant, byte_vocabulary, pinned_vocabulary, renderer, source_of, user
 
-from llamaaddon.engine._input.chat import Conversation
+from llamaaddon._chat import Conversation
 
 CONTROLS = ["<s>", "<end>", "<|user|>", "<|system|>", "<|assistant|>", "<|end|>"]
 BOS, END, USER, SYSTEM, ASSISTANT, STOP, THINK, THOUGHT, TABLE = range(256, 265)
@@ -44,7 +44,15 @@ def evaluate(vocabulary):
         "d.decode()",
         "d|tojson",
     ]
-    forms += ["d.upper_of('x')", "d.__class__.__name__", "d.unlink()", "d.name", "d.strftime('%Y')", "d + 1"]
+    forms += [
+        "d.upper_of('x')",
+        "d.__class__.__name__",
+        "d.unlink()",
+        "d().unlink()",
+        "d.name",
+        "d.strftime('%Y')",
+        "d + 1",
+    ]
     source = "".join(f'{{% if form == "{form}" %}}{{{{ {form} }}}}{{% endif %}}' for form in forms)
     with renderer(vocabulary, source + "<end>") as render:
         yield lambda form, value: render("Hi", {"form": form, "d": value}).tokens
@@ -111,8 +119,11 @@ def test_any_object_carries_text(evaluate, form, value, expected):
 
 def test_objects_are_as_sandboxed_as_data(evaluate, tmp_path):
     (tmp_path / "kept").touch()
-    with pytest.raises(ValueError, match="may not use `unlink`"):
+    with pytest.raises(ValueError, match="no attribute 'unlink'"):
         evaluate("d.unlink()", tmp_path / "kept")
+    with pytest.raises(ValueError, match=r"'unlink' .* is unsafe"):
+        evaluate("d().unlink()", lambda: tmp_path / "kept")
+    assert (tmp_path / "kept").exists()
     with pytest.raises(ValueError, match="unsafe"):
         evaluate("d.__class__.__name__", Opaque())
     with pytest.raises(ValueError, match="division by zero"):

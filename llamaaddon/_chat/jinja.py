@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,8 +16,8 @@ import jinja2.sandbox
 import jinja2.visitor
 from jinja2 import nodes
 
-from llamaaddon.engine._input.chat.markers import Markers, any_of, looks_like_marker
-from llamaaddon.engine._input.chat.stand_ins import Change, fields_of
+from llamaaddon._chat.markers import Markers, any_of, looks_like_marker
+from llamaaddon._chat.values import Change, fields_of
 
 _COMMON_WORDS = """system developer user assistant tool ipython observation model role content name id type
 text function arguments tool_calls tool_call_id description parameters properties required items enum
@@ -31,7 +33,9 @@ class Compiled:
             constants = [node for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
             texts = list(tree.find_all(nodes.TemplateData))
             self.literals = "\0".join([*(node.value for node in constants), *(node.data for node in texts)])
-            self.spelled = [one for one in user_defined if looks_like_marker(one) and one in self.literals]
+            user_markers = [*filter(looks_like_marker, user_defined)]
+            self.spelled = [one for one in user_markers if one in self.literals]
+            self.unspelled = sorted({*user_markers} - {*self.spelled})
             self.markers = Markers([*controls, *self.spelled])
             for constant in constants:
                 constant.value = self.markers.tag(constant.value)
@@ -40,6 +44,7 @@ class Compiled:
             self.words = {node.value for node in constants if re.fullmatch(r"\w+", node.value)}
             self.words |= {node.attr for node in tree.find_all(nodes.Getattr)}
             self.sought = set(_sought(tree))
+            self.reads_content = "content" in source  # some work from their variables alone
             if "append" in self.words:
                 tree = _OwnLists().visit(tree).set_environment(_ENVIRONMENT)
             self._template = _ENVIRONMENT.from_string(tree)
@@ -121,6 +126,8 @@ class _OwnLists(jinja2.visitor.NodeTransformer):
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, os.PathLike) and not hasattr(PurePath, attr):  # it would touch the file
+            return False
         is_own = type(obj) is _OwnList and attr in ("append", "pop")
         return is_own or super().is_safe_attribute(obj, attr, value)
 

@@ -1,4 +1,4 @@
-"""Other ways to say the same conversation, for a template that refuses or drops part of it."""
+"""Polyfills: other ways to say the same conversation, for a template that refuses or drops part of it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from llamaaddon.engine._input.chat.messages import REASONING, Message, joined
+from llamaaddon._chat.messages import REASONING, Message, joined
 
-Rewrite: TypeAlias = Callable[[list[Message]], list[Message]]
+Polyfill: TypeAlias = Callable[[list[Message]], list[Message]]
 
-_INSTRUCTS = ("system", "developer")
+INSTRUCTING = ("system", "developer")
 
 
-def renaming(old: str, new: str) -> Rewrite:
-    return lambda messages: [one | {"role": new} if one["role"] == old else one for one in messages]
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    return [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
 
 
 def _names_in_content(messages: list[Message]) -> list[Message]:
@@ -27,7 +27,7 @@ def _names_in_content(messages: list[Message]) -> list[Message]:
 
 
 def _one_opening_instruction(messages: list[Message]) -> list[Message]:
-    opening = list(itertools.takewhile(lambda one: one["role"] in _INSTRUCTS, messages))
+    opening = list(itertools.takewhile(lambda one: one["role"] in INSTRUCTING, messages))
     if len(opening) < 2:
         return messages
     return [opening[0] | {"content": joined(*(one["content"] for one in opening))}, *messages[len(opening) :]]
@@ -37,19 +37,27 @@ def _instructions_from_user(messages: list[Message], spared: int = 0) -> list[Me
     """Each joins the user's message beside it, or becomes one."""
     done = messages[:spared]
     for is_ours, group in itertools.groupby(
-        messages[spared:], lambda one: one["role"] in (*_INSTRUCTS, "user")
+        messages[spared:], lambda one: one["role"] in (*INSTRUCTING, "user")
     ):
         run = list(group)
         if is_ours and any(one["role"] != "user" for one in run):
-            merged = {key: item for one in run for key, item in one.items()}
-            run = [merged | {"role": "user", "content": joined(*(one["content"] for one in run))}]
+            run = [_merged(run) | {"role": "user"}]
         done += run
     return done
 
 
 def _later_instructions_from_user(messages: list[Message]) -> list[Message]:
-    opening = itertools.takewhile(lambda one: one["role"] in _INSTRUCTS, messages)
+    opening = itertools.takewhile(lambda one: one["role"] in INSTRUCTING, messages)
     return _instructions_from_user(messages, len(list(opening)))
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """What one side says in a row becomes one message."""
+    done: list[Message] = []
+    for role, group in itertools.groupby(messages, lambda one: "tool_calls" not in one and one["role"]):
+        run = list(group)
+        done += [_merged(run)] if role in ("user", "assistant") and run[1:] else run
+    return done
 
 
 def _named_results(messages: list[Message]) -> list[Message]:
@@ -116,6 +124,12 @@ def _remarks_after_results(messages: list[Message]) -> list[Message]:
     return done
 
 
+def _merged(run: list[Message]) -> Message:
+    merged = {key: item for one in run for key, item in one.items()}
+    texts = (key for key in ("content", REASONING) if key in merged)
+    return merged | {key: joined(*(one.get(key, "") for one in run)) for key in texts}
+
+
 def _has_remark(message: Message) -> bool:
     return bool(message["content"]) and "tool_calls" in message
 
@@ -124,13 +138,14 @@ def _without(message: Message, name: str) -> Message:
     return {key: item for key, item in message.items() if key != name}
 
 
-# The mildest come first, and several apply in this order.
-REWRITES: list[Rewrite] = [
+# The mildest come first, and several apply in this order. Each leaves alone what it is not about.
+POLYFILLS: list[Polyfill] = [
     _names_in_content,
-    renaming("developer", "system"),
+    _developer_as_system,
     _one_opening_instruction,
     _later_instructions_from_user,
     _instructions_from_user,
+    _alternating,
     _named_results,
     _remarks_before_calls,
     _remarks_after_results,

@@ -7,7 +7,7 @@ import pytest
 from pinned_source import pinned_source
 from vocabularies import assistant, byte_vocabulary, reference, source_of, user
 
-from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation
+from llamaaddon._chat import Changes, ChatTemplate, Conversation
 
 NAMES = sorted(file.stem for file in (pinned_source() / "models/templates").glob("*.jinja"))
 NOT_FOR_CHAT = {name for name in NAMES if name.endswith("-tts")} | {
@@ -120,7 +120,7 @@ def test_instructions_and_names_reach_the_prompt(real):
 
 
 def test_calls_and_results_are_rendered_or_refused_by_name(real):
-    able = real.template.abilities
+    able = real.template.capabilities
     tools = {"tools": TOOLS} if able.tools else {}
     assert able.tools == (real.name not in NO_TOOLS)
     assert (able.calls and able.results) == (real.name not in NO_CALLS | NEEDS.keys())

@@ -9,14 +9,8 @@ import pickle
 import signal
 import socket
 import struct
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any
 
 LENGTH = struct.Struct("<Q")
-
-# How a job puts a question, which JSON can hold, to the process that it works for.
-asking: ContextVar[Callable[[Any], bytes]] = ContextVar("asking")
 
 
 def serve(parent: int) -> None:
@@ -42,7 +36,6 @@ def serve(parent: int) -> None:
             os._exit(0)
         return reader.read(LENGTH.unpack(head)[0])
 
-    asking.set(lambda question: exchange(_encoded("question", question)))
     shared, reply = pickle.loads(exchange(_encoded("ready", None))), _encoded("ready", None)
     while True:
         job, arguments, seconds, memory = pickle.loads(exchange(reply))

@@ -1,22 +1,27 @@
 """A template's time and memory, and the processes that hold it to them."""
 
 import contextlib
+import dataclasses
 import gc
+import os
 import signal
 import subprocess
 import sys
-import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from models.tiny_llama import write_folder
-from vocabularies import byte_vocabulary, renderer
+from vocabularies import byte_vocabulary, renderer, user
 
 from llamaaddon import Engine
+from llamaaddon._chat import ChatTemplate, Conversation, helpers, load_template
 from llamaaddon._host.cancellation import cancellable
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation, helpers, load_template
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import convert_model
 
@@ -24,8 +29,10 @@ ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% 
 DOUBLING = (
     "{%% set n = namespace(v=%s) %%}{%% for _ in range(64) %%}{%% set n.v = n.v + n.v %%}{%% endfor %%}"
 )
+PADDING = "{#" + " " * 490_000 + "#}"  # filling memory can take seconds, and a longer template has more time
 ECHO = "{{ messages[0].content }}"
-ON_REQUEST = "{% if slow %}{{ slow() }}" + ENDLESS + "{% endif %}" + ECHO
+ON_REQUEST = "{% if slow %}" + ENDLESS + "{% endif %}" + ECHO
+SLOW = {"slow": True, "padding": "for a longer limit" * 800_000}
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +47,22 @@ def started():
     return lambda: set(psutil.Process().children()) - before
 
 
+def gets_to_work(render, started):
+    """Gives a function that says whether the idle helper has since been computing for a while."""
+    render("Hi")
+    (process,) = started()
+    idle = process.cpu_times().user
+    return lambda: process.cpu_times().user > idle + 0.2
+
+
 @contextlib.contextmanager
-def busy(render):
+def busy(render, started):
     """Gives the future of a render that has begun, and will not end by itself."""
-    begun = threading.Event()
+    has_begun = gets_to_work(render, started)
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(render, "Hi", {"slow": begun.set, "padding": "for a longer limit" * 500_000})
-        assert begun.wait(30)
+        future = pool.submit(render, "Hi", SLOW)
+        while not (has_begun() or future.done()):
+            time.sleep(0.01)
         yield future
 
 
@@ -69,8 +85,8 @@ def busy(render):
     ids=lambda text: text[:30],
 )
 def test_a_template_is_held_to_its_limits(vocabulary, started, source, reason):
-    if reason == "memory limit":  # filling memory can take seconds, and a longer template has more time
-        source += "{#" + " " * 490_000 + "#}"
+    if reason == "memory limit":
+        source += PADDING
     with renderer(vocabulary, source + ECHO) as render, pytest.raises(ValueError, match=reason):
         render("Hi")
     assert not started()
@@ -93,22 +109,54 @@ async def test_a_models_bad_template_leaves_complete_working_and_a_bad_override_
             await engine.chat("Hi")
 
 
-def test_a_cancel_ends_the_process_and_the_next_chat_gets_another(vocabulary, started):
-    begun = threading.Event()
+class Document:
+    def __init__(self, text):
+        self.text = text
 
+
+@dataclasses.dataclass
+class Page:
+    text: str
+    title = property(lambda self: self.text.title())
+
+
+@pytest.mark.parametrize(
+    ("message", "variables"),
+    [
+        ({"id": uuid.uuid4(), "d": Document("a")}, {}),
+        ({}, {"unread": print, "d": [Page("a"), datetime.now(timezone.utc), Path("a"), np.arange(3)]}),
+    ],
+)
+def test_the_limits_hold_beside_objects_whose_code_the_template_does_not_use(vocabulary, message, variables):
+    source = "{{ d }}{{ d and d.json }}{{ messages[0].d }}{{ messages[0].id }}{{ 'a' * 2000000000 }}"
+    with renderer(vocabulary, source + PADDING) as render, pytest.raises(ValueError, match="memory limit"):
+        render([user("Hi", **message)], variables)
+
+
+def test_a_template_that_uses_the_callers_code_runs_in_the_callers_process(vocabulary):
+    with renderer(vocabulary, "{{ pid() }} {{ page.title }} {{ document.text }}") as render:
+        variables = {"pid": os.getpid, "page": Page("a b"), "document": Document("<s>")}
+        assert render("Hi", variables).tokens == [*f"{os.getpid()} A B <s>".encode()]
+        assert render("Hi", {"pid": lambda: 1, "page": {}, "document": {}}).text == "1  "
+    with renderer(vocabulary, "{{ page.title }}") as render:
+        assert render("Hi", {"page": Page("a b")}).text == "A B"
+
+
+def test_a_cancel_ends_the_process_and_the_next_chat_gets_another(vocabulary, started):
     def check():
-        if begun.is_set():
+        if has_begun():
             raise InterruptedError
 
     with renderer(vocabulary, ON_REQUEST) as render:
+        has_begun = gets_to_work(render, started)
         with cancellable(check), pytest.raises(InterruptedError):
-            render("Hi", {"slow": begun.set})
+            render("Hi", SLOW)
         assert not started()
         assert render("Ho").text == "Ho"
 
 
 def test_a_slow_render_holds_no_other_up_and_close_ends_it(vocabulary, started):
-    with renderer(vocabulary, ON_REQUEST) as render, busy(render) as slow:
+    with renderer(vocabulary, ON_REQUEST) as render, busy(render, started) as slow:
         assert render("Ho").text == "Ho" and not slow.done()
         render.template.close()
         assert not started() and isinstance(slow.exception(), DisposedError)
@@ -122,7 +170,7 @@ def test_a_crash_is_an_error_and_ctrl_c_is_ignored(vocabulary, started):
         (process,) = started()
         process.send_signal(signal.SIGINT)
         assert render("Ho").text == "Ho" and started() == {process}
-        with busy(render) as slow:
+        with busy(render, started) as slow:
             process.kill()
             assert "crashed (Killed" in str(slow.exception())
         assert render("Ho").text == "Ho"
@@ -140,21 +188,24 @@ def test_a_forgotten_template_leaves_nothing(vocabulary, started):
 def test_a_busy_process_ends_with_its_parent(tmp_path):
     byte_vocabulary(tmp_path / "v.gguf", ["<s>", "</s>"])
     program = f"""
-import asyncio, os, threading, psutil, llamaaddon
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
+import asyncio, os, threading, time, psutil, llamaaddon
+from llamaaddon._chat import ChatTemplate, Conversation
 model = llamaaddon.AddonModel({str(tmp_path / "v.gguf")!r}, vocabOnly=True)
 asyncio.run(model.init())
-def tell():
-    print(psutil.Process().children()[0].pid, flush=True)
-    threading.Timer(0.1, os._exit, [0]).start()
-messages = [dict(role="user", content="a")] * 25_000
-ChatTemplate(model, {ON_REQUEST!r}).render(Conversation(messages, dict(slow=tell)))
+template = ChatTemplate(model, {ON_REQUEST!r})
+[helper] = psutil.Process().children()
+def leave():
+    while helper.cpu_times().user < 1:
+        time.sleep(0.01)
+    print(helper.pid, flush=True)
+    os._exit(0)
+threading.Thread(target=leave).start()
+template.render(Conversation([dict(role="user", content="a")] * 100_000, dict(slow=True)))
 """
     pid = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
-    deadline = time.monotonic() + 20  # its own limit, for so many messages, is 50 seconds
     with contextlib.suppress(psutil.NoSuchProcess):
         while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
+            assert psutil.Process(pid).cpu_times().user < 20  # its own limit is 200, for so many messages
             time.sleep(0.05)
 
 

@@ -12,7 +12,7 @@ import jinja2.sandbox
 from pinned_source import pinned_source
 
 from llamaaddon import AddonModel
-from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation
+from llamaaddon._chat import Changes, ChatTemplate, Conversation
 
 
 def source_of(name):

@@ -8,9 +8,9 @@ import re
 import string
 from collections.abc import Sequence
 
+from llamaaddon._chat.markers import any_of
 from llamaaddon._core.model import Model, tokens_with
 from llamaaddon._host.cancellation import stop_if_cancelled
-from llamaaddon.engine._input.chat.markers import any_of
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 16, 128, 256  # token attributes
 

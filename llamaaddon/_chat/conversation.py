@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from llamaaddon.engine._input.chat import images
-from llamaaddon.engine._input.chat.snapshot import MOST_BYTES, Snapshot, too_large
+from llamaaddon._chat import images
+from llamaaddon._chat.values import MOST_BYTES, Snapshot, too_large
 
 MOST_MESSAGES = 100_000
 
@@ -46,12 +46,14 @@ class Conversation:
         self.has_calls = any(calls for _, calls in self.outline)
         self.has_tools = variables.get("tools") is not None and variables["tools"] != []
         self.continues = continue_final_message
-        self.snapshot = Snapshot()
-        self.messages = self.snapshot.take(checked, "messages")
-        self.variables = self.snapshot.take(variables, "template_variables")
-        self.size = len(self.messages) + len(self.variables)
-        if self.size > MOST_BYTES:
-            raise too_large()
+        self.messages = Snapshot(checked, "messages")
+        self.variables: dict[str, Snapshot] = {}
+        self.size = len(self.messages.data)
+        for name, value in variables.items():
+            self.variables[name] = Snapshot(value, "template_variables", keeps_objects=True)
+            self.size += len(self.variables[name].data)
+            if self.size > MOST_BYTES:
+                raise too_large()
 
     def _with_tags(self, parts: list[dict[str, Any]], number: int) -> str:
         self.image_tag = self.image_tag or f"{secrets.randbelow(10**20):020}"

@@ -13,7 +13,7 @@ import secrets
 import string
 from collections.abc import Callable, Iterable
 
-from llamaaddon.engine._input.chat.stand_ins import Change
+from llamaaddon._chat.values import Change
 
 # Digits pass through any filter unchanged, and users cannot guess these.
 _SECRET = f"{secrets.randbelow(10**20):020}"

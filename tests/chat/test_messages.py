@@ -7,7 +7,8 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 from vocabularies import assistant, byte_vocabulary, renderer, source_of, user
 
-from llamaaddon.engine._input.chat import Abilities, Changes, Conversation, load_template
+from llamaaddon._chat import Capabilities, Changes, Conversation, load_template
+from llamaaddon._chat.jinja import Compiled
 from llamaaddon.errors import ContextFullError
 
 CHATML = (
@@ -110,8 +111,8 @@ def test_tools_choose_the_template_that_is_named_for_them(tmp_path, chatml):
                 rendered = template.render(Conversation("Hi", variables), Changes(changes))
                 assert rendered.text.startswith(json.dumps(TOOLS))
             assert "call_1" in template.render(Conversation([assistant("", tool_calls=[CALL])], None)).text
-            assert template.abilities == Abilities(tools=True, calls=True, results=True)
-    assert chatml.template.abilities == Abilities(tools=False, calls=False, results=True)
+            assert template.capabilities == Capabilities(tools=True, calls=True, results=True)
+    assert chatml.template.capabilities == Capabilities(tools=False, calls=False, results=True)
     with pytest.raises(ValueError, match="drop the tools"):
         chatml("Hi", tools=TOOLS)
 
@@ -149,7 +150,39 @@ def test_a_conversation_has_limits(chatml):
             Conversation(messages, variables)
 
 
-def test_a_long_talk_that_needs_many_rewrites_loses_nothing(vocabulary):
+@pytest.mark.parametrize(
+    "name", ["Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct", "openai-gpt-oss-120b"]
+)
+def test_once_a_template_has_been_probed_a_conversation_takes_one_render(vocabulary, monkeypatch, name):
+    monkeypatch.setattr("sys.frozen", True, raising=False)
+    turn = [
+        user("Sum?", name="Speaker7", timestamp=0),
+        assistant("See.", tool_calls=[CALL | {"function": {"name": "add", "arguments": "{}"}}] * 2),
+        *[RESULT | {"content": '{"sum":\n3}'}] * 2,
+        assistant("Done", reasoning_content="Hmm"),
+    ]
+    talk, renders = [{"role": "developer", "content": "Be kind"}, *turn * 4, user("Go on")], []
+    with renderer(vocabulary, source_of(name)) as render:
+        first, real = render(talk), Compiled.render
+        monkeypatch.setattr(Compiled, "render", lambda *given: renders.append(1) or real(*given))
+        assert render(talk) == first and len(renders) == 1
+
+
+def test_a_message_that_falls_out_of_a_templates_window_is_noticed(vocabulary):
+    talk = [user(f"Message number {number}") for number in range(12)]
+    with renderer(vocabulary, "{% for m in messages[-9:] %}{{ m.content }};{% endfor %}") as render:
+        assert render(talk[:9]).text.count(";") == 9
+        with pytest.raises(ValueError, match="would drop message 0"):
+            render(talk)
+
+
+def test_a_strict_template_gets_what_one_side_says_in_a_row_as_one_message(vocabulary):
+    with renderer(vocabulary, source_of("google-gemma-2-2b-it")) as render:
+        apart = render([user("One"), user("Two"), assistant("Three"), assistant("Four"), user("Five")])
+        assert apart == render([user("One\n\nTwo"), assistant("Three\n\nFour"), user("Five")])
+
+
+def test_a_long_talk_that_needs_many_polyfills_loses_nothing(vocabulary):
     calls = [CALL, CALL | {"id": "call_2"}]
     asking = assistant("See.", tool_calls=calls, reasoning_content="Hmm")
     turn = [

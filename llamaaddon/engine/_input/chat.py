@@ -1,4 +1,4 @@
-"""From a conversation, its tools and its settings to a prompt, and the manner in which it is answered."""
+"""From a conversation, its tools and its settings to a prompt, and the style of its answer."""
 
 from __future__ import annotations
 
@@ -9,19 +9,20 @@ import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from llamaaddon._chat import Changes, ChatTemplate, Conversation, Messages, Rendered
 from llamaaddon._core import arguments
 from llamaaddon._core.formats import MISSING, library_path, tool_grammar
-from llamaaddon._formats.description import Format
+from llamaaddon._core.model import memory_kind
+from llamaaddon._formats.description import ChatFormat
 from llamaaddon._formats.steering import Steering
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import overflow
-from llamaaddon.engine._input.chat import Changes, ChatTemplate, Conversation, Messages, Rendered
-from llamaaddon.engine._input.constraints import Wish
-from llamaaddon.engine._input.formats import Formats
+from llamaaddon.engine._input.constraints import ConstraintSpec
+from llamaaddon.engine._input.formats import FormatCache
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.requests import Item, Manner, Prompt, cells_in
 from llamaaddon.engine._input.tools import MAX_TOOLS, Toolbox
+from llamaaddon.engine._requests import Item, Prompt, ReplyStyle, cells_in
 from llamaaddon.errors import ContextFullError
 
 _MOST_PLAIN_CALLS = 16  # a weak model would repeat one for ever
@@ -32,11 +33,11 @@ _FRAME, _CALL = 6, 24  # rough counts of the tokens around a message, and of a c
 class Turn(NamedTuple):
     prompt: Prompt
     text: str = ""
-    manner: Manner | None = None
-    calls: Wish | None = None  # binds the calls of a model that has no format for them
+    style: ReplyStyle | None = None
+    calls: ConstraintSpec | None = None  # binds the calls of a model that has no format for them
 
 
-class Dialogue:
+class ChatArguments:
     """Making one is quick, and reads the caller's arguments. `prepare` blocks."""
 
     def __init__(
@@ -72,98 +73,99 @@ class Dialogue:
         return bool(self.tools) and self.choice != "none"
 
 
-class Chats:
+class ChatPrompts:
     def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, marks: bool, pictures: Pictures | None = None
+        self, template: ChatTemplate, vocabulary: Vocabulary, pictures: Pictures | None = None
     ) -> None:
-        """`marks` says that the model's cache needs to know where the generation prompt begins."""
-        self.template, self._vocabulary, self._marks = template, vocabulary, marks
-        self._formats = Formats(template)
+        self.template, self._vocabulary = template, vocabulary
+        self._marks = memory_kind(vocabulary.model).needs_checkpoints  # one goes before the generation prompt
+        self._formats = FormatCache(template)
         self._pictures = pictures
 
-    def prepare(self, dialogue: Dialogue, max_tokens: int | None, must_fit: bool = True) -> Turn:
-        toolbox = self._toolbox(dialogue)
-        format = self._native(dialogue, toolbox) if toolbox else None
+    def prepare(self, chat: ChatArguments, max_tokens: int | None, must_fit: bool = True) -> Turn:
+        toolbox = self._toolbox(chat)
+        format = self._native(chat, toolbox) if toolbox else None
         is_plain = toolbox is not None and format is None
-        changes = self._changes(dialogue, toolbox, is_plain)
-        prompt, rendered = self._fitted(dialogue, changes, max_tokens, must_fit)
-        format = self._format(dialogue, None if is_plain else toolbox, rendered.text)
+        changes = self._changes(chat, toolbox, is_plain)
+        prompt, rendered = self._fitted(chat, changes, max_tokens, must_fit)
+        format = self._format(chat, None if is_plain else toolbox, rendered.text)
         if format is None and not is_plain:
             return Turn(prompt, rendered.text)
-        manner = Manner(format, dialogue.budget, "content" if dialogue.continues else None)
+        style = ReplyStyle(format, chat.budget, "content" if chat.continues else None)
         if toolbox and is_plain:
             names = [*toolbox.tools] if toolbox.choice in ("auto", "required") else [toolbox.choice]
-            most = _MOST_PLAIN_CALLS if dialogue.parallel and toolbox.choice not in names else 1
-            manner = manner._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
+            most = _MOST_PLAIN_CALLS if chat.parallel and toolbox.choice not in names else 1
+            style = style._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
             return Turn(
-                prompt, rendered.text, manner, Wish("schema", _calls_schema(toolbox, names, most), False)
+                prompt,
+                rendered.text,
+                style,
+                ConstraintSpec("schema", _calls_schema(toolbox, names, most), False),
             )
         return Turn(
             prompt,
             rendered.text,
-            manner._replace(grammar=tool_grammar(format) if toolbox and format else None),
+            style._replace(grammar=tool_grammar(format) if toolbox and format else None),
         )
 
     def straight(self, turn: Turn) -> Prompt:
         """The prompt with all that comes before an answer's content, and no reasoning."""
-        if turn.manner is None or turn.manner.format is None:
+        if turn.style is None or turn.style.format is None:
             return turn.prompt
-        header = Steering(turn.manner.format, 0, True, turn.manner.continues).first.force
+        header = Steering(turn.style.format, 0, True, turn.style.continues).first.force
         tokens = self._vocabulary.unspaced(header, "the answer's header", special=True)
         return dataclasses.replace(turn.prompt, tokens=[*turn.prompt.tokens, *tokens])
 
-    def _toolbox(self, dialogue: Dialogue) -> Toolbox | None:
-        if not dialogue.tools and dialogue.choice is None:
+    def _toolbox(self, chat: ChatArguments) -> Toolbox | None:
+        if not chat.tools and chat.choice is None:
             return None
-        toolbox = Toolbox(dialogue.tools, dialogue.choice)
+        toolbox = Toolbox(chat.tools, chat.choice)
         toolbox.refuse_spellings(self._formats.control)
-        return toolbox if dialogue.offers_tools else None
+        return toolbox if chat.offers_tools else None
 
-    def _native(self, dialogue: Dialogue, toolbox: Toolbox) -> Format | None:
+    def _native(self, chat: ChatArguments, toolbox: Toolbox) -> ChatFormat | None:
         """The model's own format for calls, if it has one and its template can show them afterwards."""
-        abilities = self.template.abilities
-        if not (abilities.calls and abilities.results):
+        capabilities = self.template.capabilities
+        if not (capabilities.calls and capabilities.results):
             return None
         if library_path() is None:
             raise ValueError(f"this model's tool calls cannot be read: {MISSING}")
-        format = self._formats.get(
-            toolbox, dialogue.parallel, dialogue.settings, dialogue.conversation.roles[-1]
-        )
+        format = self._formats.get(toolbox, chat.parallel, chat.settings, chat.conversation.roles[-1])
         return format if format and format.has_calls else None
 
-    def _changes(self, dialogue: Dialogue, toolbox: Toolbox | None, is_plain: bool) -> Changes:
-        changes = Changes(dialogue.switches)
-        if toolbox and (is_plain or not self.template.abilities.tools):
+    def _changes(self, chat: ChatArguments, toolbox: Toolbox | None, is_plain: bool) -> Changes:
+        changes = Changes(chat.switches)
+        if toolbox and (is_plain or not self.template.capabilities.tools):
             return changes._replace(described=toolbox.definitions, is_plain=is_plain)
         if toolbox:
-            return changes._replace(variables=dialogue.switches | {"tools": toolbox.definitions})
-        if dialogue.conversation.has_calls:
-            abilities = self.template.abilities
-            return changes._replace(is_plain=not (abilities.calls and abilities.results))
+            return changes._replace(variables=chat.switches | {"tools": toolbox.definitions})
+        if chat.conversation.has_calls:
+            capabilities = self.template.capabilities
+            return changes._replace(is_plain=not (capabilities.calls and capabilities.results))
         return changes
 
-    def _format(self, dialogue: Dialogue, toolbox: Toolbox | None, text: str) -> Format | None:
+    def _format(self, chat: ChatArguments, toolbox: Toolbox | None, text: str) -> ChatFormat | None:
         """None if there is nothing to keep apart from the content."""
-        settings, last_role = dialogue.settings, dialogue.conversation.roles[-1]
-        if settings.get("add_generation_prompt") is False and not (toolbox or dialogue.continues):
+        settings, last_role = chat.settings, chat.conversation.roles[-1]
+        if settings.get("add_generation_prompt") is False and not (toolbox or chat.continues):
             return None
         settings = {name: item for name, item in settings.items() if name != "add_generation_prompt"}
-        format = self._formats.get(toolbox, dialogue.parallel, settings, last_role)
-        if format and not dialogue.continues and not text.endswith(format.generation_prompt):
+        format = self._formats.get(toolbox, chat.parallel, settings, last_role)
+        if format and not chat.continues and not text.endswith(format.generation_prompt):
             # The template's own default, or a word in a message, has switched the reasoning.
             settings["enable_thinking"] = not settings.get("enable_thinking", True)
-            other = self._formats.get(toolbox, dialogue.parallel, settings, last_role)
+            other = self._formats.get(toolbox, chat.parallel, settings, last_role)
             format = other if other and text.endswith(other.generation_prompt) else format
-        if dialogue.budget and library_path() is None:
+        if chat.budget and library_path() is None:
             raise ValueError(f"reasoning cannot be given a budget: {MISSING}")
         return format if format and (toolbox or format.thinking) else None
 
     def _fitted(
-        self, dialogue: Dialogue, changes: Changes, max_tokens: int | None, must_fit: bool
+        self, chat: ChatArguments, changes: Changes, max_tokens: int | None, must_fit: bool
     ) -> tuple[Prompt, Rendered]:
-        if not dialogue.drops:
-            return self._rendered(dialogue, changes, must_fit)
-        limit, conversation = self._vocabulary.limit, dialogue.conversation
+        if not chat.drops:
+            return self._rendered(chat, changes, must_fit)
+        limit, conversation = self._vocabulary.limit, chat.conversation
         answer = min(_USUAL_ANSWER, limit // 4) if max_tokens is None else min(max_tokens, limit // 2)
         room = limit - max(answer, 1)
         sizes = [self._size(text) + _FRAME + _CALL * calls for text, calls in conversation.outline]
@@ -172,42 +174,42 @@ class Chats:
         *earlier, last = overflow.omissions(conversation.roles, sizes, room)
         for dropped in earlier:
             with contextlib.suppress(ContextFullError):
-                prompt, rendered = self._rendered(dialogue, changes._replace(dropped=dropped), True)
+                prompt, rendered = self._rendered(chat, changes._replace(dropped=dropped), True)
                 if prompt.size <= room:
                     return prompt, rendered
-        return self._rendered(dialogue, changes._replace(dropped=last), must_fit)
+        return self._rendered(chat, changes._replace(dropped=last), must_fit)
 
     def _size(self, text: str) -> int:
         stop_if_cancelled()
         sample = text[:8192].encode(errors="replace").decode()
         return len(self._vocabulary.model.tokenize(sample)) * len(text) // max(len(sample), 1)
 
-    def _rendered(self, dialogue: Dialogue, changes: Changes, must_fit: bool) -> tuple[Prompt, Rendered]:
+    def _rendered(self, chat: ChatArguments, changes: Changes, must_fit: bool) -> tuple[Prompt, Rendered]:
         vocabulary = self._vocabulary
         check = vocabulary.check_length if must_fit else vocabulary.check_characters
         rendered = self.template.render(
-            dialogue.conversation, changes, lambda text: check("the prompt", text), self._marks
+            chat.conversation, changes, lambda text: check("the prompt", text), self._marks
         )
         tokens = vocabulary.framed(rendered.tokens)
-        prompt = vocabulary.as_prompt(tokens, not dialogue.continues)
+        prompt = vocabulary.as_prompt(tokens, not chat.continues)
         history = rendered.history_length
         marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
         prompt = dataclasses.replace(prompt, marks=marks, dropped=changes.dropped)
-        if dialogue.conversation.images:
-            prompt = self._with_images(prompt, dialogue, must_fit)
+        if chat.conversation.images:
+            prompt = self._with_images(prompt, chat, must_fit)
         return prompt, rendered
 
-    def _with_images(self, prompt: Prompt, dialogue: Dialogue, must_fit: bool) -> Prompt:
-        conversation, tokens = dialogue.conversation, prompt.source or prompt.ids
+    def _with_images(self, prompt: Prompt, chat: ChatArguments, must_fit: bool) -> Prompt:
+        conversation, tokens = chat.conversation, prompt.source or prompt.ids
         places = {at: ~token for at, token in enumerate(tokens) if token < 0}
         kept = conversation.shown.keys() - prompt.dropped
         if lost := {index for number in kept for index in conversation.shown[number]} - {*places.values()}:
             raise ValueError(f"the chat template would drop {conversation.images[min(lost)].name}")
         images, size = {}, len(tokens)
         for at, index in places.items():
-            if index not in dialogue.images:
-                dialogue.images[index] = self._reader().items(conversation.images[index])
-            images[at] = dialogue.images[index]
+            if index not in chat.images:
+                chat.images[index] = self._reader().items(conversation.images[index])
+            images[at] = chat.images[index]
             size += cells_in(images[at]) - 1
             if must_fit and size > self._vocabulary.limit:
                 name, cells = conversation.images[index].name, cells_in(images[at])

@@ -6,16 +6,16 @@ import itertools
 import json
 from typing import Any
 
-from llamaaddon.engine._input.chat.messages import Message, joined
+from llamaaddon._chat.messages import Message, joined
 
-OPENING = "<tool_call>"
+CALL_TAG = "<tool_call>"
 
 # SmolLM2-1.7B repeats its calls for ever unless it is told to answer, and told so after the results.
 _ROLE = "You are a helpful assistant."
 _OFFER = "You can use these tools:\n<tools>{}</tools>"
-_MANNER = (
+_HOW_TO_CALL = (
     "If a tool is needed, reply with a JSON list of calls and nothing else:\n"
-    f'{OPENING}[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>\n'
+    f'{CALL_TAG}[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>\n'
     "Otherwise, or once you have the results, answer in plain words."
 )
 _AFTER_RESULTS = "Now answer my question in plain words, or call another tool if you need one."
@@ -23,7 +23,7 @@ _AFTER_RESULTS = "Now answer my question in plain words, or call another tool if
 
 def with_offer(messages: list[Message], tools: list[Message], explains: bool) -> list[Message]:
     """Describes the tools in the system message, and if it `explains`, how to call them."""
-    offer = joined(_OFFER.format(_json([tool["function"] for tool in tools])), _MANNER * explains)
+    offer = joined(_OFFER.format(_json([tool["function"] for tool in tools])), _HOW_TO_CALL * explains)
     if messages[0]["role"] in ("system", "developer"):
         return [messages[0] | {"content": joined(messages[0]["content"], offer)}, *messages[1:]]
     return [{"role": "system", "content": f"{_ROLE} {offer}"}, *messages]
@@ -45,7 +45,7 @@ def spelled_out(messages: list[Message]) -> list[Message]:
             if calls := message.pop("tool_calls", None):
                 names |= {str(call.get("id")): call["function"]["name"] for call in calls}
                 written = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
-                message["content"] += f"{OPENING}{_json(written)}</tool_call>"
+                message["content"] += f"{CALL_TAG}{_json(written)}</tool_call>"
             done.append(message)
         if lines:
             done.append(others | {"role": "user", "content": joined("\n".join(lines), _AFTER_RESULTS)})

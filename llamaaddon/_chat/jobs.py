@@ -1,32 +1,42 @@
-"""What a helper process can be asked to do. Each job takes the model's `Forms`, and returns JSON's types."""
+"""What a helper process can be asked to do. Each job takes the model's `Templates`, and returns JSON."""
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from llamaaddon._chat import plain_tools
+from llamaaddon._chat.dialect import Dialect
+from llamaaddon._chat.jinja import Compiled
+from llamaaddon._chat.messages import normalized, refuse_surrogates
+from llamaaddon._chat.rendering import Rendering, TooLong
+from llamaaddon._chat.values import Snapshot
 from llamaaddon._formats import library
-from llamaaddon.engine._input.chat import plain_tools
-from llamaaddon.engine._input.chat.messages import normalized, refuse_surrogates
-from llamaaddon.engine._input.chat.rendering import Form, Rendering, TooLong
 
 
 @dataclass
-class Forms:
+class Templates:
     """A model's templates by name, and the spellings of its tokens. Each process compiles what it needs."""
 
     sources: dict[str, str]
     controls: list[str]
     user_defined: list[str]
-    names: dict[str, str]
-    _compiled: dict[str, Form] = field(default_factory=dict)
+    named_tokens: dict[str, str]  # such as `bos_token`
+    _dialects: dict[str, Dialect] = field(default_factory=dict)
 
-    def __getitem__(self, name: str) -> Form:
-        if name not in self._compiled:
-            self._compiled[name] = Form(self.sources[name], self.controls, self.user_defined, self.names)
-        return self._compiled[name]
+    def __reduce__(self) -> tuple[type[Templates], tuple[object, ...]]:
+        return Templates, (self.sources, self.controls, self.user_defined, self.named_tokens)
+
+    def compile(self, name: str) -> Compiled:
+        return Compiled(self.sources[name], self.controls, self.user_defined)
+
+    def __getitem__(self, name: str) -> Dialect:
+        if name not in self._dialects:
+            compiled = self.compile(name)
+            tagged = {key: compiled.markers.tag(text) for key, text in self.named_tokens.items()}
+            self._dialects[name] = Dialect(compiled, tagged)
+        return self._dialects[name]
 
     def name_for(self, has_tools: bool) -> str:
         wanted = ("tool_use", "default") if has_tools else ("default", "tool_use")
@@ -38,48 +48,48 @@ class Changes(NamedTuple):
 
     variables: Mapping[str, Any] = {}
     dropped: Sequence[int] = ()  # the indexes of messages
-    described: list[dict[str, Any]] | None = (
-        None  # tools for the system message, since the template ignores them
-    )
+    described: list[dict[str, Any]] | None = None  # tools that the template ignores, for the system message
     is_plain: bool = False  # calls and results become ordinary text
     image_tag: str = ""
 
 
-def describe(forms: Forms, name: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
+def describe(templates: Templates, path: str, request: dict[str, Any]) -> dict[str, Any]:
     return library.describe(path, request)
 
 
-def check(forms: Forms, name: str) -> None:
-    forms[name]
+def check(templates: Templates, name: str) -> None:
+    templates.compile(name)
 
 
-def abilities(forms: Forms, name: str) -> list[bool]:
-    dialect = forms[name].dialect
+def capabilities(templates: Templates, name: str) -> list[bool]:
+    dialect = templates[name]
     return [dialect.renders_tools, dialect.renders_calls, dialect.renders_results]
 
 
 def render(
-    forms: Forms,
+    templates: Templates,
     name: str,
-    snapshots: tuple[bytes, bytes],
+    given_messages: Snapshot,
+    given_variables: Mapping[str, Snapshot],
     changes: Changes,
     continues: bool,
     splits: bool,
     most: int,
 ) -> dict[str, Any]:
-    given, variables = map(pickle.loads, snapshots)
+    variables = {key: snapshot.load() for key, snapshot in given_variables.items()}
     try:
-        form, whole, dropped = forms[name], normalized(given), set(changes.dropped)
+        dialect, whole, dropped = templates[name], normalized(given_messages.load()), set(changes.dropped)
         messages = [message for index, message in enumerate(whole) if index not in dropped]
         variables |= changes.variables
         if changes.is_plain:
             messages = plain_tools.spelled_out(messages)
         if changes.described:
             messages = plain_tools.with_offer(messages, changes.described, explains=changes.is_plain)
-        if any("tool_calls" in message for message in messages) and not form.dialect.renders_calls:
-            form = forms[forms.name_for(has_tools=True)]
-        user_defined = form.user_defined
-        rendering = Rendering(form, messages, variables, continues, most, changes.image_tag)
+        if any("tool_calls" in message for message in messages) and not dialect.renders_calls:
+            dialect = templates[templates.name_for(has_tools=True)]
+        user_defined = dialect.user_defined
+        dialect = dialect.given(variables) if dialect.needs_variables else dialect
+        rendering = Rendering(dialect, messages, variables, continues, most, changes.image_tag)
         parts = rendering.parts()
         opening = rendering.generation_prompt() if splits and not continues else ""
         try:

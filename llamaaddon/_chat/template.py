@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llamaaddon._chat import jobs
+from llamaaddon._chat.conversation import Conversation
+from llamaaddon._chat.helpers import Crash, Helpers, Limits
+from llamaaddon._chat.tokens import Tokenizer
 from llamaaddon._core.model import Model
 from llamaaddon._host import text_files
-from llamaaddon.engine._input.chat import jobs
-from llamaaddon.engine._input.chat.conversation import Conversation
-from llamaaddon.engine._input.chat.helpers import Crash, Helpers, Limits
-from llamaaddon.engine._input.chat.tokens import Tokenizer
 from llamaaddon.types import StrPath
 
 MOST_SOURCE = 500_000  # characters
@@ -35,7 +35,7 @@ class Rendered:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What reaches the prompt: offered tools, and the calls and results in the history."""
 
     tools: bool
@@ -53,16 +53,17 @@ class ChatTemplate:
             for name, token in (("bos_token", model.tokenBos()), ("eos_token", model.tokenEos()))
         }
         named = {"default": sources} if isinstance(sources, str) else dict(sources)
-        self._forms = jobs.Forms(named, [*tokenizer.controls], [*tokenizer.user_defined], names)
+        self._templates = jobs.Templates(named, [*tokenizer.controls], [*tokenizer.user_defined], names)
+        self._words = {word for source in named.values() for word in re.findall(r"\w+", source[:MOST_SOURCE])}
         self._faults: dict[str, str | None] = {}
-        self._helpers = Helpers(self._forms)
+        self._helpers = Helpers(self._templates)
 
     def source(self, has_tools: bool) -> str:
-        return self._forms.sources[self._forms.name_for(has_tools)]
+        return self._templates.sources[self._templates.name_for(has_tools)]
 
     def fault(self, has_tools: bool = False) -> str | None:
         """Why the template does not compile, if it does not."""
-        if (name := self._forms.name_for(has_tools)) not in self._faults:
+        if (name := self._templates.name_for(has_tools)) not in self._faults:
             try:
                 if len(self.source(has_tools)) > MOST_SOURCE:
                     raise ValueError(
@@ -78,13 +79,15 @@ class ChatTemplate:
         return self._faults[name]
 
     @functools.cached_property
-    def abilities(self) -> Abilities:
+    def capabilities(self) -> Capabilities:
         """Of the template that is used when tools are offered."""
-        return Abilities(*map(bool, self.run(jobs.abilities, has_tools=True)))
+        found = self._helpers.run(jobs.capabilities, (self._usable(True),), self._limits(True, 0, 0))
+        return Capabilities(*map(bool, found))
 
-    def run(self, job: Callable[..., Any], *arguments: object, has_tools: bool, size: int = 0) -> Any:
-        """`job(forms, name, *arguments)` in a helper process, under the limits for `size` bytes of input."""
-        return self._helpers.run(job, (self._usable(has_tools), *arguments), self._limits(has_tools, 0, size))
+    def describe(self, library: str, request: dict[str, Any], has_tools: bool, size: int) -> Any:
+        """Has llama.cpp's chat parser analyse the template, under the limits for `size` bytes of input."""
+        self._usable(has_tools)
+        return self._helpers.run(jobs.describe, (library, request), self._limits(has_tools, 0, size))
 
     def render(
         self,
@@ -96,15 +99,15 @@ class ChatTemplate:
         """`check` may refuse the text before it is tokenized. `splits` asks for the last two fields."""
         has_tools = conversation.has_tools or "tools" in changes.variables
         name = self._usable(has_tools)
-        if "tools" in changes.variables and not self.abilities.tools:
+        if "tools" in changes.variables and not self.capabilities.tools:
             raise ValueError("the chat template would drop the tools")
         changes = changes._replace(image_tag=(tag := conversation.image_tag))
-        snapshots, most = (conversation.messages, conversation.variables), 4_000_000 + 4 * conversation.size
+        given, most = (conversation.messages, conversation.variables), 4_000_000 + 4 * conversation.size
+        limits = self._limits(has_tools, len(conversation.roles), conversation.size)
         reply = self._helpers.run(
             jobs.render,
-            (name, snapshots, changes, conversation.continues, splits, most),
-            self._limits(has_tools, len(conversation.roles), conversation.size),
-            conversation.snapshot.answer,
+            (name, *given, changes, conversation.continues, splits, most),
+            None if self._calls_back(conversation) else limits,
         )
         for key in reply["ignored_keys"]:
             warnings.warn(f"the chat template ignores the key {key} of a message", stacklevel=1)
@@ -124,10 +127,15 @@ class ChatTemplate:
         """Ends the helper processes. Quick, and may be called twice."""
         self._helpers.close()
 
+    def _calls_back(self, conversation: Conversation) -> bool:
+        """Whether the template may use a function or an object of the caller's, which no helper has."""
+        words = self._words
+        return any(name in words and one.calls_back(words) for name, one in conversation.variables.items())
+
     def _usable(self, has_tools: bool) -> str:
         if fault := self.fault(has_tools):
             raise ValueError(f"{fault}: {_ADVICE}")
-        return self._forms.name_for(has_tools)
+        return self._templates.name_for(has_tools)
 
     def _limits(self, has_tools: bool, messages: int, size: int) -> Limits:
         seconds = 1.5 + len(self.source(has_tools)) / 100_000 + messages / 500 + size / 2**20

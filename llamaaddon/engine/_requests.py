@@ -1,26 +1,33 @@
-"""What `_input` hands to `_loop`: checked, tokenized, and ready to run."""
+"""The contract between the stages: what `_input` makes, `_loop` runs and `_output` answers."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
+
+from llamaaddon.errors import GrammarError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from llamaaddon._core.grammar import AddonGrammar
-    from llamaaddon._core.model import Lora
-    from llamaaddon._core.sampler import Sampler
-    from llamaaddon._formats.description import Format, Part
-    from llamaaddon.engine._input.constraints import Constraint
-    from llamaaddon.engine._input.pictures import Picture
-    from llamaaddon.engine._input.prompts import Vocabulary
+    from llamaaddon._core.context import Sampler
+    from llamaaddon._core.grammar import AddonGrammar, Position
+    from llamaaddon._core.model import Lora, Model
+    from llamaaddon._core.projector import Projector, Tiles
+    from llamaaddon._formats.description import ChatFormat, Part
     from llamaaddon.engine.options import LogitsProcessor
     from llamaaddon.types import _Layout
+
+
+@dataclass(eq=False)
+class Picture:
+    projector: Projector
+    cut: Callable[[], Tiles]  # blocks; until then, a request that waits holds no pixels of its own
 
 
 class Tile(NamedTuple):
@@ -111,16 +118,41 @@ class Adapter(NamedTuple):
     scale: float
 
 
-class Manner(NamedTuple):
+class Speller(Protocol):
+    model: Model
+    end_tokens: frozenset[int]
+
+    def unspaced(self, text: str, name: str, special: bool = False) -> list[int]:
+        """The tokens of a text, without the space that some tokenizers put before it."""
+
+
+class Constraint(NamedTuple):
+    position: Position
+    parse: Callable[[str], Any]
+    spaced: bool  # the output begins with one more space, which is to be dropped
+    is_nested: bool  # one choice begins another
+
+    def copy(self) -> Constraint:
+        """An independent one at the same position."""
+        return self._replace(position=self.position.copy())
+
+    def reader(self, cut_by: str | None) -> Callable[[str], Any]:
+        """What turns the output into `Result.value`."""
+        return self.parse if cut_by is None else functools.partial(refuse_value, cut_by)
+
+
+def refuse_value(cut_by: str, text: str) -> NoReturn:
+    raise GrammarError(f"there is no value: {cut_by} cut the output short after {len(text)} characters")
+
+
+class ReplyStyle(NamedTuple):
     """How an answer's reasoning and calls are written."""
 
-    format: Format | None
+    format: ChatFormat | None
     budget: int | None  # tokens of reasoning
     continues: Part | None
     grammar: AddonGrammar | None = None  # of calls in the model's own format
-    plain_tools: Sequence[
-        str
-    ] = ()  # their names, if it has none; the request's constraint is then the calls'
+    plain_tools: Sequence[str] = ()  # their names, if it has none; the constraint is then the calls'
     requires_call: bool = False  # one of `plain_tools`
 
 
@@ -133,7 +165,7 @@ class Known(NamedTuple):
 class Generate(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
-    vocabulary: Vocabulary
+    vocabulary: Speller
     sampler: Sampler
     constraint: Constraint | None
     banned: set[int]
@@ -141,14 +173,14 @@ class Generate(NamedTuple):
     unseen: dict[int, str]  # the control tokens that the stops spell
     limit: int  # the most tokens to generate
     logprobs: bool
-    lists_rivals: bool
+    top_logprobs: bool
     processor: LogitsProcessor | None
-    manner: Manner | None
+    style: ReplyStyle | None
     is_seeded: bool
 
     def fork(self, seed: int | None) -> Generate:
         """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""
-        constraint = self.constraint.copy() if self.constraint else None
+        constraint = self.constraint and self.constraint.copy()
         sampler = self.sampler.fork(constraint.position if constraint else None, seed)
         return self._replace(sampler=sampler, constraint=constraint)
 
@@ -172,7 +204,7 @@ class Classify(NamedTuple):
     ends: list[int]
 
 
-class Rate(NamedTuple):
+class ScoreTokens(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
     continuation: list[int]
@@ -194,7 +226,7 @@ R = TypeVar("R")
 class Preparation(Generic[R]):
     """A call whose arguments have had their quick checks, and whose result will be an `R`."""
 
-    build: Callable[[], Generate | Sample | Search | Classify | Rate | Pool | Known]
+    build: Callable[[], Generate | Sample | Search | Classify | ScoreTokens | Pool | Known]
     is_slow: bool = True  # it would hold up those that are prepared after it
     width: int = 1  # the sequences that it can use at once
     streams: bool = True

@@ -1,0 +1,246 @@
+"""The caller's values as plain data, which is all that a helper process can take."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import io
+import itertools
+import pickle
+import types
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeAlias
+
+from llamaaddon.errors import ContextFullError
+
+MOST_BYTES = 16 * 2**20
+MOST_ITEMS = 1_000_000  # of a generator, which may never end
+
+Change: TypeAlias = Callable[[str], str]
+
+_TIMES = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone)
+_SCALARS = (*_TIMES, decimal.Decimal, int, float, bool, type(None), type(PurePath()))
+
+
+def too_large() -> ContextFullError:
+    return ContextFullError(f"the conversation is larger than the limit of {MOST_BYTES >> 20} MiB")
+
+
+class Snapshot:
+    """A value as it is now. Pickle copies plain data at the speed of C, and only the rest reaches our code.
+
+    With `keeps_objects`, what is not data stays the caller's own object. Otherwise its text stands for it.
+    """
+
+    def __init__(self, value: object, name: str, keeps_objects: bool = False) -> None:
+        pickler = _Pickler(file := _Bounded(), keeps_objects)
+        try:
+            pickler.dump(value)
+        except (RecursionError, ValueError) as error:
+            if isinstance(error, RecursionError) or "cyclic" in str(error):
+                raise ValueError(f"a value in {name} contains itself, or is nested too deeply") from None
+            raise ValueError(f"cannot read {name}: {error}") from error
+        self.data, self._objects = file.getvalue(), pickler.objects
+        self._is_opaque, self._attributes = pickler.is_opaque, pickler.attributes
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"data": self.data, "_objects": []}
+
+    def calls_back(self, words: Set[str]) -> bool:
+        """Whether a template that reads this value, and has these words, may run the caller's code."""
+        return self._is_opaque or not self._attributes.isdisjoint(words)
+
+    def load(self) -> Any:
+        objects = self._objects
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                return objects.__getitem__ if name == _own.__name__ else super().find_class(module, name)
+
+        return Unpickler(io.BytesIO(self.data)).load() if objects else pickle.loads(self.data)
+
+
+class Record:
+    """The fields of a dataclass, a model, a namespace or an Enum. Anything else is asked of its `origin`."""
+
+    __slots__ = ("__dict__", "_origin", "_text")
+
+    def __init__(self, fields: dict[str, Any], text: str, origin: object) -> None:
+        self.__dict__, self._text, self._origin = fields, text, origin
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._origin, name)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """For JSON, in which a record is its fields."""
+    if isinstance(value, Record):
+        return vars(value)
+    raise TypeError(f"{value!r:.60} cannot be written as JSON")
+
+
+def changed(value: Any, change: Change) -> Any:
+    """A copy in which `change` has been applied to all text, keys too."""
+    if isinstance(value, _TextMember):
+        return _member(change(value.name), change(value))
+    if isinstance(value, (str, PurePath)):
+        return change(value) if isinstance(value, str) else PurePath(change(str(value)))
+    if isinstance(value, (bytes, bytearray)):
+        return change(value.decode("utf-8", "replace")).encode()
+    if isinstance(value, dict):
+        return {changed(key, change): changed(item, change) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return getattr(value, "_make", type(value))(changed(item, change) for item in value)
+    if isinstance(value, Record):
+        fields = {name: changed(item, change) for name, item in vars(value).items()}
+        return Record(fields, change(str(value)), changed(value._origin, change))
+    return value if isinstance(value, _SCALARS) else _Changed(value, change)
+
+
+class _Changed:
+    """One of the caller's own objects, with a change to all text that comes out of it."""
+
+    def __init__(self, target: Any, change: Change) -> None:
+        self._target, self._change = target, change
+
+    def __getattr__(self, name: str) -> Any:
+        return changed(getattr(self._target, name), self._change)
+
+    def __getitem__(self, key: object) -> Any:
+        return changed(self._target[key], self._change)
+
+    def __call__(self, /, *arguments: object, **named: object) -> Any:
+        return changed(self._target(*arguments, **named), self._change)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (changed(item, self._change) for item in self._target)
+
+    def __bool__(self) -> bool:
+        return bool(self._target)
+
+    def __repr__(self) -> str:
+        return self._change(str(self._target))
+
+
+class _Reference(NamedTuple):
+    number: int
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, keeps_objects: bool) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.fast = True  # so that a cycle is an error, and what is shared counts each time
+        self.objects: list[object] = []
+        self.is_opaque = False  # one of them is no record
+        self.attributes: set[str] = set()  # of the records, besides their fields
+        self._keeps_objects = keeps_objects
+
+    def reducer_override(self, value: Any) -> Any:
+        is_scalar = type(value) in _SCALARS and type(getattr(value, "tzinfo", None)) in _SCALARS
+        if is_scalar or (callable(value) and any(value is maker for maker in _MAKERS)):
+            return NotImplemented
+        if isinstance(value, _Reference):
+            return _own, tuple(value)
+        if isinstance(value, enum.Enum) and isinstance(value, (str, int)):
+            return _member, (value.name, _plain(value))
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return _row, (type(value).__name__, value._fields, tuple(value))
+        if (plain := _plain(value)) is not value:
+            return _same, (plain,)
+        fields, origin = _fields(value), None
+        if self._keeps_objects:
+            origin = _Reference(len(self.objects))
+            self.objects.append(value)
+            self.is_opaque |= fields is None
+            self.attributes |= _attributes(type(value)) - set(fields or ())  # type: ignore[arg-type]
+        return (_same, (origin or str(value),)) if fields is None else (Record, (fields, str(value), origin))
+
+
+class _Bounded(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > MOST_BYTES:
+            raise too_large()
+        return super().write(data)
+
+
+def _plain(value: Any) -> object:
+    """As a built-in type, or else itself."""
+    if isinstance(value, (str, collections.UserString)):
+        return str.__str__(value) if isinstance(value, str) else value.data
+    if isinstance(value, (int, float)):
+        return int.__int__(value) if isinstance(value, int) else float(value)
+    if isinstance(value, (Mapping, PurePath)):
+        return dict(value) if isinstance(value, Mapping) else PurePath(value)
+    if isinstance(value, (Sequence, Set, MappingView, Iterator)):
+        return _items(value)
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
+
+
+def _items(value: Any) -> list[object]:
+    if len(items := list(itertools.islice(value, MOST_ITEMS + 1))) > MOST_ITEMS:
+        raise ValueError(f"a {type(value).__name__} has more than the limit of {MOST_ITEMS:,} items")
+    return items
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """None unless it is a record."""
+    if isinstance(value, enum.Enum):
+        return {"name": value.name, "value": value.value}
+    if callable(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        pairs = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    elif isinstance(value, types.SimpleNamespace) or hasattr(type(value), "model_fields"):
+        pairs = [*vars(value).items(), *(getattr(value, "model_extra", None) or {}).items()]
+    else:
+        return None
+    return {name: item for name, item in pairs if not name.startswith("_")}
+
+
+@functools.lru_cache(maxsize=256)
+def _attributes(kind: type) -> set[str]:
+    """Pydantic's deprecated methods are left out, since every template has words such as `json`."""
+    public = {name for name in dir(kind) if not name.startswith("_")}
+    return public - {"json", "dict", "copy", "schema"} if hasattr(kind, "model_fields") else public
+
+
+class _TextMember(str):
+    name: str
+
+
+class _NumberMember(int):
+    pass
+
+
+def _member(name: str, value: str | int) -> object:
+    """Of an Enum that is also a `str` or an `int`."""
+    made = _TextMember(value) if isinstance(value, str) else _NumberMember(value)
+    vars(made).update(name=name, value=value)
+    return made
+
+
+_row_class: Any = functools.lru_cache(maxsize=256)(functools.partial(collections.namedtuple, rename=True))
+
+
+def _row(name: str, fields: tuple[str, ...], items: tuple[object, ...]) -> object:
+    return _row_class(name, fields)(*items)
+
+
+def _same(value: object) -> object:
+    return value
+
+
+def _own(number: int) -> object:
+    """In a helper process, where the template does not use it."""
+    return object()
+
+
+_MAKERS = (*_SCALARS, Record, _member, _row, _same, _own)
