@@ -7,7 +7,7 @@ import platform
 import re
 import shlex
 import sys
-import textwrap
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import llamaaddon
 from benchmarks import report
 from benchmarks.environments import BINDINGS, LLAMA_SERVER, ROOT, BenchmarkError, Environments, work_folder
 from benchmarks.measuring import FEWEST_ROUNDS, measure
-from benchmarks.processes import Pool
+from benchmarks.page import Page
+from benchmarks.processes import Message, Pool
 from benchmarks.rows import ROWS
 from benchmarks.workload import Workload
 from llamaaddon.models import DEFAULT_MODEL
@@ -25,15 +26,11 @@ _GROUPS = {
     for group in (row.group for row in ROWS.values())
 }
 _INSTALLED = (LLAMA_SERVER, *BINDINGS)  # for a report
-_RESULTS = ROOT / "benchmarks/results.json"
 _PAGE = ROOT / "docs/performance.md"
 
 
 def _parser() -> argparse.ArgumentParser:
-    listing = [
-        textwrap.fill(" ".join(names), 100, initial_indent=f"  {group:13}", subsequent_indent=" " * 15)
-        for group, names in _GROUPS.items()
-    ]
+    listing = [f"  {group:13}{' '.join(names)}" for group, names in _GROUPS.items()]
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
@@ -42,34 +39,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="rows or groups; by default all, or `peers` for a report")
-    add("-m", "--model", default=DEFAULT_MODEL, help="a GGUF file, a model name, or random-1b")
-    add(
-        "--report",
-        type=Path,
-        metavar="PAGE",
-        help="install the peers, measure, and write a page and a chart",
-    )
+    add("-m", "--model", default=DEFAULT_MODEL, help="a GGUF file or a model name")
+    add("--report", type=Path, metavar="PAGE", help="install the peers, measure, and write a page")
     add("--threads", type=int, default=llamaaddon.getMathCores())
     add("--seconds", type=float, default=25, help="a row's time cap, once it has its fewest rounds (25)")
-    add(
-        "--rounds",
-        type=int,
-        default=FEWEST_ROUNDS,
-        help="the fewest rounds; an interval needs the default, 6",
-    )
-    add("--scale", type=float, default=1, help="multiplies the numbers of tokens, texts and requests")
+    add("--rounds", type=int, default=FEWEST_ROUNDS, help="the fewest rounds (6, as an interval needs)")
+    add("--scale", type=float, default=1, help="multiplies the numbers of tokens and texts")
     add("--engine", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an Engine option")
-    add("--peers", type=Path, metavar="FOLDER", help="holds the peers' environments; by default in the cache")
     add("--ik", type=Path, metavar="BUILD", help="a build folder of ik_llama.cpp, or its llama-server")
     add("--no-peers", action="store_true", help="run only llamaaddon and the bare loop")
-    add(
-        "--portable", type=Path, metavar="PYTHON", help="an interpreter that has the portable wheel installed"
-    )
-    add(
-        "--results", type=Path, metavar="FILE", help="by default benchmarks/results.json, or none when tuning"
-    )
+    add("--results", type=Path, metavar="FILE", help="where to save the run; by default in the cache")
     add("--install-peers", action="store_true", help="only install the missing peers")
-    add("--publish", type=Path, nargs="?", const=_PAGE, metavar="PAGE", help="only render the saved results")
+    add("--publish", type=Path, metavar="FILE", help="only write a saved run to the docs, or to --report")
     return parser
 
 
@@ -97,78 +78,74 @@ def _machine(threads: int) -> str:
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 
 
-def _command(options: argparse.Namespace) -> str:
-    """What repeats the measurement, without this machine's paths."""
+def _repeating(options: argparse.Namespace) -> str:
+    """The options that repeat the measurement, without this machine's paths."""
     model = Path(options.model).name if os.path.exists(options.model) else options.model
-    words = [*options.rows, "--model", model, "--threads", str(options.threads)]
+    words = ["--model", model, "--threads", str(options.threads)]
     for name in ("seconds", "rounds", "scale"):
         if getattr(options, name) != _parser().get_default(name):
             words += [f"--{name}", f"{getattr(options, name):g}"]
     words += [f"--engine={key}={value}" for key, value in options.engine]
-    words += ["--portable", "PYTHON"] * bool(options.portable) + ["--no-peers"] * options.no_peers
+    words += ["--no-peers"] * options.no_peers
     words += ["--ik", "BUILD"] * bool(options.ik)
-    return f"python -m benchmarks {shlex.join(words)}"
+    return shlex.join(words)
 
 
-def _run(options: argparse.Namespace, environments: Environments) -> bool:
-    """Measure the chosen rows, saving each as it ends. Returns whether none failed to run."""
+def _measure(options: argparse.Namespace, environments: Environments) -> Message:
+    """The run, which is saved as each row ends. It has `tables` of rows, and the names of the `failed`."""
     chosen = {name for given in options.rows for name in _GROUPS.get(given, [given])} or set(ROWS)
     if unknown := chosen - set(ROWS):
         raise BenchmarkError(f"there is no row {', '.join(sorted(unknown))}; --help lists them")
-    # Runs that try things out must not replace the figures that get published.
-    tuning = options.engine or options.no_peers or options.scale != 1 or options.rounds < FEWEST_ROUNDS
-    results = options.results or (None if tuning else _RESULTS)
-    if results:
-        report.load(results)
     if not options.no_peers and (missing := [peer for peer in _INSTALLED if not environments.has(peer)]):
         print(f"Not installed, so left out: {', '.join(missing)}. See --install-peers.")
     if "OMP_WAIT_POLICY" in os.environ:
         print("OMP_WAIT_POLICY is set, which changes the speed of every subject that uses OpenMP.")
+    results = options.results or work_folder() / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    print(f"Saving the run in {results}")
 
     workload = Workload(options.model, options.threads, options.scale)
+    run: Message = {"machine": _machine(options.threads), "options": _repeating(options)}
+    run |= {"tables": {}, "failed": []}
     pool = Pool(environments, dict(options.engine))
-    complete = True
     try:
         for name, entry in ((name, entry) for name, entry in ROWS.items() if name in chosen):
             table = ", ".join([entry.table or workload.label, *(f"`{k}={v}`" for k, v in options.engine)])
-            if not environments.has(entry.needs) or (entry.chats and not workload.can_chat):
-                print(f"[{name}] left out: it needs {'a trained chat model' if entry.chats else entry.needs}")
+            if entry.chats and not workload.can_chat:
+                print(f"[{name}] left out: it needs a trained chat model")
                 continue
             try:
                 row = measure(entry.build(workload), pool, options.seconds, options.rounds)
-            except (BenchmarkError, ValueError) as error:
+            except (BenchmarkError, llamaaddon.LlamaError, ImportError, ValueError) as error:
                 print(f"[{name}] failed: {error}", file=sys.stderr)
                 pool.keep_only()
-                complete = False
+                run["failed"].append(name)
                 continue
             print(f"[{name}] {report.summary(row)}", flush=True)
-            if results:
-                row |= {"machine": _machine(options.threads), "command": _command(options)}
-                report.save(results, table, name, row)
+            run["tables"].setdefault(table, {})[name] = row
+            results.write_text(json.dumps(run, indent=1))
     finally:
         pool.keep_only()
-    return complete
+    return run
 
 
-def _report(options: argparse.Namespace, environments: Environments) -> bool:
-    """A page of its own, with its chart and its results beside it."""
-    page = options.report
-    if page.suffix != ".md" or not page.parent.is_dir():
-        raise BenchmarkError(f"the report must be a .md file in a folder that exists, not {page}")
-    if page.exists() and report.START not in page.read_text("utf-8"):
-        raise BenchmarkError(f"{page} exists, and is not a report")
+def _report(options: argparse.Namespace, environments: Environments) -> Message:
+    Page(options.report)  # so that a wrong file is refused before the long work
     for peer in () if options.no_peers else _INSTALLED:
         try:
             environments.install_peers([peer])
         except BenchmarkError as error:
             print(f"{peer} could not be installed: {error}", file=sys.stderr)
-    options.rows, options.results = options.rows or ["peers"], options.results or page.with_suffix(".json")
-    complete = _run(options, environments)
-    if not page.exists():
-        page.write_text(f"{report.START}\n{report.END}\n", "utf-8")
-    report.publish(report.load(options.results), page)
+    options.rows = options.rows or ["peers"]
+    run = _measure(options, environments)
+    _publish(run, options.report)
+    return run
+
+
+def _publish(run: Message, page: Path) -> None:
+    if "tables" not in run:
+        raise BenchmarkError("this file is not a saved run")
+    Page(page).publish(run)
     print(f"Wrote {page}")
-    return complete
 
 
 def main() -> int:
@@ -176,19 +153,16 @@ def main() -> int:
     options = parser.parse_intermixed_args()
     if min(options.threads, options.rounds, options.scale) <= 0:
         parser.error("--threads, --rounds and --scale must be above 0")
-    peers = (options.peers or work_folder() / "peers").absolute()
     fork = options.ik and (options.ik / "bin/llama-server" if options.ik.is_dir() else options.ik).absolute()
     if fork and not fork.is_file():
         parser.error(f"--ik: there is no {fork}")
-    environments = Environments(peers, options.portable, options.install_peers or not options.no_peers, fork)
+    environments = Environments(work_folder() / "peers", options.install_peers or not options.no_peers, fork)
     try:
         if options.install_peers:
             environments.install_peers()
         elif options.publish:
-            if not (tables := report.load(options.results or _RESULTS)):
-                raise BenchmarkError(f"there are no results in {options.results or _RESULTS}")
-            report.publish(tables, options.publish)
-        elif not (_report if options.report else _run)(options, environments):
+            _publish(json.loads(options.publish.read_bytes()), options.report or _PAGE)
+        elif (_report if options.report else _measure)(options, environments)["failed"]:
             return 1
     except (BenchmarkError, llamaaddon.LlamaError, OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")

@@ -18,23 +18,18 @@ from tests.pinned_source import pinned_source
 ROOT = Path(__file__).parents[1]
 _SUBJECTS = ROOT / "benchmarks/subjects"
 
-OURS, BARE, PORTABLE = "llamaaddon", "bare loop", "portable build"
-OUR_SAMPLER, OUR_RWKV = "llamaaddon's sampler", "llamaaddon.rwkv"
-NODE, PYTHON, XLLAMACPP, RWKV = "node-llama-cpp", "llama-cpp-python", "xllamacpp", "rwkv"
-ONNX = "onnxruntime"
+OURS, BARE, MTMD = "llamaaddon", "bare loop", "mtmd"
 OUR_SERVER, LLAMA_SERVER, LLAMA_STREAMING = "llamaaddon serve", "llama-server", "llama-server, streaming"
-OUR_IMAGES, MTMD = "llamaaddon with images", "mtmd"
+PYTHON, XLLAMACPP, ONNX = "llama-cpp-python", "xllamacpp", "onnxruntime"
 FORK = "ik_llama.cpp"
-BINDINGS = (NODE, XLLAMACPP, PYTHON)
+BINDINGS = (XLLAMACPP, PYTHON)
 PEERS = (LLAMA_SERVER, *BINDINGS, FORK)
 
 _REQUIREMENTS = {
     LLAMA_SERVER: ["cmake", "ninja"],
-    NODE: ["node-llama-cpp@3.21.1"],
     XLLAMACPP: ["xllamacpp==2026.10.11549"],
     PYTHON: ["llama-cpp-python==0.3.38"],
     ONNX: ["onnxruntime==1.32.0", "tokenizers<1"],
-    RWKV: ["rwkv==0.8.32", "torch==2.13.0", "numpy"],
 }
 
 
@@ -43,7 +38,7 @@ class BenchmarkError(Exception):
 
 
 def work_folder() -> Path:
-    """Where the compiled loop and the random models are kept. Anything in it may be deleted."""
+    """Where the peers, the compiled loop and the runs are kept. Anything in it may be deleted."""
     folder = cache.directory().parent / "benchmarks"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -52,26 +47,18 @@ def work_folder() -> Path:
 @dataclass(frozen=True)
 class Environments:
     peers: Path
-    portable_python: Path | None
     use_peers: bool = True
     fork_server: Path | None = None
 
     def has(self, subject: str) -> bool:
-        if subject == PORTABLE:
-            return self.portable_python is not None
         if subject == FORK:
             return self.fork_server is not None
         if subject in (LLAMA_SERVER, LLAMA_STREAMING):
             return self.use_peers and self._llama_server.exists()
-        if subject == OUR_SERVER:
-            return all(map(importlib.util.find_spec, ("starlette", "uvicorn")))
-        if subject == OUR_IMAGES:
-            return importlib.util.find_spec("PIL") is not None
         if subject not in _REQUIREMENTS:
             return True
         package = f"lib/*/site-packages/{subject.replace('-', '_')}-*.dist-info"
-        pattern = f"node_modules/{NODE}/package.json" if subject == NODE else package
-        return self.use_peers and any((self.peers / subject).glob(pattern))
+        return self.use_peers and any((self.peers / subject).glob(package))
 
     def command(self, subject: str) -> list[str | Path]:
         if subject == BARE:
@@ -83,17 +70,11 @@ class Environments:
             LLAMA_SERVER: [*server, self._llama_server],
             LLAMA_STREAMING: [*clients, *server, self._llama_server],
             OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
-            PORTABLE: [self.portable_python or "", _SUBJECTS / "ours_engine.py"],
-            OUR_IMAGES: [sys.executable, _SUBJECTS / "ours_images.py"],
             MTMD: [sys.executable, _SUBJECTS / "bare_mtmd.py"],
-            OUR_SAMPLER: [sys.executable, _SUBJECTS / "ours_sampler.py"],
-            OUR_RWKV: [sys.executable, _SUBJECTS / "any_rwkv.py", OUR_RWKV],
-            RWKV: [self._python(RWKV), _SUBJECTS / "any_rwkv.py", RWKV],
             PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],
             XLLAMACPP: [self._python(XLLAMACPP), _SUBJECTS / "peer_xllamacpp.py"],
             FORK: [*server, self.fork_server or ""],
             ONNX: [self._python(ONNX), _SUBJECTS / "peer_onnxruntime.py"],
-            NODE: ["node", _SUBJECTS / "peer_node_llama_cpp.mjs", self.peers / NODE],
         }
         return commands[subject]
 
@@ -104,14 +85,8 @@ class Environments:
             if self.has(peer):
                 print(f"{peer} is installed in {folder}")
                 continue
-            folder.mkdir(parents=True, exist_ok=True)
-            if peer == NODE:
-                _run("npm", "install", "--prefix", folder, "--save-exact", *requirements)
-            else:
-                _run(sys.executable, "-m", "venv", folder)
-                _run(
-                    self._python(peer), "-m", "pip", "install", *requirements, CMAKE_ARGS="-DLLAVA_BUILD=OFF"
-                )
+            _run(sys.executable, "-m", "venv", folder)
+            _run(self._python(peer), "-m", "pip", "install", *requirements, CMAKE_ARGS="-DLLAVA_BUILD=OFF")
             if peer == LLAMA_SERVER:
                 self._build_llama_server(folder)
 

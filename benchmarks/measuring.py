@@ -135,7 +135,7 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
 
 def _at_its_best(contender: Contender, pool: Pool) -> Contender:
     given, job = contender
-    setups = [replace(given, tuning=tuple(tuning.items())) for tuning in tunings(given, job)]
+    setups = [replace(given, tuning=tuple(tuning.items())) for tuning in tunings(given)]
     if len(setups) == 1:
         return contender
     runs: dict[Setup, list[float]] = {}
@@ -169,7 +169,7 @@ def _laggards(values: Mapping[str, Sequence[float]]) -> set[str]:
 
 def _warm_up(job: Message) -> Message:
     """The same kind of work but less of it, which pages the weights in and compiles any grammar."""
-    if job["do"] not in ("generate", "addon_loop", "between") or job.get("cached"):
+    if job["do"] != "generate":
         return job
     if "depth" in job:
         return job | {"prompts": [job["prompts"][0][: job["depth"] + 1]], "tokens": 2}

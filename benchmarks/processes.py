@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.environments import BARE, OUR_SERVER, OURS, PORTABLE, BenchmarkError, Environments
+from benchmarks.environments import BARE, OUR_SERVER, OURS, BenchmarkError, Environments
 
 Message = dict[str, Any]
 
@@ -24,12 +24,11 @@ class Setup:
     """What a process is started with. Rows with equal setups share the process."""
 
     subject: str
-    model: Path | None
-    threads: int | None  # None leaves them to the Engine
+    model: Path
+    threads: int
     sequences: int = 1
     context_size: int | None = 2048
-    speculate: bool = False  # ours as by default, and a peer with its own guessing from the prompt
-    embeds: bool = False
+    speculate: bool = False  # ours as by default, and a peer with its own drafts from the prompt
     kernels: str | None = None
     reserved_for: str = ""  # a row that must not see what other rows did to the process
     tuning: tuple[tuple[str, Any], ...] = ()  # from tunings.py
@@ -116,15 +115,14 @@ class Pool:
                 "threads": setup.threads,
                 "sequences": setup.sequences,
                 "context_size": setup.context_size,
-                "embeds": int(setup.embeds),
-                "guesses": 0,
+                "draft_tokens": 0,
             }
-            if setup.subject in (OURS, PORTABLE, OUR_SERVER):
+            if setup.subject in (OURS, OUR_SERVER):
                 own = {"speculate": None if setup.speculate else False, "kernels": setup.kernels}
                 message["engine"] = {
                     key: item for key, item in own.items() if item is not None
                 } | self._engine
-            elif setup.subject == BARE and setup.model is not None:
+            elif setup.subject == BARE:
                 message |= self[replace(setup, subject=OURS, tuning=())].hello["settings"]
             message |= setup.tuning
             self._processes[setup] = Process(setup.subject, self.environments.command(setup.subject), message)

@@ -1,46 +1,40 @@
-"""Every row of the table: its workload, who runs it, and its targets."""
+"""Every row: its workload, who runs it, and its targets. A new row is a function and an entry in ROWS."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import hf_hub_download
 
 import llamaaddon
-from benchmarks import (
-    feature_rows,
-    image_rows,
-    kernel_rows,
-    random_models,
-    rwkv_rows,
-    server_rows,
-    speculation_rows,
-    texts,
-)
+from benchmarks import texts
 from benchmarks.environments import (
     BARE,
     BINDINGS,
-    FORK,
-    LLAMA_SERVER,
-    NODE,
-    OUR_IMAGES,
-    OUR_SAMPLER,
+    LLAMA_STREAMING,
+    MTMD,
+    ONNX,
     OUR_SERVER,
     OURS,
     PEERS,
-    PORTABLE,
+    PYTHON,
     ROOT,
-    RWKV,
-    XLLAMACPP,
+    work_folder,
 )
 from benchmarks.measuring import FASTEST_PEER, Contender, Row, Target
 from benchmarks.processes import Message, Setup
-from benchmarks.workload import GREEDY, THEIR_KERNELS, TOP_K, TOP_P, Workload, field, generate, rate
+from benchmarks.workload import DEFAULT_SAMPLING, GREEDY, TOP_K, Workload, field, generate, rate
+from llamaaddon.models.projectors import find_projector
 
-
-def _json_grammar() -> str:
-    return (ROOT / "examples/json.gbnf").read_text("utf-8")
+_THEIR_KERNELS = "with llama.cpp's kernels"
+_NO_DRAFTS = "`speculate=False`"
+_DEPTH = 3584
+_EMBEDDER, _ONNX_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+_VISION_MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def one_stream(w: Workload, name: str, sampling: Message) -> Row:
@@ -53,19 +47,14 @@ def one_stream(w: Workload, name: str, sampling: Message) -> Row:
 def long_prompt(w: Workload) -> Row:
     length = w.count(256 if w.is_large else 512)
     contenders = w.each([OURS, BARE, *PEERS], generate([w.prompt(texts.PASSAGE, length)], 1))
+    targets = [Target(w.gains.prompt, BARE), Target(1, FASTEST_PEER)]
     title = f"{length}-token prompt"
-    return Row(
-        title,
-        "tokens/s",
-        lambda answer: length / answer["seconds"],
-        contenders,
-        [Target(w.gains.prompt, BARE), Target(1, FASTEST_PEER)],
-    )
+    return Row(title, "tokens/s", lambda answer: length / answer["seconds"], contenders, targets)
 
 
-def json_beside_peers(w: Workload) -> Row:
-    job = generate([w.chat(texts.JSON)], w.count(64), grammar=_json_grammar())
-    contenders = w.each([OURS, *PEERS], job)
+def json_grammar(w: Workload) -> Row:
+    grammar = (ROOT / "examples/json.gbnf").read_text("utf-8")
+    contenders = w.each([OURS, *PEERS], generate([w.chat(texts.JSON)], w.count(64), grammar=grammar))
     return Row("`json.gbnf`, greedy", "tokens/s", rate("tokens"), contenders, [Target(1.15, FASTEST_PEER)])
 
 
@@ -76,22 +65,46 @@ def records(w: Workload) -> Row:
         return float(1 / answer["seconds"])
 
     contenders = w.each([OURS, *PEERS], generate([w.chat(texts.RECORD)], 400, schema=texts.RECORD_SCHEMA))
-    return Row(
-        "Records of 8 fields by JSON Schema",
-        "records/s",
-        records_a_second,
-        contenders,
-        [Target(1.5, FASTEST_PEER)],
-    )
+    title = "Records of 8 fields by JSON Schema"
+    return Row(title, "records/s", records_a_second, contenders, [Target(1.5, FASTEST_PEER)])
+
+
+def copying(w: Workload, title: str, message: str) -> Row:
+    """Our answer runs to its end, or to 160 tokens, and the others write as many. Peers draft too."""
+    job = generate([w.chat(message)], w.count(160), may_end=True, seed=None)
+    contenders = w.each([OURS, BARE, *PEERS], job, speculate=True)
+    contenders[_NO_DRAFTS] = Contender(w.setup(), job)
+    contenders["default sampling"] = Contender(contenders[OURS].setup, job | {"sampling": DEFAULT_SAMPLING})
+    targets = [Target(3.5, BARE), Target(1, FASTEST_PEER)]
+    return Row(title, "tokens/s", rate("tokens"), contenders, targets, follow=True)
+
+
+def prose(w: Workload) -> Row:
+    """What speculation costs where the prompt offers nothing to draft."""
+    job = generate([w.chat(texts.PROSE)], w.count(64), seed=None)
+    contenders = w.each([OURS], job, speculate=True) | {_NO_DRAFTS: Contender(w.setup(), job)}
+    return Row("Free prose", "tokens/s", rate("tokens"), contenders, [Target(0.98, _NO_DRAFTS)])
+
+
+def _eight_at_once(w: Workload, subjects: list[str]) -> dict[str, Contender]:
+    job = generate([w.short(number) for number in range(8)], w.count(32))
+    return w.each(subjects, job, sequences=8, context_size=512)
 
 
 def eight_streams(w: Workload) -> Row:
-    job = generate([w.short(number) for number in range(8)], w.count(32))
-    contenders = w.each([OURS, BARE, LLAMA_SERVER, NODE, XLLAMACPP, FORK], job, sequences=8, context_size=512)
+    batching_peers = [peer for peer in PEERS if peer != PYTHON]
+    contenders = _eight_at_once(w, [OURS, BARE, *batching_peers])
     targets = [Target(w.gains.streams, BARE), Target(1.05, FASTEST_PEER)]
-    return Row(
-        f"8 streams of {job['tokens']} tokens, in total", "tokens/s", rate("tokens"), contenders, targets
-    )
+    title = f"8 streams of {w.count(32)} tokens, in total"
+    return Row(title, "tokens/s", rate("tokens"), contenders, targets)
+
+
+def eight_clients(w: Workload) -> Row:
+    """`llamaaddon serve` against the Engine called directly, and against llama-server."""
+    contenders = _eight_at_once(w, [OUR_SERVER, OURS, LLAMA_STREAMING])
+    targets = [Target(0.9, OURS), Target(3, LLAMA_STREAMING)]
+    title = f"8 streaming clients of {w.count(32)} tokens, in total"
+    return Row(title, "tokens/s", rate("tokens"), contenders, targets)
 
 
 def lag(w: Workload) -> Row:
@@ -104,168 +117,78 @@ def lag(w: Workload) -> Row:
 def memory(w: Workload) -> Row:
     job = generate([w.short()], w.count(16), TOP_K)
     contenders = w.each([OURS, BARE, *BINDINGS], job, reserved_for="memory")
-    contenders[THEIR_KERNELS] = Contender(w.setup(kernels="llama.cpp"), job)
-    targets = [Target(60, BARE, at_most=True, difference=True), Target(1.05, THEIR_KERNELS, at_most=True)]
+    contenders[_THEIR_KERNELS] = Contender(w.setup(kernels="llama.cpp"), job)
+    targets = [Target(60, BARE, at_most=True, difference=True), Target(1.05, _THEIR_KERNELS, at_most=True)]
     return Row("Peak memory, one stream", "MB", field("peak_MB"), contenders, targets)
 
 
-def addon_loop(w: Workload) -> Row:
-    job = generate([w.short()], w.count(64))
-    contenders = w.each([OURS], job | {"do": "addon_loop"}) | w.each([BARE], job)
-    title = "Awaited `decodeBatch` and `sampleToken`"
-    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.97, BARE)])
+def deep_prompt(w: Workload) -> Row:
+    depth, length = w.count(_DEPTH), w.count(512)
+    job = generate([w.prompt(texts.PASSAGE, depth + length)], 1, depth=depth)
+    contenders = w.each([OURS, BARE], job, context_size=_DEPTH + 768)
+    title = f"{length} prompt tokens at depth {depth:,}"
+    return Row(title, "tokens/s", lambda answer: length / answer["seconds"], contenders, [Target(4, BARE)])
 
 
-def between(w: Workload) -> Row:
-    job = generate([w.short()], w.count(128), TOP_K, do="between")
-    title = "Our own time for each streamed token, with sampling"
-    return Row(title, "ms", field("ms"), w.each([OURS], job), [Target(0.2, at_most=True)])
+def deep_stream(w: Workload) -> Row:
+    depth = w.count(_DEPTH)
+    job = generate([w.prompt(texts.PASSAGE, depth + 1)], w.count(64), depth=depth)
+    contenders = w.each([OURS, BARE], job, context_size=_DEPTH + 768)
+    return Row(f"One stream at depth {depth:,}", "tokens/s", rate("tokens"), contenders, [Target(2.5, BARE)])
 
 
-def cancel(w: Workload) -> Row:
-    job = {"do": "cancel", "prompts": [w.prompt(texts.PASSAGE, 512)], "delays": [0, 0.02, 0.07, 0.15, 0.3]}
-    title = "Cancelling a 512-token decode, worst of 5"
-    return Row(title, "ms", field("ms"), w.each([OURS], job), [Target(50, at_most=True)])
+def embedding(w: Workload) -> Row:
+    sentences = texts.sentences(w.count(256), 20, 80)
+    job = {"do": "embed", "texts": sentences, "tokenizer": hf_hub_download(_ONNX_EMBEDDER, "tokenizer.json")}
+    setup = Setup(OURS, llamaaddon.resolve_model(_EMBEDDER), w.threads, context_size=None)
+    contenders = {OURS: Contender(setup, job)}
+    targets = []
+    for precision, file, bound in (("FP32", "model", 2), ("int8", "model_quantized", 1)):
+        exported = Path(hf_hub_download(_ONNX_EMBEDDER, f"onnx/{file}.onnx"))
+        contenders[f"{ONNX} at {precision}"] = Contender(Setup(ONNX, exported, w.threads), job)
+        targets.append(Target(bound, f"{ONNX} at {precision}"))
+    title = f"Embedding {len(sentences)} texts of 20 to 80 words with all-MiniLM-L6-v2, ours at 8 bits"
+    return Row(title, "texts/s", rate("texts"), contenders, targets)
 
 
-def cached_prompt(w: Workload) -> Row:
-    length = w.count(1000)
-    job = generate([w.prompt(texts.PASSAGE, length + 1)], 1)
-    contenders = {"cold": Contender(w.setup(), job), "cached": Contender(w.setup(), job | {"cached": True})}
-    title = f"First token after {length:,} prompt tokens, cold against cached"
-    return Row(title, "ms", field("seconds", 1000), contenders, [Target(20, "cached")])
+def picture(w: Workload) -> Row:
+    """Against mtmd's own helper, on the same files and threads."""
+    from PIL import Image, ImageDraw
 
-
-def gap(w: Workload) -> Row:
-    length = w.count(1000)
-    job = {"do": "gap", "prompts": [w.short(), w.prompt(texts.PASSAGE, length)], "tokens": 16}
-    title = f"Longest gap in a stream while a {length:,}-token prompt arrives"
-    return Row(
-        title,
-        "usual token times",
-        field("gaps"),
-        w.each([OURS], job, sequences=2),
-        [Target(12, at_most=True)],
-    )
-
-
-def portable(w: Workload) -> Row:
-    job = generate([w.short()], w.count(64))
-    contenders = w.each([PORTABLE, OURS], job)
-    title = "Portable build against native, one stream"
-    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.95, OURS)])
-
-
-def constrained(w: Workload, name: str, message: str, sampling: Message, by_schema: bool = False) -> Row:
-    """The prompt is cached on both sides, so that only generation is compared."""
-    job = generate([w.chat(message)], 400 if by_schema else w.count(48), sampling, cached=True)
-    constraint = {"schema": texts.RECORD_SCHEMA} if by_schema else {"grammar": _json_grammar()}
-    contenders = {OURS: Contender(w.setup(), job | constraint), "unconstrained": Contender(w.setup(), job)}
-    targets = [Target(1.3 if by_schema else 0.95, "unconstrained")]
-    # Under GBNF the end token takes a step of its own, which the unconstrained run never makes.
-    speed = rate("tokens" if by_schema else "with_ends")
-    return Row(f"{name}, prompt cached", "tokens/s", speed, contenders, targets, follow=True)
-
-
-def sampler(w: Workload, name: str, sampling: Message, size: int) -> Row:
-    flat = sampling is TOP_P
-    job = {
-        "do": "sample",
-        "size": size,
-        "rows": 16,
-        "calls": w.count(16 if flat else 400),
-        "sampling": sampling,
-    }
-    job["logits"] = str(random_models.logits(size, 16, flat))
-    contenders = {
-        OURS: Contender(Setup(OUR_SAMPLER, random_models.vocabulary(size), 1), job),
-        "llama.cpp's chain": Contender(Setup(BARE, None, 1), job),
-    }
-    targets = [Target(5 if flat else 4, "llama.cpp's chain")]
-    return Row(f"{name}, {size:,} logits", "calls/s", rate("calls"), contenders, targets)
-
-
-def churn(w: Workload) -> Row:
-    job = {"do": "churn", "requests": 5 * w.count(400), "at_once": w.count(200)}
-    setup = Setup(OURS, random_models.llama("random-tiny"), 1, sequences=8, context_size=256)
-    title = f"{job['requests']:,} requests, {job['at_once']} at once, a third cancelled: growth of memory"
-    return Row(title, "MB", field("MB"), {OURS: Contender(setup, job)}, [Target(5, at_most=True)])
+    image = Image.new("RGB", (1024, 256), "white")
+    ImageDraw.Draw(image).text((200, 30), "HOTEL", "black", font_size=180)
+    image.save(file := work_folder() / "word.png")
+    model = llamaaddon.resolve_model(_VISION_MODEL)
+    job = {"do": "look", "picture": str(file), "question": texts.PICTURE, "prompt": texts.PICTURE_PROMPT}
+    job["projector"] = str(find_projector(_VISION_MODEL, model))
+    contenders = w.each([MTMD, OURS], job, model=model)
+    title = "SmolVLM-256M Q8_0, first token after a picture of 5 tiles"
+    return Row(title, "ms", field("seconds", 1000), contenders, [Target(2, OURS)])
 
 
 class Entry(NamedTuple):
     group: str
     build: Callable[[Workload], Row]
     chats: bool = False  # needs trained weights and a chat template
-    needs: str = OURS  # a subject without which the row says nothing
     table: str | None = None  # of a row that does not use the chosen model
 
 
-def _entry(group: str, build: Callable[..., Row], *arguments: Any, **fields: Any) -> Entry:
-    return Entry(group, lambda workload: build(workload, *arguments), **fields)
-
-
-_copying = partial(_entry, "peers", speculation_rows.copying, chats=True)
-_constraint = partial(_entry, "constraints", constrained, chats=True)
-_overhead = partial(_entry, "overhead", table="Overhead, on a model that costs almost nothing")
-_sampler = partial(_entry, "sampling", sampler, table="Sampling alone")
-_other = partial(_entry, "models", table="Other models")
-
 # Neighbours share their processes where they can, which saves loading.
 ROWS = {
-    "greedy": _entry("peers", one_stream, "greedy", GREEDY),
-    "sampled": _entry("peers", one_stream, "top-k 40 with top-p", TOP_K),
-    "prompt": _entry("peers", long_prompt),
-    "gbnf": _entry("peers", json_beside_peers, chats=True),
-    "records": _entry("peers", records, chats=True),
-    "edit": _copying("Repeating a passage", texts.EDIT, 3.5),
-    "code": _copying("Editing a source file", texts.CODE, 3.5),
-    "quote": _copying("Answering with quotations", texts.QUOTE, 1.5),
-    "streams": _entry("peers", eight_streams),
-    "lag": _entry("peers", lag),
-    "memory": _entry("peers", memory),
-    "prose": _entry("engine", speculation_rows.prose, texts.PROSE, chats=True),
-    "addon": _entry("engine", addon_loop),
-    "between": _entry("engine", between),
-    "cancel": _entry("engine", cancel),
-    "cached": _entry("engine", cached_prompt),
-    "gap": _entry("engine", gap),
-    "portable": _entry("engine", portable, needs=PORTABLE),
-    "open": _entry("engine", kernel_rows.opening),
-    "classify": _entry("features", feature_rows.classifying, chats=True),
-    "samples": _entry("features", feature_rows.samples, chats=True),
-    "beams": _entry("features", feature_rows.beams, chats=True),
-    "top-logprobs": _entry("features", feature_rows.rivals, chats=True),
-    "tools": _entry("features", feature_rows.with_tools, chats=True),
-    "stored": _entry("features", feature_rows.stored_prompt),
-    "long-chat": _entry("features", feature_rows.long_chat, chats=True),
-    "clients": _entry("server", server_rows.clients, needs=OUR_SERVER),
-    "first-token": _entry("server", server_rows.first_token, needs=LLAMA_SERVER),
-    "deep-prompt": _entry("depth", kernel_rows.deep_prompt),
-    "deep-stream": _entry("depth", kernel_rows.deep_stream),
-    "idle": _entry("depth", kernel_rows.beside_idle_sequences),
-    "busy": _entry("threads", kernel_rows.default_threads, True),
-    "quiet": _entry("threads", kernel_rows.default_threads, False),
-    "together": _entry("threads", kernel_rows.two_engines),
-    "gbnf-sampled": _constraint("`json.gbnf`, top-k 40", texts.JSON, TOP_K),
-    "gbnf-prose-sampled": _constraint("`json.gbnf` when asked for prose, top-k 40", texts.PROSE, TOP_K),
-    "schema": _constraint("A record of 8 fields by schema", texts.RECORD, GREEDY, True),
-    "churn-memory": _overhead(churn),
-    "crowd-memory": _overhead(server_rows.crowd_memory, needs=OUR_SERVER),
-    "crowd-health": _overhead(server_rows.crowd_health, needs=OUR_SERVER),
-    **{
-        f"{key}-{size // 1000}k": _sampler(name, sampling, size)
-        for size in [150_000]
-        for key, name, sampling in (
-            ("argmax", "Greedy", GREEDY),
-            ("top-k", "Top-k 40 with top-p", TOP_K),
-            ("top-p", "Top-p alone on a flat row", TOP_P),
-        )
-    },
-    "embed": _other(kernel_rows.embedding),
-    "embed-calls": _other(kernel_rows.embedding_calls),
-    "rank": _other(kernel_rows.ranking),
-    "image": _other(image_rows.first_token, False, needs=OUR_IMAGES),
-    "image-again": _other(image_rows.first_token, True, needs=OUR_IMAGES),
-    "rwkv": _other(rwkv_rows.generating, "7", needs=RWKV),
-    **{f"rwkv-{one}": _other(rwkv_rows.generating, one, needs=RWKV) for one in ("4", "5.0", "5.1", "7a")},
+    "greedy": Entry("peers", partial(one_stream, name="greedy", sampling=GREEDY)),
+    "sampled": Entry("peers", partial(one_stream, name="top-k 40 with top-p", sampling=TOP_K)),
+    "prompt": Entry("peers", long_prompt),
+    "gbnf": Entry("peers", json_grammar, chats=True),
+    "records": Entry("peers", records, chats=True),
+    "edit": Entry("peers", partial(copying, title="Repeating a passage", message=texts.EDIT), chats=True),
+    "code": Entry("peers", partial(copying, title="Editing a source file", message=texts.CODE), chats=True),
+    "streams": Entry("peers", eight_streams),
+    "lag": Entry("peers", lag),
+    "memory": Entry("peers", memory),
+    "prose": Entry("speculation", prose, chats=True),
+    "clients": Entry("server", eight_clients),
+    "deep-prompt": Entry("depth", deep_prompt),
+    "deep-stream": Entry("depth", deep_stream),
+    "embed": Entry("models", embedding, table="Other models"),
+    "image": Entry("models", picture, table="Other models"),
 }

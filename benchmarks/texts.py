@@ -32,18 +32,12 @@ SOURCE = '''def overdue_fees(loans, today, daily_rate=0.2):
     return {member: round(total, 2) for member, total in fees.items()}
 '''
 CODE = f"Add type hints to the signature. Reply with the whole function.\n\n```python\n{SOURCE}```"
-QUOTE = (
-    f"{PASSAGE}\n\nUsing the text above, explain how borrowing works, and why the building closes early in "
-    "winter. Support each answer with a quotation."
-)
 PROSE = "Write a short story about a lighthouse keeper."
 JSON = "Describe a person as a JSON object with a name, an age, an address, a job and a list of hobbies."
-TOPIC = "\n\nWhat is this text about? Answer in one word."
-_LABELS = (
-    "Libraries Sports Politics Cooking Travel Medicine Finance Weather Music Gardening "
-    "Religion Education Technology Fashion Crime Housing Transport Astronomy Farming Theatre"
+PICTURE = "What word is written in this picture?"
+PICTURE_PROMPT = (
+    f"<|im_start|>User:<__media__>{PICTURE}<end_of_utterance>\nAssistant:"  # as SmolVLM's template
 )
-LABELS = _LABELS.split()
 
 RECORD = (
     "Extract the customer as JSON.\n\nMaria Keller, 34, is a nurse in Graz, Austria. "
@@ -67,7 +61,7 @@ RECORD_SCHEMA = {
 }
 
 
-def sentences(count: int, shortest: int = 5, longest: int = 44) -> list[str]:
+def sentences(count: int, shortest: int, longest: int) -> list[str]:
     """Texts with every number of words in that range, in no order."""
     words = PASSAGE.split() * 2
     lengths = (shortest + number * 7 % (longest + 1 - shortest) for number in range(count))

@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 from gguf import LlamaFileType
 
 import llamaaddon
-from benchmarks import random_models, texts
+from benchmarks import texts
 from benchmarks.environments import OURS
 from benchmarks.measuring import Contender
 from benchmarks.processes import Message, Setup
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
 
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
-TOP_P = {"temperature": 0.8, "top_k": 0, "top_p": 0.95}
 DEFAULT_SAMPLING = TOP_K | {"min_p": 0.05}
-THEIR_KERNELS = "with llama.cpp's kernels"
 _LARGE_FILE = 400e6
 
 
@@ -44,13 +41,13 @@ class Workload:
 
     @cached_property
     def path(self) -> Path:
-        if self._name in random_models.NAMED:
-            return random_models.llama(self._name)
         return llamaaddon.resolve_model(self._name)
 
     @cached_property
     def _vocabulary(self) -> llamaaddon.AddonModel:
-        return load_vocabulary(self.path)
+        model = llamaaddon.AddonModel(self.path, vocabOnly=True)
+        asyncio.run(model.init())
+        return model
 
     @property
     def label(self) -> str:
@@ -77,18 +74,16 @@ class Workload:
 
     def prompt(self, text: str, length: int) -> list[int]:
         """Exactly `length` tokens, from the text repeated."""
-        return self._with_bos(self._vocabulary.tokenize(text).tolist() * length)[:length]
+        bos = [self._vocabulary.tokenBos()] if self._vocabulary.shouldPrependBosToken() else []
+        return (bos + self._vocabulary.tokenize(text).tolist() * length)[:length]
 
     def short(self, number: int = 0) -> list[int]:
         return self.prompt(texts.OPENINGS[number], 8)
 
     def chat(self, message: str) -> list[int]:
-        template = ChatTemplate(self._vocabulary, self._vocabulary.getMetadata()["tokenizer.chat_template"])
-        return self._with_bos(template.render(Conversation(message, None)).tokens)
-
-    def text(self, text: str, length: int) -> str:
-        """About `length` tokens of the text repeated."""
-        return self._vocabulary.detokenize(self.prompt(text, max(length, 1)))
+        """The prompt for a user's message. The Engine evaluates nothing, so it can be a small one."""
+        with llamaaddon.SyncEngine(self.path, sequences=1, context_size=256, gpu_layers=0, mmap=True) as llm:
+            return llm.render(message).tokens
 
     def setup(self, subject: str = OURS, **changes: Any) -> Setup:
         return replace(Setup(subject, self.path, self.threads), **changes)
@@ -96,18 +91,8 @@ class Workload:
     def each(self, subjects: Iterable[str], job: Message, **changes: Any) -> dict[str, Contender]:
         return {subject: Contender(self.setup(subject, **changes), job) for subject in subjects}
 
-    def _with_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._vocabulary.tokenBos()
-        return [bos, *tokens] if self._vocabulary.shouldPrependBosToken() and tokens[0] != bos else tokens
 
-
-def load_vocabulary(path: Path) -> llamaaddon.AddonModel:
-    model = llamaaddon.AddonModel(path, vocabOnly=True)
-    asyncio.run(model.init())
-    return model
-
-
-def generate(prompts: list[Any], tokens: int, sampling: Message = GREEDY, **more: Any) -> Message:
+def generate(prompts: list[list[int]], tokens: int, sampling: Message = GREEDY, **more: Any) -> Message:
     return {"do": "generate", "prompts": prompts, "tokens": tokens, "sampling": sampling, **more}
 
 

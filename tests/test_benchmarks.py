@@ -1,6 +1,8 @@
 """The benchmark command runs, merges and publishes. Nothing here asserts a speed."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,26 +10,31 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from tiny_swa import write_swa_model
 
 ROOT = Path(__file__).parents[1]
 
 
-def benchmarks(*arguments):
+def benchmarks(*arguments, status=0):
     command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
 
 
-def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
-    results, page = tmp_path / "results.json", tmp_path / "page.md"
-    quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--results", results]
+@pytest.fixture
+def quick(tmp_path):
+    model = write_swa_model(tmp_path / "tiny.gguf", window=0)
+    return ["--model", model, "--no-peers", "--threads=1", "--seconds=0"]
+
+
+def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path, quick):
+    earlier, later, page = tmp_path / "earlier.json", tmp_path / "later.json", tmp_path / "page.md"
     quick.append("--engine=kv_type=q8_0")
-    assert "[records] left out" in benchmarks("streams", "records", *quick)
-    benchmarks("greedy", "--rounds=1", *quick)
+    assert "[records] left out" in benchmarks("streams", "records", *quick, "--results", earlier)
+    benchmarks("greedy", "--rounds=1", *quick, "--results", later)
 
-    rows = json.loads(results.read_bytes())["random-tiny Q4_0, `kv_type=q8_0`"]
-    assert list(rows) == ["greedy", "streams"]
+    rows = json.loads(earlier.read_bytes())["tables"]["tiny F32, `kv_type=q8_0`"]
     ours, bare = rows["streams"]["subjects"].values()
     assert ours["last_answer"]["tokens"] == bare["last_answer"]["tokens"] == 8 * 32
     assert (ours["settings"]["n_seq_max"], ours["settings"]["cache_type"]) == (8, "q8_0")
@@ -35,26 +42,61 @@ def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path):
     assert rows["streams"]["targets"][0]["interval"] == pytest.approx([min(ratios), max(ratios)], rel=1e-4)
 
     page.write_text("Before\n<!-- benchmarks: start -->\nstale\n<!-- benchmarks: end -->\nAfter\n")
-    benchmarks("--results", results, "--publish", page)
+    for results in (earlier, later):
+        benchmarks("--publish", results, "--report", page)
     text = page.read_text("utf-8")
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
+    assert re.findall(r"^\| `(\w+)`", text, re.MULTILINE) == ["greedy", "streams"]
     assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "fastest peer" not in text
 
-    rows["greedy"]["machine"] = "Another CPU"
-    results.write_text(json.dumps({"Mixed": rows}))
-    benchmarks("--results", results, "--publish", page)
+    later.write_text(json.dumps(json.loads(later.read_bytes()) | {"machine": "Another CPU"}))
+    benchmarks("--publish", later, "--report", page)
     first, second = page.read_text("utf-8").split("Another CPU")
-    assert "| One stream" in first and "| 8 streams" not in first and "| 8 streams" in second
+    assert "| One stream" in first and "| 8 streams" not in first
+    assert "| 8 streams" in second and "| One stream" not in second
 
 
-def test_one_command_writes_a_page_and_a_chart(tmp_path):
-    quick = ["--model=random-tiny", "--no-peers", "--threads=1", "--seconds=0", "--rounds=1"]
-    benchmarks("prompt", *quick, "--report", tmp_path / "mine.md")
-    assert (
-        "(mine.svg)" in (text := (tmp_path / "mine.md").read_text("utf-8")) and "| 512-token prompt" in text
-    )
+def test_one_command_writes_a_page_and_a_chart(tmp_path, quick):
+    printed = benchmarks("prompt", *quick, "--rounds=1", "--report", tmp_path / "mine.md")
+    text = (tmp_path / "mine.md").read_text("utf-8")
+    assert "(mine.svg)" in text and "| 512-token prompt" in text
     words = "".join(ElementTree.parse(tmp_path / "mine.svg").getroot().itertext())
-    assert all(word in words for word in ("random-tiny", "512-token prompt", "llamaaddon", "bare loop"))
+    assert all(word in words for word in ("tiny F32", "512-token prompt", "llamaaddon", "bare loop"))
+
+    results = Path(re.search("Saving the run in (.*)", printed)[1])
+    assert results.parent.name == "benchmarks" and results.parent != ROOT / "benchmarks"
+    assert list(json.loads(results.read_bytes())["tables"]["tiny F32"]) == ["prompt"]
+    results.unlink()
+
+
+def test_publishing_a_row_leaves_every_other_figure_of_the_docs_standing(tmp_path):
+    page, picture = (Path(shutil.copy(ROOT / f"docs/performance.{end}", tmp_path)) for end in ("md", "svg"))
+    text, drawing, results = page.read_text("utf-8"), picture.read_bytes(), tmp_path / "run.json"
+    results.write_text('{"tables": {}}')
+    benchmarks("--publish", results, "--report", page)
+    assert (page.read_text("utf-8"), picture.read_bytes()) == (text, drawing)
+
+    title, machine = re.search(r"### (.*)\n[^#]*?\n\n(.*)\.\n\n```", text).groups()
+    subjects = {"llamaaddon": {"subject": "llamaaddon", "median": 12345, "values": [12345]}}
+    row = {"title": "New work", "unit": "tokens/s", "rounds": 1, "subjects": subjects, "targets": []}
+    run = {"machine": machine, "options": "--model new.gguf", "tables": {title: {"greedy": row}}}
+    results.write_text(json.dumps(run))
+    benchmarks("--publish", results, "--report", page)
+    published = page.read_text("utf-8")
+    before, after = ({*re.findall(r"^\|.*", one, re.MULTILINE)} for one in (text, published))
+    [removed], [added] = before - after, after - before
+    assert removed.startswith("| `greedy` |") and added.startswith(
+        "| `greedy` | New work (tokens/s) | 12,345 |"
+    )
+    assert "\npython -m benchmarks greedy --model new.gguf\n" in published
+    assert published.count("benchmarks greedy") == text.count("benchmarks greedy")
+    assert ">12,345<" in picture.read_text("utf-8")
+
+
+def test_a_page_that_is_no_report_is_refused_before_measuring(tmp_path):
+    (page := tmp_path / "notes.md").write_text("My notes\n")
+    assert "is not a report" in benchmarks("--model=absent.gguf", "--no-peers", "--report", page, status=1)
+    assert page.read_text() == "My notes\n"
 
 
 def test_figures_have_three_digits_and_no_stray_point(monkeypatch):
@@ -70,7 +112,7 @@ def test_intervals_match_the_published_ranks_and_decide_targets(monkeypatch):
 
     ranks = {5: None, 6: (1, 6), 9: (2, 8), 20: (6, 15), 100: (40, 61)}
     assert {count: median_interval(range(1, count + 1)) for count in ranks} == ranks
-    values = {"llamaaddon": [10, 11, 12] * 2, "xllamacpp": [10] * 6, "node-llama-cpp": [5] * 6}
+    values = {"llamaaddon": [10, 11, 12] * 2, "xllamacpp": [10] * 6, "llama-server": [5] * 6}
     assert [judge(Target(bound, FASTEST_PEER), values)["met"] for bound in (1, 1.2, 1.21)] == [
         True,
         None,
@@ -96,11 +138,11 @@ def test_a_rival_runs_with_the_quickest_tuning_that_it_accepts(monkeypatch):
             print("=", json.dumps({"seconds": seconds + 0.5 * unlucky}), flush=True)
     """
     pool = processes.Pool(SimpleNamespace(command=lambda _: [sys.executable, "-c", program]), {})
-    rival = measuring.Contender(processes.Setup("onnxruntime", None, 1), {"do": "embed"})
+    rival = measuring.Contender(processes.Setup("onnxruntime", Path("model.onnx"), 1), {"do": "embed"})
     assert measuring._at_its_best(rival, pool).setup.tuning == (("batch", 16),)
     pool.keep_only()
-    speeds = {"llamaaddon": [1, 1], "llama-server": [10, 12], "xllamacpp": [5, 9], "node-llama-cpp": [7, 7]}
-    assert measuring._laggards(speeds) == {"node-llama-cpp"}
+    speeds = {"llamaaddon": [1, 1], "llama-server": [10, 12], "xllamacpp": [5, 9], "llama-cpp-python": [7, 7]}
+    assert measuring._laggards(speeds) == {"llama-cpp-python"}
 
 
 def test_intervals_are_of_each_rounds_ratio_or_difference_without_the_outliers(monkeypatch):

@@ -1,7 +1,6 @@
 // The baseline: llama.cpp's C API and its own kernels, in a plain loop that neither samples nor makes text. See protocol.py.
 
 #include <chrono>
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -52,11 +51,6 @@ struct Message {
     }
 };
 
-void answer(Clock::time_point start, const char* counted, size_t count) {
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    std::cout << "= {\"seconds\": " << seconds << ", \"" << counted << "\": " << count << "}" << std::endl;
-}
-
 ggml_type cache_type(const std::string& name) {
     for (int type = 0; type < GGML_TYPE_COUNT; ++type) {
         const char* known = ggml_type_name(ggml_type(type));
@@ -86,7 +80,6 @@ public:
         params.type_k = params.type_v = cache_type(setup.text("cache_type"));
         if (setup.text("flash_attn") == "enabled") params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         if (setup.text("flash_attn") == "disabled") params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        params.embeddings = setup.number("embeds") != 0;
         params.swa_full = false;
         params.no_perf = true;
         context_ = llama_init_from_model(model_, params);
@@ -109,36 +102,15 @@ public:
             }
             process();
         }
-        answer(start, "tokens", tokens * prompts.size());
-    }
-
-    // Fills each batch with as many texts as fit, in order.
-    void embed(const Message& job) {
-        const Prompts texts = job.prompts();
-        const auto start = Clock::now();
-        for (size_t next = 0; next < texts.size();) {
-            size_t count = 0;
-            do {
-                for (size_t position = 0; position < texts[next].size(); ++position) {
-                    add(count, position, texts[next][position], true);
-                }
-                ++count, ++next;
-            } while (next < texts.size() && count < llama_n_seq_max(context_) &&
-                     queued_ + texts[next].size() <= llama_n_batch(context_));
-            process();
-            for (size_t sequence = 0; sequence < count; ++sequence) {
-                if (!llama_get_embeddings_seq(context_, llama_seq_id(sequence))) throw std::runtime_error("no embedding");
-            }
-            forget();
-        }
-        answer(start, "texts", texts.size());
+        const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+        std::cout << "= {\"seconds\": " << seconds << ", \"tokens\": " << tokens * prompts.size() << "}" << std::endl;
     }
 
 private:
     // Leaves just these tokens in sequence 0.
     void hold(const std::vector<llama_token>& tokens) {
         if (tokens.empty() || tokens != held_) {
-            forget();
+            llama_memory_seq_rm(llama_get_memory(context_), -1, -1, -1);
             read(0, held_ = tokens, 0);
             if (queued_) process();
         }
@@ -152,10 +124,6 @@ private:
         }
     }
 
-    void forget() {
-        if (llama_memory_t memory = llama_get_memory(context_)) llama_memory_seq_rm(memory, -1, -1, -1);
-    }
-
     void add(size_t sequence, size_t position, llama_token token, bool output) {
         const int index = llama_batch_ext_add_token(batch_, llama_seq_id(sequence), token);
         if (index < 0) throw std::runtime_error("the batch refused a token");
@@ -166,8 +134,7 @@ private:
     }
 
     void process() {
-        const auto type = llama_get_memory(context_) ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE;
-        if (llama_process(context_, type, batch_) != 0) throw std::runtime_error("the batch failed");
+        if (llama_process(context_, LLAMA_PROCESS_TYPE_DECODE, batch_) != 0) throw std::runtime_error("the batch failed");
         llama_synchronize(context_);
         llama_batch_ext_clear(batch_);
         queued_ = 0;
@@ -180,39 +147,6 @@ private:
     std::vector<llama_token> held_;
 };
 
-// llama.cpp's own chain on rows of logits, with the candidate array filled as llama_sampler_sample does it.
-void sample(const Message& job) {
-    const size_t size = size_t(job.number("size")), rows = size_t(job.number("rows"));
-    const size_t calls = size_t(job.number("calls"));
-    std::vector<float> logits(size * rows);
-    std::ifstream file(job.text("logits"), std::ios::binary);
-    if (!file.read(reinterpret_cast<char*>(logits.data()), std::streamsize(logits.size() * sizeof(float)))) {
-        throw std::runtime_error("cannot read the logits");
-    }
-
-    llama_sampler* chain = llama_sampler_chain_init({true});
-    if (job.number("temperature") == 0) {
-        llama_sampler_chain_add(chain, llama_sampler_init_greedy());
-    } else {
-        if (job.number("top_k") > 0) llama_sampler_chain_add(chain, llama_sampler_init_top_k(int(job.number("top_k"))));
-        llama_sampler_chain_add(chain, llama_sampler_init_top_p(float(job.number("top_p")), 1));
-        llama_sampler_chain_add(chain, llama_sampler_init_temp(float(job.number("temperature"))));
-        llama_sampler_chain_add(chain, llama_sampler_init_dist(1));
-    }
-
-    std::vector<llama_token_data> candidates(size);
-    const auto start = Clock::now();
-    for (size_t call = 0; call < calls; ++call) {
-        const float* row = &logits[call % rows * size];
-        for (size_t token = 0; token < size; ++token) candidates[token] = {llama_token(token), row[token], 0};
-        llama_token_data_array array = {candidates.data(), size, -1, false};
-        llama_sampler_apply(chain, &array);
-        llama_sampler_accept(chain, array.data[array.selected].id);
-    }
-    answer(start, "calls", calls);
-    llama_sampler_free(chain);
-}
-
 }  // namespace
 
 int main(int, char** arguments) {
@@ -222,19 +156,11 @@ int main(int, char** arguments) {
     Message message;
     Loop loop;
     std::getline(std::cin, message.line);
-    if (message.has("n_ctx")) loop.load(message);
+    loop.load(message);
     std::cout << "= {\"version\": \"ggml " << ggml_version() << "\"}" << std::endl;
 
     while (std::getline(std::cin, message.line)) {
-        const std::string job = message.text("do");
-        if (job == "generate") {
-            loop.generate(message);
-        } else if (job == "embed") {
-            loop.embed(message);
-        } else if (job == "sample") {
-            sample(message);
-        } else {
-            throw std::runtime_error("unknown job " + job);
-        }
+        if (message.text("do") != "generate") throw std::runtime_error("unknown job " + message.text("do"));
+        loop.generate(message);
     }
 }

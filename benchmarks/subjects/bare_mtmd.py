@@ -90,7 +90,7 @@ class Jobs:
         self.hello = {"version": _addon._llama_version()}
 
     def look(self, job: dict[str, Any]) -> dict[str, Any]:
-        """The picture is decoded before the clock starts. With no cache, `again` changes nothing."""
+        """The picture is decoded before the clock starts."""
         from PIL import Image
 
         setup, pixels = self._setup, np.asarray(Image.open(job["picture"]).convert("RGB"))

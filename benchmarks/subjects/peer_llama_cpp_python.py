@@ -11,6 +11,7 @@ from protocol import Message, serve
 
 class Subject:
     def __init__(self, setup: Message) -> None:
+        draft_tokens = setup["draft_tokens"]
         self._llm = llama_cpp.Llama(
             setup["model"],
             n_ctx=setup["context_size"],
@@ -20,8 +21,8 @@ class Subject:
             no_perf=True,
             seed=1,
             verbose=False,
-            draft_model=LlamaPromptLookupDecoding(3, setup["guesses"]) if setup["guesses"] else None,
-            logits_all=bool(setup["guesses"]),
+            draft_model=LlamaPromptLookupDecoding(3, draft_tokens) if draft_tokens else None,
+            logits_all=bool(draft_tokens),
         )
         self._vocabulary = llama_cpp.llama_model_get_vocab(self._llm.model)
         self.hello = {

@@ -28,11 +28,11 @@ class Subject:
         # Forks differ in their flags, so each gets the quick settings that its help offers.
         offered, wanted = _output(program, "--help"), [["--run-time-repack"], ["--cache-ram", "0"]]
         wanted += [["--kv-unified"]] * (setup.get("kv_unified") == "true")
-        if guesses := setup["guesses"]:
+        if draft_tokens := setup["draft_tokens"]:
             wanted += [["--spec-type", "ngram-simple"]]
             for prefix in ("--spec-ngram-simple", "--spec-ngram"):  # the newer spelling, and the older
                 if f"{prefix}-size-m" in offered:
-                    wanted += [[f"{prefix}-size-n", "3"], [f"{prefix}-size-m", str(guesses)]]
+                    wanted += [[f"{prefix}-size-n", "3"], [f"{prefix}-size-m", str(draft_tokens)]]
                     break
         words = [str(word) for pair in options.items() for word in pair]
         words += [word for flag in wanted if flag[0] in offered for word in flag]

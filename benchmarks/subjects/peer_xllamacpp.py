@@ -17,12 +17,12 @@ class Subject:
         params.n_ctx = setup["sequences"] * setup["context_size"]
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup["threads"]
         params.cache_ram_mib = 0  # it would spend time saving prompts that are never reused
-        if setup["guesses"]:
+        if setup["draft_tokens"]:
             params.speculative.types = [
                 xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE
             ]
             params.speculative.ngram_simple.size_n = 3
-            params.speculative.ngram_simple.size_m = setup["guesses"]
+            params.speculative.ngram_simple.size_m = setup["draft_tokens"]
         self._server = xllamacpp.Server(params)
         self._pool = ThreadPoolExecutor(setup["sequences"])
         self.hello = {"version": xllamacpp.__version__, "system": xllamacpp.get_system_info()}

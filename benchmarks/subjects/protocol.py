@@ -1,8 +1,8 @@
 """The subject's side of the protocol. It uses only the standard library, since peers import it too.
 
 A subject reads one JSON object per line. The first is its setup: `model`, `threads`, `sequences` and
-`context_size` for each sequence, and how many `guesses` a step may take. It answers with its `version`, and
-perhaps llama.cpp's line about the `system`. Each later one is a job, named by `do`.
+`context_size` for each sequence, and how many `draft_tokens` a step may verify. It answers with its
+`version`, and perhaps llama.cpp's line about the `system`. Each later one is a job, named by `do`.
 An answer is a line of "= " and a JSON object; other output is ignored. A subject times its own work,
 exits at the end of its input, and reports a failure by dying.
 
