@@ -13,7 +13,6 @@ if importlib.util.find_spec("llamaaddon._addon") is None:
         "or run `pip install -e .` to work in this one."
     )
 
-from llamaaddon import _moved  # noqa: F401
 from llamaaddon._addon import (
     AddonGrammarEvaluationState,
     AddonSampler,

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors types _moved",
+    "errors types",
     "_addon _host",
     "_grammars _formats",
     "_core",

@@ -1,7 +1,8 @@
 """examples/service.py under a real uvicorn, with clients that leave mid-answer."""
 
 import asyncio
-import socket
+import contextlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,23 +15,26 @@ CAPITAL = {"prompt": "What is the capital of France?", "temperature": 0, "max_to
 STORY = {"prompt": "Write a very long story about a dragon.", "temperature": 0, "max_tokens": 1900}
 
 
-async def test_streams_share_the_model_and_a_disconnect_stops_the_work(q8_path):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
-    command = [sys.executable, SERVICE, "--port", str(port)]
+@contextlib.asynccontextmanager
+async def running(service):
+    """A client of the program, and its process. The program has to end cleanly afterwards."""
+    command = [sys.executable, service, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         try:
-            assert any("Uvicorn running" in line for line in server.stderr)
-            async with httpx.AsyncClient(
-                base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
-            ) as web:
-                await exercise(web, psutil.Process(server.pid))
+            ready = next((line for line in server.stderr if "Uvicorn running" in line), "")
+            [url] = re.findall(r"http://127\.0\.0\.1:\d+", ready)
+            async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as web:
+                yield web, psutil.Process(server.pid)
         finally:
             server.terminate()
         log = server.stderr.read()
     assert "Application shutdown complete" in log
     assert "Traceback" not in log
+
+
+async def test_streams_share_the_model_and_a_disconnect_stops_the_work(q8_path):
+    async with running(SERVICE) as (web, server):
+        await exercise(web, server)
 
 
 async def exercise(web, server):

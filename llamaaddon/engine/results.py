@@ -122,10 +122,6 @@ class Result:
     def __post_init__(self, _reader: Callable[[str], Any] | None, _candidates: list[Result] | None) -> None:
         vars(self).update(_reader=_reader, _candidates=_candidates)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks the newer fields."""
-        vars(self).update(vars(Result("", [], "stop", Usage(0, 0, 0))) | state)
-
     @property
     def candidates(self) -> list[Result]:
         """The `n` samples, or what `beams` found, best first. This is the first, with the usage of all."""

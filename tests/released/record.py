@@ -1,13 +1,21 @@
-"""Records what a release offers and stores. Run it with that release installed: `record.py FOLDER`."""
+"""Records what a release documents and stores: `record.py ITS_CHECKOUT FOLDER`, with that release installed.
+
+| In the folder | What |
+|---|---|
+| `pages`, `examples` | The Python of the README and of each docs page, and the example programs |
+| `flags.json` | Each command's flags |
+| `converted.gguf`, `names` | A converted model, and the cache's record of an `hf:` name |
+| `sequence.state` | A sequence of that model |
+| `rwkv-VERSION.npz`, `rwkv-VERSION.pickle` | An RWKV state in each version of its format |
+| `prompts` | A `cache_dir` for each kind of model, and the version of llama.cpp, which is in their keys |
+"""
 
 import asyncio
 import contextlib
-import dataclasses
 import hashlib
-import importlib
-import inspect
 import io
 import json
+import lzma
 import os
 import pickle
 import re
@@ -16,70 +24,41 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 
 import llamaaddon
 from llamaaddon import cli
 from llamaaddon.rwkv import State
 
+HERE = Path(__file__).parent
 TOKENS = list(b"a sequence that was saved")
+PROMPT = list(b"a prompt that is long enough to be stored")
 HUB_NAME = "hf:someone/tiny-llama"
-_OUTSIDE_ALL = {"load_segment_embeddings", "SegmentEmbeddings"}  # which the docs promise all the same
+KINDS = ["plain", "recurrent", "window"]
+RWKV_SHAPES = {1: [(4,), (2, 2, 2), (4,)], 2: [(4,)] * 5}  # of one layer, by the format's version
+_BLOCK = re.compile(r"^```py(?:thon)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_TOO_LARGE = {"agent.py"}  # whose models no test downloads
 
 
-def module_names():
-    root = Path(llamaaddon.__file__).parent
-    paths = [file.relative_to(root.parent).with_suffix("").parts for file in sorted(root.rglob("*.py"))]
-    names = [".".join(parts).removesuffix(".__init__") for parts in paths]
-    return [name for name in names if "._" not in name]
+def programs(checkout):
+    """The text of each documented program, by its place in a release's folder. A page is one program."""
+    pages = [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
+    found = {f"pages/{page.stem}.py": "\n".join(_BLOCK.findall(page.read_text("utf-8"))) for page in pages}
+    examples = [file for file in sorted(checkout.glob("examples/*.py")) if file.name not in _TOO_LARGE]
+    found |= {f"examples/{file.name}": file.read_text("utf-8") for file in examples}
+    return {name: text for name, text in found.items() if text}
 
 
-def parameters(function):
-    """Each as it is written in a signature, without its annotation. A keyword-only one starts with a dot."""
-    try:
-        found = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [
-        "." * (one.kind == one.KEYWORD_ONLY) + str(one.replace(annotation=one.empty))
-        for one in found
-        if one.name != "self"
-    ]
-
-
-def describe(value):
-    """The parameters of a function, or of each member of a class."""
-    if isinstance(value, type(object.__init__)):
-        return {}  # a native constructor shows no signature
-    if not inspect.isclass(value):
-        kind = "await" if inspect.iscoroutinefunction(value) else "call"
-        return {kind: " ".join(parameters(value))} if callable(value) else {}
-    ours = [base for base in value.__mro__ if base.__module__.startswith("llamaaddon")]
-    names = {
-        name for base in ours for name in vars(base) if name[0] != "_" or name in ("__init__", "__call__")
-    }
-    members = {name: describe(getattr(value, name)) for name in sorted(names)}
-    has_fields = dataclasses.is_dataclass(value) or issubclass(value, dict)
-    return {name: {} for name in (value.__annotations__ if has_fields else ())} | members
-
-
-def flags(*command):
+def help_of(*command):
     with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
         cli.main([*command, "--help"])
-    entries = re.findall(r"^  (-.*?)(?:  |$)", shown.getvalue(), re.MULTILINE)
+    return shown.getvalue()
+
+
+def flags(command):
+    entries = re.findall(r"^  (-.*?)(?:  |$)", help_of(command), re.MULTILINE)
     return sorted(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(entries)))
-
-
-def surface():
-    modules = {name: importlib.import_module(name) for name in module_names()}
-    exported = {name for module in modules.values() for name in getattr(module, "__all__", ())} | _OUTSIDE_ALL
-    paths, names = {}, {}
-    for path, module in modules.items():
-        defined = {name for name, value in vars(module).items() if getattr(value, "__module__", "") == path}
-        paths[path] = sorted({*getattr(module, "__all__", ())} | (defined & exported))
-        names |= {name: describe(getattr(module, name)) for name in paths[path]}
-    commands = ("chat", "complete", "embed", "convert", "probe", "rpc-server")
-    return {"paths": paths, "names": names, "flags": {command: flags(command) for command in commands}}
 
 
 def digest(value):
@@ -96,27 +75,60 @@ def cached_name(source):
     return f"{source.name}-Q8_0-{digest(str(source.resolve()))}-{digest([1, stats])}.gguf"
 
 
-def rwkv_state():
-    shapes = [(4,), (2, 2, 2), (4,)] * 2
+def rwkv_state(version):
     return State(
-        np.arange(np.prod(shape), dtype="f").reshape(shape) / 7 + n for n, shape in enumerate(shapes)
+        np.arange(np.prod(shape), dtype="f").reshape(shape) / 7 + n
+        for n, shape in enumerate(RWKV_SHAPES[version] * 2)
     )
 
 
-async def save_sequence(path, folder):
-    async with (
-        llamaaddon.AddonModel(path, gpuLayers=0) as model,
-        llamaaddon.AddonContext(model, contextSize=256) as context,
-    ):
-        context.initBatch(len(TOKENS))
-        context.addToBatch(0, 0, TOKENS, [])
-        await context.decodeBatch()
-        await context.saveSequenceStateToFile(folder / "sequence.state", 0, TOKENS)
-    async with llamaaddon.Engine(path, gpu_layers=0) as engine:
-        return await engine.complete(TOKENS, regex="[0-9]{3}", seed=1), await engine.score(TOKENS, "!")
+def packed_model(kind):
+    """A prompt's key covers every byte of its model, so all releases share one committed file of a kind."""
+    return HERE / f"models/{kind}.gguf.xz"
 
 
-def record(folder, scratch):
+def unpack_model(kind, folder):
+    (path := folder / f"{kind}.gguf").write_bytes(lzma.decompress(packed_model(kind).read_bytes()))
+    return path
+
+
+def pack_model(kind, scratch):
+    """Each tensor repeats a few of its random values, so that the file shrinks to a few kB."""
+    from safety.tiny_recurrent import write_recurrent_model
+    from tiny_swa import WINDOW, write_swa_model
+
+    path = scratch / f"{kind}.gguf"
+    if kind == "recurrent":
+        write_recurrent_model(path)
+    else:
+        write_swa_model(path, window=WINDOW if kind == "window" else 0)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        tensor.data[...] = np.resize(tensor.data.ravel()[:131].astype("f2"), tensor.data.shape)
+    write(packed_model(kind), lzma.compress(path.read_bytes()))
+
+
+def answer(model, prompt, cache_dir):
+    """From a new Engine, whose options that go into a prompt's key are the defaults."""
+    with llamaaddon.SyncEngine(model, cache_dir=cache_dir, context_size=256, gpu_layers=0) as engine:
+        return engine.complete(prompt, max_tokens=4, temperature=0, logprobs=True, ignore_eos=True)
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+def record_programs(checkout, folder):
+    for name, text in programs(checkout).items():
+        write(folder / name, text.encode())
+
+
+def record_flags(folder, by_command):
+    lines = ",\n".join(f'  "{command}": {json.dumps(found)}' for command, found in by_command.items())
+    write(folder / "flags.json", f"{{\n{lines}\n}}\n".encode())
+
+
+def record_conversion(folder, scratch):
     from models import tiny_llama
 
     from llamaaddon.models import cache
@@ -124,25 +136,54 @@ def record(folder, scratch):
     os.environ["LLAMAADDON_CACHE"] = str(scratch)
     converted = llamaaddon.resolve_model(source := tiny_llama.write_folder(scratch / "tiny"))
     assert converted.name == cached_name(source)
-    shutil.copy(converted, folder / "converted.gguf")
+    shutil.copyfile(converted, folder / "converted.gguf")
     cache.remember(f"converted {HUB_NAME}", scratch / "converted.gguf", [scratch / "converted.gguf"])
-    [known] = (scratch / "models/names").iterdir()
-    (folder / "names").mkdir(exist_ok=True)
-    (folder / "names" / known.name).write_text(known.read_text().replace(str(scratch), "FOLDER") + "\n")
+    for file in (scratch / "models/names").iterdir():
+        if HUB_NAME in (text := file.read_text()):
+            write(folder / "names" / file.name, f"{text.replace(str(scratch), 'FOLDER')}\n".encode())
 
-    results = asyncio.run(save_sequence(converted, folder))
-    rwkv_state().save(folder / "rwkv.npz")
-    (folder / "objects.pickle").write_bytes(pickle.dumps((*results, rwkv_state())))
-    sections = (
-        f'"{title}": {{\n'
-        + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in part.items())
-        + "\n}"
-        for title, part in surface().items()
-    )
-    (folder / "surface.json").write_text("{" + ",\n".join(sections) + "}\n")
+
+async def record_sequence(folder):
+    async with (
+        llamaaddon.AddonModel(folder / "converted.gguf", gpuLayers=0) as model,
+        llamaaddon.AddonContext(model, contextSize=256) as context,
+    ):
+        context.initBatch(len(TOKENS))
+        context.addToBatch(0, 0, TOKENS, [])
+        await context.decodeBatch()
+        await context.saveSequenceStateToFile(folder / "sequence.state", 0, TOKENS)
+
+
+def record_rwkv_states(folder):
+    for version in RWKV_SHAPES:
+        state = rwkv_state(version)
+        assert state.to_arrays()["version"] == version
+        state.save(folder / f"rwkv-{version}.npz")
+        write(folder / f"rwkv-{version}.pickle", pickle.dumps(state))
+
+
+def record_prompts(folder, scratch):
+    """The `.digest` files stay behind: each is about one inode of this machine."""
+    write(folder / "prompts/llama-version.txt", f"{llamaaddon.probe()['llama_cpp']}\n".encode())
+    for kind in KINDS:
+        if not packed_model(kind).exists():
+            pack_model(kind, scratch)
+        answer(unpack_model(kind, scratch), PROMPT, scratch / kind)
+        for file in (scratch / kind).glob("*.prompt"):
+            write(folder / "prompts" / kind / file.name, file.read_bytes())
+
+
+def record(checkout, folder, scratch):
+    record_programs(checkout, folder)
+    commands = re.findall(r"^    ([a-z][\w-]*)", help_of(), re.MULTILINE)
+    record_flags(folder, {command: flags(command) for command in commands})
+    record_conversion(folder, scratch)
+    asyncio.run(record_sequence(folder))
+    record_rwkv_states(folder)
+    record_prompts(folder, scratch)
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    sys.path.insert(0, str(HERE.parent))
     with tempfile.TemporaryDirectory() as temporary:
-        record(Path(sys.argv[1]), Path(temporary))
+        record(*map(Path, [*sys.argv[1:], temporary]))

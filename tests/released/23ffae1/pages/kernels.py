@@ -1,0 +1,3 @@
+import llamaaddon
+
+print(llamaaddon.probe()["kernels"])  # which ones this CPU gets, and why
