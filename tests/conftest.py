@@ -2,8 +2,14 @@
 
 import asyncio
 import json
+import os
 import random
 from pathlib import Path
+
+# Workers share the cores, and a thread that spins would keep one from the thread that it waits for.
+# Both libraries read these as they load, here and in every child process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +23,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """The tests of a GPU measure and fill its memory, so they run in one process."""
+    count = yield
+    return 0 if config.option.markexpr == "gpu" else count
 
 
 @pytest.fixture(autouse=True)

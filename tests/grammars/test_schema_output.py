@@ -28,6 +28,7 @@ def test_random_logits_give_valid_values(name):
             assert_valid(SCHEMAS[name], text)
 
 
+@pytest.mark.slow
 async def test_a_real_model_gives_valid_values_and_nearly_always_finishes(q8_path):
     model = load(q8_path)
     runs = [(schema, seed) for schema in SCHEMAS.values() for seed in (1, 2)]

@@ -86,7 +86,7 @@ NOON = datetime.datetime(2030, 1, 2, 12)
         (Hooked, "{}", Hooked(), '{"hook":1}'),
         (Branch, '{"below":[{"kind":"leaf"}]}', Branch(below=[Leaf()]), '{"below":[{}]}'),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value)[:24],
 )
 def test_a_type_gives_its_own_values(kind, text, value, refused):
     grammar = AddonGrammar.fromJsonSchema(kind)

@@ -16,7 +16,9 @@ from images.drawing import QUESTION, SMOLVLM, asking, noise, saved, word
 RECORDED = json.loads((Path(__file__).parents[1] / "data/smolvlm-results.json").read_text("utf-8"))
 
 
-@pytest.mark.parametrize(("case", "cap", "tiles"), [("whole", None, 5), ("overview", 64, 1)])
+@pytest.mark.parametrize(
+    ("case", "cap", "tiles"), [pytest.param("whole", None, 5, marks=pytest.mark.slow), ("overview", 64, 1)]
+)
 def test_the_prompt_and_the_first_chances_are_those_of_transformers(encoded, case, cap, tiles):
     messages, recorded = asking(word("HOTEL"), QUESTION), RECORDED[case]
     with llamaaddon.SyncEngine(f"{SMOLVLM}:F16", image_tokens=cap) as engine:

@@ -25,13 +25,17 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not repeats(item)]
 
 
+def emulated(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _needs_kernels():
     if obstacle := SETS["avx2"][1]:
         pytest.skip(f"no kernels here: {obstacle}")
 
 
-@pytest.fixture(scope="session", params=SETS)
+@pytest.fixture(scope="session", params=[name if SETS[name][0] else emulated(name) for name in SETS])
 def instruction_set(request):
     return request.param
 

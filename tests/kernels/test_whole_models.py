@@ -15,6 +15,7 @@ from llamaaddon.models import convert_model
 
 # Between them, these files hold every type that the kernels cover. Attention is the same for all, and
 # llama.cpp's is slow at depth, so only the first goes deep.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file_type", "count", "window"),
     [("Q8_0", 4000, None), *((name, 2048, 512) for name in ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"))],

@@ -146,6 +146,7 @@ async def test_the_module_works_again_after_it_has_disposed_of_everything(files)
     assert_close(await logits_after(await open_context(files.llama), PROMPT), expected_logits(PROMPT))
 
 
+@pytest.mark.slow
 @linux_only
 @isolated
 async def test_a_thousand_cycles_leave_no_memory_thread_or_descriptor(files):

@@ -4,8 +4,6 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from langchain_core.messages import ToolMessage
-from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
 from server.serving import HI, KEY, City, Weather
 
@@ -100,8 +98,12 @@ async def connection(server, monkeypatch):
             yield {"base_url": f"{server.url}/v1", "api_key": KEY, "max_retries": 0, **clients}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_responses_api", [False, True])
 async def test_langchain_chats_streams_calls_and_parses(connection, use_responses_api):
+    from langchain_core.messages import ToolMessage
+    from langchain_openai import ChatOpenAI
+
     options = {"use_responses_api": use_responses_api, "stream_usage": True, **GREEDY, **connection}
     brief, llm = ChatOpenAI(max_tokens=8, **options), ChatOpenAI(max_tokens=100, **options)
     reply = brief.invoke("What is the capital of France?")
@@ -119,7 +121,10 @@ async def test_langchain_chats_streams_calls_and_parses(connection, use_response
     assert isinstance(llm.with_structured_output(City).invoke("Name a city."), City)
 
 
+@pytest.mark.slow
 async def test_langchain_embeds(connection, engines):
+    from langchain_openai import OpenAIEmbeddings
+
     embeddings = OpenAIEmbeddings(model="org/embedder", check_embedding_ctx_length=False, **connection)
     direct = await engines["org/embedder"].embed(["A cat.", "A dog."])
     np.testing.assert_allclose(embeddings.embed_documents(["A cat.", "A dog."]), direct, atol=1e-3)

@@ -39,7 +39,9 @@ PROGRAM = """
 
 
 def observed(path, kernels, options, steps):
-    done = run_python(PROGRAM, path, kernels, options, steps)
+    # The governor counts on threads that spin while they wait, as they do outside the tests.
+    spinning = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    done = run_python(PROGRAM, path, kernels, options, steps, env=spinning, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 

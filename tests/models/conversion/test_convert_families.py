@@ -119,6 +119,7 @@ def test_the_multilingual_embedder_puts_sentences_beside_their_translations(mult
     assert cosines[is_same].min() > 0.8 and cosines[~is_same].max() < 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", vocabularies.FORMS)
 async def test_a_real_vocabulary_gives_the_ids_of_tokenizers_and_its_text_back(tmp_path, form):
     folder = vocabularies.write_folder(tmp_path / "m", vocabularies.tokenizer(form))
