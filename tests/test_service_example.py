@@ -37,6 +37,24 @@ async def test_streams_share_the_model_and_a_disconnect_stops_the_work(q8_path):
         await exercise(web, server)
 
 
+async def all_at_once(web, server, count):
+    """The server stands still until every request has been sent."""
+    sent = []
+
+    async def trace(event, _):
+        if event == "http11.send_request_body.complete":
+            sent.append(event)
+            if len(sent) == count:
+                server.resume()
+
+    server.suspend()
+    try:
+        options = {"json": CAPITAL, "extensions": {"trace": trace}}
+        return await asyncio.gather(*(web.post("/chat", **options) for _ in range(count)))
+    finally:
+        server.resume()
+
+
 async def exercise(web, server):
     async def leave_early():
         async with web.stream("POST", "/chat", json=STORY) as response:
@@ -47,11 +65,13 @@ async def exercise(web, server):
     assert all(await asyncio.gather(*(leave_early() for _ in range(6))))
     assert "Paris" in (await web.post("/chat", json=CAPITAL)).text
 
+    while (await web.get("/stats")).json()["running"]:  # the count below shows that they were cancelled
+        await asyncio.sleep(0.01)
     before = sum(server.cpu_times()[:2])
     await asyncio.sleep(0.5)
     assert sum(server.cpu_times()[:2]) - before < 0.1  # no story is still being written
     assert (await web.post("/chat", json={"prompt": "word " * 3000})).status_code == 413
-    crowd = await asyncio.gather(*(web.post("/chat", json=CAPITAL) for _ in range(40)))
+    crowd = await all_at_once(web, server, 40)
     assert {answer.status_code for answer in crowd} == {200, 429}
     stats = (await web.get("/stats")).json()
     assert stats["refused"] == sum(answer.status_code == 429 for answer in crowd)

@@ -1,6 +1,7 @@
 """The memory estimate, held against what a load really takes."""
 
 import json
+import os
 import re
 import sys
 
@@ -49,7 +50,9 @@ async def assert_matches_a_load(path, model_options, context_options):
 @pytest.mark.skipif(SANITIZED, reason="the sanitizer's shadow memory counts as the process's")
 def test_the_total_is_within_15_percent_of_what_the_process_grows_by(q8_path):
     code = """
-        import asyncio, sys, numpy, psutil, llamaaddon
+        import asyncio, sys, threading, numpy, psutil, llamaaddon
+
+        threading.stack_size(1 << 20)
 
         async def main():
             await llamaaddon.init()
@@ -60,7 +63,8 @@ def test_the_total_is_within_15_percent_of_what_the_process_grows_by(q8_path):
 
         asyncio.run(main())
     """
-    grown = int(run_python(code, q8_path).stdout)
+    # A thread that starts before the last one has ended takes another stack, and another arena.
+    grown = int(run_python(code, q8_path, env=os.environ | {"MALLOC_ARENA_MAX": "1"}).stdout)
     estimate = estimate_memory(q8_path, {"devices": []}, {"contextSize": 8192})
     assert estimate["total"] == pytest.approx(grown, rel=0.15)
 

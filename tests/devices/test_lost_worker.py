@@ -6,7 +6,7 @@ from pathlib import Path
 from support import run_python
 
 PRELUDE = """
-import asyncio, sys, threading
+import asyncio, os, sys, threading
 import psutil, pytest
 from devices.rpc_workers import Worker, greedy
 from support import feed
@@ -37,6 +37,8 @@ async def case(path, worker):
     await feed(context, [1, 2, 3])
 
     psutil.Process(worker.process.pid).suspend()  # so that the decode cannot finish first
+    if os.name == "posix":  # until one thread has taken the signal, the others go on serving
+        os.waitpid(worker.process.pid, os.WUNTRACED)
     decode = asyncio.ensure_future(feed(context, [4, 5]))
     assert not (await asyncio.wait([decode], timeout=0.1))[0]
     worker.close()

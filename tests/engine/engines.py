@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 from llamaaddon import Engine
 
@@ -15,6 +16,22 @@ def opened(model, **options):
         yield engine
     finally:
         asyncio.run(engine.close())
+
+
+class Gate:
+    """A logits processor that holds the Engine's step until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, tokens, logits):
+        self.reached.set()
+        assert self.opened.wait(60)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
 
 
 def spy_on_steps(engine, monkeypatch):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from engines import GREEDY, opened, spy_on_steps
+from engines import GREEDY, Gate, opened, spy_on_steps
 from lora_files import write_lora
 from support import run_python
 
@@ -69,18 +69,19 @@ def test_an_adapter_is_loaded_once_for_all_threads(tiny_path, tmp_path):
 
 def test_threads_share_batches_and_no_event_loop_is_made(llm, monkeypatch):
     monkeypatch.setattr(asyncio.BaseEventLoop, "__init__", None)
-    prompts, start = (
-        ["1, 2, 3, 4,", "a b c d e f", "Monday, Tuesday,", "January, February,"],
-        threading.Barrier(4),
-    )
+    prompts, gate = ["1, 2, 3, 4,", "a b c d e f", "Monday, Tuesday,", "January, February,"], Gate()
+    all_are_queued = threading.Barrier(4, gate.opened.set)
 
     def ask(prompt):
-        start.wait()
-        return llm.complete(prompt, max_tokens=12, **ENDLESS).text
+        stream = llm.complete(prompt, stream=True, max_tokens=12, **ENDLESS)
+        all_are_queued.wait(60)
+        return "".join(stream)
 
     alone = [llm.complete(prompt, max_tokens=12, **ENDLESS).text for prompt in prompts]
+    holding = llm.complete("x", stream=True, max_tokens=1, logits_processor=gate)
+    assert gate.reached.wait(60)
     steps = spy_on_steps(llm, monkeypatch)
-    with ThreadPoolExecutor(4) as pool:
+    with holding, ThreadPoolExecutor(4) as pool:
         assert [text[:8] for text in pool.map(ask, prompts)] == [text[:8] for text in alone]
     assert max(map(len, steps)) == 4
 
@@ -188,8 +189,13 @@ async def test_a_load_that_is_given_up_leaves_no_model_behind(f16_path, delay):
 
 def test_ctrl_c_cancels_the_request_and_the_engine_goes_on(f16_path):
     code = """
-        import os, signal, sys, threading
+        import os, signal, sys, threading, time
         import llamaaddon
+
+        def interrupt():
+            while not llm.stats().running:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         llm = llamaaddon.SyncEngine(sys.argv[1], sequences=1).open()
@@ -198,8 +204,8 @@ def test_ctrl_c_cancels_the_request_and_the_engine_goes_on(f16_path):
             lambda: list(llm.complete("a", ignore_eos=True, stream=True)),
             lambda: llm.score([5], list(range(1000, 5000))),
         ):
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             try:
+                threading.Thread(target=interrupt, daemon=True).start()
                 call()
             except KeyboardInterrupt:
                 [running] = llm._loaded.runner._scheduler.running or [None]
@@ -207,5 +213,5 @@ def test_ctrl_c_cancels_the_request_and_the_engine_goes_on(f16_path):
                 print(llm.complete("The capital of France is", max_tokens=1, temperature=0).text)
         left_running = llm.complete("a", ignore_eos=True, stream=True)
     """
-    done = run_python(code, f16_path, timeout=60)
+    done = run_python(code, f16_path)
     assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", ["True", "Paris"] * 3)

@@ -6,7 +6,7 @@ import threading
 import weakref
 
 import pytest
-from engines import GREEDY, spy_on_steps
+from engines import GREEDY, Gate, spy_on_steps, until
 from lora_files import write_lora
 
 from llamaaddon import AddonModelLora, DisposedError, Engine, GrammarError
@@ -27,12 +27,20 @@ async def test_concurrent_streams_share_batches_and_give_the_text_that_they_give
         "2 4 6",
     ]
 
-    async def stream(prompt):
-        return "".join([piece async for piece in smol.complete(prompt, max_tokens=6, **GREEDY)])
+    async def start(prompt):
+        await (stream := smol.complete(prompt, max_tokens=6, **GREEDY)).accepted()
+        return stream
 
-    alone = [await stream(prompt) for prompt in prompts]
-    steps = spy_on_steps(smol, monkeypatch)
-    assert await asyncio.gather(*map(stream, prompts)) == alone
+    async def read(stream):
+        return "".join([piece async for piece in stream])
+
+    alone = [await read(await start(prompt)) for prompt in prompts]
+    holding = asyncio.create_task(smol.complete("x", max_tokens=1, logits_processor=(gate := Gate())))
+    await until(gate.reached.is_set)
+    steps, streams = spy_on_steps(smol, monkeypatch), [await start(prompt) for prompt in prompts]
+    gate.opened.set()
+    await holding
+    assert await asyncio.gather(*map(read, streams)) == alone
     assert max(map(len, steps)) == 4
     assert len(steps) <= 14
 
@@ -52,9 +60,12 @@ async def test_waiting_requests_hold_no_thread_and_finish_in_order(tiny):
 
 async def test_a_stream_advances_at_every_step_of_a_long_prompt(tiny, monkeypatch):
     steps = spy_on_steps(tiny, monkeypatch)
-    stream = tiny.complete("a", logit_bias={65: 100}, **ENDLESS)
-    await anext(stream)
-    await tokens_of(tiny, "x" * 1000, 1)
+    stream = tiny.complete("a", logit_bias={65: 100}, logits_processor=(gate := Gate()), **ENDLESS)
+    await stream.accepted()
+    await until(gate.reached.is_set)
+    await (long := tiny.complete("x" * 1000, max_tokens=1, **ENDLESS)).accepted()
+    gate.opened.set()
+    await long
     await stream.aclose()
     reading = [step for step in steps if any(request.prompt_length == 1000 for request in step)]
     assert len(reading) > 3
@@ -73,13 +84,15 @@ async def by_aclose(stream):
 
 async def by_task_cancel(stream):
     task = asyncio.create_task(stream)
-    await asyncio.sleep(0.05)
+    await until(lambda: stream.usage.completion_tokens)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
 
 
 async def by_timeout(stream):
+    await stream.accepted()
+    await until(lambda: stream.usage.completion_tokens)
     with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(stream, 0.05)
 
@@ -92,7 +105,7 @@ async def by_error_in_the_body(stream):
 
 async def by_leaving_its_events(stream):
     async for _ in stream.events():
-        await asyncio.sleep(0.05)
+        await until(lambda: stream.usage.completion_tokens)
         break
 
 

@@ -10,23 +10,12 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from engines import GREEDY
+from engines import GREEDY, Gate, until
 from models.tiny_llama import START
 
 import llamaaddon
 from llamaaddon import ContextFullError, DisposedError, Engine, OverloadedError, SyncEngine
 from llamaaddon.engine import Stats, Usage
-
-
-class Gate:
-    """A logits processor that holds the Engine's step until it is opened."""
-
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
-
-    def __call__(self, tokens, logits):
-        self.reached.set()
-        assert self.opened.wait(60)
 
 
 async def test_a_full_queue_refuses_at_once_and_has_room_again_after_a_cancel(tiny_path):
@@ -97,13 +86,18 @@ async def test_a_refused_generation_is_not_kept(tiny):
 
 
 async def test_usage_is_known_after_a_cancel(tiny):
-    stream = tiny.complete([1, 2, 3], logit_bias={65: 100})
+    def hold(tokens, logits):  # or else it could fill the context before the reader has its turn
+        if len(tokens) == 20:
+            gate(tokens, logits)
+
+    gate, stream = Gate(), tiny.complete([1, 2, 3], logit_bias={65: 100}, logits_processor=hold)
     assert stream.usage == Usage(0, 0, 0)
     seen = 0
     async for text in stream:
         if (seen := seen + len(text)) >= 5:
             break
     usage = stream.usage
+    gate.opened.set()
     assert usage.prompt_tokens == 3 and 5 <= usage.completion_tokens < 2000
     await tiny.complete("a", max_tokens=0)
     assert stream.usage == usage and tiny.stats().completion_tokens == usage.completion_tokens
@@ -227,6 +221,12 @@ async def test_text_that_is_not_unicode_is_named(tiny):
         await tiny.complete("a\ud800")
 
 
+def is_closing(engine):
+    with pytest.raises((RuntimeError, DisposedError)) as caught:
+        engine.complete("a")
+    return caught.type is DisposedError
+
+
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_closing_during_open_aborts_the_load_and_waits_for_it(tiny_path, blocking, monkeypatch):
     gate, resolve = Gate(), llamaaddon.engine._loading.resolve_model
@@ -236,6 +236,7 @@ async def test_closing_during_open_aborts_the_load_and_waits_for_it(tiny_path, b
     opening = asyncio.create_task(run(engine.open))
     await asyncio.to_thread(gate.reached.wait)
     closing = asyncio.create_task(run(engine.close))
+    await until(lambda: is_closing(engine))
     await asyncio.sleep(0.1)
     assert not closing.done()
     gate.opened.set()

@@ -52,8 +52,16 @@ def small_engine(tiny_path):
 @pytest.fixture(scope="package")
 def small(small_engine):
     """With the command's parser and event loop. The others run on uvloop, as a user's application may."""
-    limits = {"max_body_size": 100_000, "max_requests": 20, "client_timeout": 1}
+    limits = {"max_body_size": 100_000, "max_requests": 20, "client_timeout": 600}
     app = llamaaddon.server.create_app({'tiny "one"': small_engine}, allow_grammars=True, **limits)
+    with in_a_thread(app, http="h11", loop="asyncio") as address:
+        yield address
+
+
+@pytest.fixture(scope="package")
+def impatient(small, small_engine):
+    """As `small`, whose Engine it shares, for the clients that are meant to run out of time."""
+    app = llamaaddon.server.create_app({"tiny": small_engine}, max_body_size=100_000, client_timeout=1)
     with in_a_thread(app, http="h11", loop="asyncio") as address:
         yield address
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,9 +94,9 @@ def test_signs_of_life_go_on_after_one_of_the_prompts_has_ended(small, monkeypat
         assert [line for _, line in zip(range(5), filter(None, lines), strict=False)] == [":"] * 5
 
 
-def test_a_client_that_stops_reading_is_dropped(small, small_engine):
+def test_a_client_that_stops_reading_is_dropped(small, impatient, small_engine):
     cancelled = small_engine.stats().cancelled
-    with small.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}) as stalled:
+    with impatient.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}) as stalled:
         assert small.post("/v1/completions", prompt="Hi").status_code == 200
         until(lambda: small_engine.stats().cancelled == cancelled + 1)
         held = read_all(stalled)
@@ -113,12 +114,21 @@ def test_a_late_reader_gets_everything_in_fewer_chunks(small, small_engine):
 
 
 @pytest.mark.parametrize(("count", "size", "words"), [(21, 0, b"20 requests"), (17, 99_000, b"large")])
-def test_unfinished_bodies_are_bounded_in_number_size_and_time(small, count, size, words):
-    connections = [small.send("/tokenize", " " * size, length=100_000) for _ in range(count)]
-    assert small.http.get("/health").status_code == 200
-    replies = list(map(read_all, connections))
-    assert {reply[9:12] for reply in replies} == {b"408", b"429"}
-    assert any(words in reply for reply in replies)
+def test_unfinished_bodies_are_bounded_in_number_and_size(small, count, size, words):
+    with contextlib.ExitStack() as stack:
+        connections = [
+            stack.enter_context(small.send("/tokenize", " " * size, length=100_000)) for _ in range(count)
+        ]
+        assert small.http.get("/health").status_code == 200
+        reply = read_all(select.select(connections, [], [], 60)[0][0])
+    assert reply[9:12] == b"429" and words in reply
+    until(lambda: small.post("/tokenize", content="").status_code == 200)
+
+
+@pytest.mark.parametrize("size", [0, 99_000])
+def test_unfinished_bodies_are_bounded_in_time(impatient, size):
+    connections = [impatient.send("/tokenize", " " * size, length=100_000) for _ in range(3)]
+    assert {read_all(connection)[9:12] for connection in connections} == {b"408"}
 
 
 def test_a_body_takes_the_room_of_its_parsed_values(small, small_engine):

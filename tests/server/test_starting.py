@@ -16,8 +16,9 @@ from llamaaddon.server import create_app
 from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 
 
-def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
-    options = ["--context-size=65536", "--threads=1", "--sequences=2", "--shutdown-timeout=3"]
+@pytest.mark.parametrize("limit", [600, 0.5], ids=["ample", "reached"])
+def test_sigterm_lets_answers_finish_within_a_limit(tiny_path, limit):
+    options = ["--context-size=65536", "--threads=1", "--sequences=2", f"--shutdown-timeout={limit}"]
     with as_a_command("-m", tiny_path, "-m", f"other={tiny_path}", *options) as (process, address):
         assert [model["id"] for model in address.http.get("/v1/models").json()["data"]] == [
             str(tiny_path),
@@ -43,10 +44,14 @@ def test_sigterm_lets_answers_finish_within_a_limit(tiny_path):
             process.send_signal(signal.SIGTERM)
             read_all(idle)  # which is closed as the shutdown begins
             leaving.close()
-            assert data_in(short.read().decode())[-1] == "[DONE]"
-            assert "shutting down" in data_in(endless.read().decode())[-1]["error"]["message"]
-        assert read_all(whole).startswith(b"HTTP/1.1 503")
-        assert read_all(unfinished) == b""
+            if limit == 600:
+                assert data_in(short.read().decode())[-1] == "[DONE]"
+            else:
+                assert "shutting down" in data_in(endless.read().decode())[-1]["error"]["message"]
+                assert read_all(whole).startswith(b"HTTP/1.1 503")
+                assert read_all(unfinished) == b""
+        whole.close()
+        unfinished.close()
         assert (process.wait(60), process.stderr.read()) == (0, "")
 
 

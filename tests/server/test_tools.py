@@ -106,6 +106,8 @@ async def test_langchain_chats_streams_calls_and_parses(connection, use_response
 
     options = {"use_responses_api": use_responses_api, "stream_usage": True, **GREEDY, **connection}
     brief, llm = ChatOpenAI(max_tokens=8, **options), ChatOpenAI(max_tokens=100, **options)
+    # A cached prompt changes the last digits of the logits, and this answer ends in a near tie.
+    brief.invoke("What is the capital of France?")
     reply = brief.invoke("What is the capital of France?")
     assert "Paris" in reply.text and reply.usage_metadata["output_tokens"] > 0
     assert (
