@@ -84,6 +84,7 @@ def passes(case):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recorded_answers_are_read_whole_by_token_and_in_runs(family):
     cases = [case for case in FAMILIES[family] if not case["models"][0].startswith(NO_TEMPLATE)]

@@ -95,6 +95,7 @@ def test_a_grammar_can_name_tokens():
         AddonGrammarEvaluationState(tiny(), AddonGrammar("root ::= <think>"))
 
 
+@pytest.mark.slow
 def test_an_exponentially_ambiguous_grammar_is_stopped_everywhere(f16_path):
     result = run_python(
         """

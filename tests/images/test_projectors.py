@@ -59,6 +59,7 @@ def try_each_damage(model, family, folder):
             print(outcome(model, write_projector(path, family, changes={name: None})))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen2vl"])
 def test_no_damaged_projector_ends_the_process(models, tmp_path, family):
     code = "import sys; from images.test_projectors import try_each_damage; try_each_damage(*sys.argv[1:])"

@@ -16,9 +16,8 @@ from images.drawing import QUESTION, SMOLVLM, asking, noise, saved, word
 RECORDED = json.loads((Path(__file__).parents[1] / "data/smolvlm-results.json").read_text("utf-8"))
 
 
-@pytest.mark.parametrize(
-    ("case", "cap", "tiles"), [pytest.param("whole", None, 5, marks=pytest.mark.slow), ("overview", 64, 1)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "cap", "tiles"), [("whole", None, 5), ("overview", 64, 1)])
 def test_the_prompt_and_the_first_chances_are_those_of_transformers(encoded, case, cap, tiles):
     messages, recorded = asking(word("HOTEL"), QUESTION), RECORDED[case]
     with llamaaddon.SyncEngine(f"{SMOLVLM}:F16", image_tokens=cap) as engine:
@@ -42,6 +41,7 @@ def test_a_cap_gives_the_largest_grid_within_it_whatever_the_shape():
         assert counts == [64 * count for count in expected]
 
 
+@pytest.mark.slow
 def test_the_command_line_reads_a_word_from_a_file_and_from_a_pipe(tmp_path):
     word("HOTEL").save(path := tmp_path / "sign.jpg")
     for image, piped in (path, b""), ("/dev/stdin", path.read_bytes()):

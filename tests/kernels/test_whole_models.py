@@ -96,6 +96,7 @@ async def test_a_mixture_of_experts_on_each_instruction_set(kernels, experts_pat
     assert distance(ours, exact) < distance(theirs, exact) < 0.05
 
 
+@pytest.mark.slow
 async def test_an_adapter_applies_to_packed_weights(q8_path, f16_path, model, tmp_path):
     tokens, lora = model.tokenize(TEXT)[:60], write_lora(tmp_path / "lora.gguf", q8_path)
     exact = await logits_of(f16_path, tokens, lora, kernels="llama.cpp")

@@ -28,6 +28,7 @@ class Scripted(PIPELINE):
         return next(self.tokens)
 
 
+@pytest.mark.slow
 def test_encode_and_decode_match_the_rwkv_package(pipeline):
     oracle = TRIE_TOKENIZER(str(Path(rwkv.__path__[0], "rwkv_vocab_v20230424.txt")))
     for text in ("", PROMPT, "naïve 猫は可愛い 🦜 \x00 <s> , . \\n\r\n"):

@@ -94,6 +94,7 @@ def test_version_4_survives_keys_whose_exponentials_overflow(tmp_path):
     assert np.isfinite(logits).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["4-pile", "5.0", "5.1", "7a"])
 def test_8_bits_stay_close_with_any_kernels(rwkv_file, name, tmp_path):
     path = convert_model(checkpoint(rwkv_file, name), tmp_path / "m.gguf", "q8_0")

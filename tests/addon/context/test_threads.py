@@ -46,7 +46,7 @@ def observed(path, kernels, options, steps):
     return done.stdout.split()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "llama.cpp"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("llama.cpp", marks=pytest.mark.slow)])
 def test_default_threads_give_way_and_come_back(q8_path, kernels):
     assert observed(q8_path, kernels, "{}", 200) == ["2", "True", "2", "True"]
 

@@ -96,6 +96,7 @@ def test_the_fallback_takes_a_required_argument_that_has_no_schema(chain_path):
     assert calls_of(result) == [("go", {"a": 1})]
 
 
+@pytest.mark.slow
 def test_every_pinned_template_takes_a_tool_conversation(chain_path, monkeypatch):
     monkeypatch.setattr("sys.frozen", True, raising=False)  # spares starting a process for each
     call = {

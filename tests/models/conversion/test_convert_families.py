@@ -104,6 +104,7 @@ async def test_distilgpt2_tokenizes_and_predicts_as_in_transformers():
         assert_tokens(model, vocabularies.AWKWARD, RECORDED[GPT2]["awkward"])
 
 
+@pytest.mark.slow
 async def test_the_multilingual_embedder_matches_sentence_transformers(multilingual):
     recorded = RECORDED[MULTILINGUAL]
     vectors = multilingual.embed(recorded["sentences"], truncate=True)
@@ -112,6 +113,7 @@ async def test_the_multilingual_embedder_matches_sentence_transformers(multiling
         assert_tokens(model, vocabularies.AWKWARD, recorded["awkward"])
 
 
+@pytest.mark.slow
 def test_the_multilingual_embedder_puts_sentences_beside_their_translations(multilingual):
     vectors = multilingual.embed([sentence for row in TRANSLATIONS for sentence in row])
     meanings = np.repeat(np.arange(len(TRANSLATIONS)), len(TRANSLATIONS[0]))

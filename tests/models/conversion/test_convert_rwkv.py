@@ -59,6 +59,7 @@ async def test_a_strided_bfloat16_checkpoint_resolves_to_a_close_q8_0(tmp_path, 
     assert "torch" not in sys.modules
 
 
+@pytest.mark.slow
 async def test_the_tokenizer_matches_the_rwkv_package(converted):
     oracle = TRIE_TOKENIZER(str(Path(rwkv.__path__[0], "rwkv_vocab_v20230424.txt")))
     texts = [
