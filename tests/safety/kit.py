@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import threading
 import time
 from types import SimpleNamespace
 
@@ -24,7 +25,10 @@ KINDS = ["attention", "window", "recurrent"]
 
 
 def write_files(folder):
-    """`llama` has a reference in NumPy. There is a model of each of `KINDS`, and a slow one in `deep`."""
+    """`llama` has a reference in NumPy. There is a model of each of `KINDS`, and a slow one in `deep`.
+
+    `endless` takes about a second for a full batch, for the tests that have to interrupt one in time.
+    """
     from llamaaddon.models import convert_model
 
     def kinds(layers):
@@ -36,7 +40,11 @@ def write_files(folder):
 
     llama = convert_model(tiny_llama.write_folder(folder / "llama"), folder / "llama.gguf", "f32")
     return SimpleNamespace(
-        llama=llama, lora=write_lora(folder / "lora.gguf", llama), of=kinds(2), deep=kinds(12)
+        llama=llama,
+        lora=write_lora(folder / "lora.gguf", llama),
+        of=kinds(2),
+        deep=kinds(12),
+        endless=write_swa_model(folder / "endless.gguf", layers=120, window=0),
     )
 
 
@@ -102,6 +110,24 @@ async def started(coroutine, cpu_seconds=0.0):
     while cpu_seconds and others() < until and not task.done():
         await asyncio.sleep(0.001)
     return task
+
+
+@contextlib.contextmanager
+def held(context):
+    """A decode that is started in the block takes the context's thread, and waits for the block to end."""
+    entered, released, decode = threading.Event(), threading.Event(), context._decode
+
+    def waiting():
+        entered.set()
+        released.wait()
+        return decode()
+
+    context._decode = waiting
+    try:
+        yield entered
+    finally:
+        del context._decode
+        released.set()
 
 
 async def finished_unseen(coroutine, context):

@@ -17,6 +17,7 @@ from safety.kit import (
     cancel,
     expected_logits,
     finished_unseen,
+    held,
     load,
     logits_after,
     open_context,
@@ -62,7 +63,9 @@ async def test_a_decode_cancelled_at_any_point_leaves_sequences_unchanged_or_emp
     start = time.process_time()
     await context.decodeBatch()
     whole, log = time.process_time() - start, Log()
-    for share in 0.1, 0.65:
+    for attempt, share in enumerate([0.1, 0.65, *[0.1] * 20]):
+        if attempt >= 2 and log.shows_an_aborted_graph():  # or else each decode outran its cancel
+            break
         before = await prepare()
         decoding = await started(context.decodeBatch(), share * whole)
         if decoding.done():
@@ -117,13 +120,16 @@ async def test_a_cancel_during_the_rotation_of_shifted_keys_does_not_corrupt_the
         assert context.removeTokenCellsFromSequence(0, 40 + 100 * (step - 1), -1)
         context.shiftSequenceTokenCells(0, 0, -1, 100)  # only distances between positions matter
         queue(context, text(500))
-        await cancel(await started(context.decodeBatch(), cpu_seconds))
+        decoding, until = await started(context.decodeBatch()), time.process_time() + cpu_seconds
+        while time.process_time() < until:  # without yielding, so that even a late cancel takes it back
+            time.sleep(0.001)
+        await cancel(decoding)
         assert span(context) == (100 * step, 100 * step + 39)
         assert_close(await logits_after(context, PROMPT), expected)
 
 
 async def with_a_long_batch(files):
-    context = await open_context(files.deep["attention"], contextSize=4096)
+    context = await open_context(files.endless, contextSize=4096)
     expected = await logits_after(context, BYSTANDER + PROMPT, 1)
     await feed(context, BYSTANDER)
     queue(context, text(2000))
@@ -157,9 +163,13 @@ async def test_a_cancel_hits_only_its_own_call(files):
     context, _ = await with_a_long_batch(files)
     assert context.removeTokenCellsFromSequence(0, 1, -1)
     queue(context, text(800))
-    running, skipped, following = [await started(context.decodeBatch()) for _ in range(3)]
-    await cancel(skipped)
-    await cancel(running)
+    with held(context) as entered:
+        running, skipped, following = [await started(context.decodeBatch()) for _ in range(3)]
+        entered.wait()
+        await cancel(skipped)
+        cancelling = await started(cancel(running))
+        await asyncio.sleep(0)  # in which the cancel reaches the worker
+    await cancelling
     await following
     assert span(context) == (0, 800)
 
@@ -262,5 +272,5 @@ CTRL_C = """
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="sends POSIX signals")
 def test_ctrl_c_stops_a_decode_and_a_load(files, q8_path):
-    result = run_python(CTRL_C, files.deep["attention"], q8_path)
+    result = run_python(CTRL_C, files.endless, q8_path)
     assert (result.returncode, result.stderr) == (0, "")

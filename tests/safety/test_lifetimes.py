@@ -254,7 +254,7 @@ async def after_a_timeout():
 run = asyncio.run if sys.platform == "win32" else __import__("uvloop").run
 assert run(after_a_timeout()) == expected
 """
-    assert_runs_silently(code, files.deep["attention"])
+    assert_runs_silently(code, files.endless)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")

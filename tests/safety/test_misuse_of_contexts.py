@@ -9,6 +9,7 @@ from safety.kit import (
     PROMPT,
     assert_close,
     expected_logits,
+    held,
     load,
     logits_after,
     open_context,
@@ -185,7 +186,7 @@ async def test_using_a_context_after_disposal(files, disposed):
 
 
 async def long_decode(files):
-    context = await open_context(files.deep["attention"], contextSize=4096)
+    context = await open_context(files.endless, contextSize=4096)
     queue(context, text(2048))
     return context, await started(context.decodeBatch(), 0.005)
 
@@ -226,9 +227,10 @@ async def test_making_another_batch_while_one_is_decoded(files):
 async def test_replacing_the_batch_just_after_starting_a_decode(files):
     context = await open_context(files.deep["attention"], contextSize=4096)
     queue(context, text(1024))
-    decoding = await started(context.decodeBatch())
-    with raises(ContextBusyError, match="await the call"):
-        context.initBatch(5)
+    with held(context):
+        decoding = await started(context.decodeBatch())
+        with raises(ContextBusyError, match="await the call"):
+            context.initBatch(5)
     await decoding
     assert span(context) == (0, 1023)
 

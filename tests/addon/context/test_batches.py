@@ -307,7 +307,7 @@ async def test_a_batch_that_overfills_one_sequence_changes_none(kit):
 
 @isolated
 async def test_an_aborted_batch_has_code_2(files):
-    context = await open_context(files.deep["attention"], contextSize=4096)
+    context = await open_context(files.endless, contextSize=4096)
     queue(context, text(2048))
     decoding = await started(context._run(context._decode), 0.005)
     context._set_abort(True)
@@ -339,7 +339,7 @@ async def test_running_out_of_memory_has_code_minus_2():
 
 @isolated
 async def test_another_coroutine_and_another_thread_run_during_a_decode(files):
-    context = await open_context(files.deep["attention"], contextSize=8192, sequences=1)
+    context = await open_context(files.endless, contextSize=2048, sequences=1)
     log = Log()
     queue(context, text(2048))
     decoding = await started(context.decodeBatch(), 0.01)
