@@ -12,7 +12,7 @@ import llamaaddon._chat
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors types _moved",
+    "errors types",
     "_addon _host",
     "_grammars _formats",
     "_core",

@@ -15,6 +15,7 @@ from llamaaddon.models import convert_model
 
 # Between them, these files hold every type that the kernels cover. Attention is the same for all, and
 # llama.cpp's is slow at depth, so only the first goes deep.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file_type", "count", "window"),
     [("Q8_0", 4000, None), *((name, 2048, 512) for name in ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"))],
@@ -95,6 +96,7 @@ async def test_a_mixture_of_experts_on_each_instruction_set(kernels, experts_pat
     assert distance(ours, exact) < distance(theirs, exact) < 0.05
 
 
+@pytest.mark.slow
 async def test_an_adapter_applies_to_packed_weights(q8_path, f16_path, model, tmp_path):
     tokens, lora = model.tokenize(TEXT)[:60], write_lora(tmp_path / "lora.gguf", q8_path)
     exact = await logits_of(f16_path, tokens, lora, kernels="llama.cpp")

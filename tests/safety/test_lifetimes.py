@@ -146,6 +146,7 @@ async def test_the_module_works_again_after_it_has_disposed_of_everything(files)
     assert_close(await logits_after(await open_context(files.llama), PROMPT), expected_logits(PROMPT))
 
 
+@pytest.mark.slow
 @linux_only
 @isolated
 async def test_a_thousand_cycles_leave_no_memory_thread_or_descriptor(files):
@@ -253,7 +254,7 @@ async def after_a_timeout():
 run = asyncio.run if sys.platform == "win32" else __import__("uvloop").run
 assert run(after_a_timeout()) == expected
 """
-    assert_runs_silently(code, files.deep["attention"])
+    assert_runs_silently(code, files.endless)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")

@@ -39,12 +39,14 @@ PROGRAM = """
 
 
 def observed(path, kernels, options, steps):
-    done = run_python(PROGRAM, path, kernels, options, steps)
+    # The governor counts on threads that spin while they wait, as they do outside the tests.
+    spinning = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    done = run_python(PROGRAM, path, kernels, options, steps, env=spinning, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "llama.cpp"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("llama.cpp", marks=pytest.mark.slow)])
 def test_default_threads_give_way_and_come_back(q8_path, kernels):
     assert observed(q8_path, kernels, "{}", 200) == ["2", "True", "2", "True"]
 

@@ -104,6 +104,7 @@ async def test_distilgpt2_tokenizes_and_predicts_as_in_transformers():
         assert_tokens(model, vocabularies.AWKWARD, RECORDED[GPT2]["awkward"])
 
 
+@pytest.mark.slow
 async def test_the_multilingual_embedder_matches_sentence_transformers(multilingual):
     recorded = RECORDED[MULTILINGUAL]
     vectors = multilingual.embed(recorded["sentences"], truncate=True)
@@ -112,6 +113,7 @@ async def test_the_multilingual_embedder_matches_sentence_transformers(multiling
         assert_tokens(model, vocabularies.AWKWARD, recorded["awkward"])
 
 
+@pytest.mark.slow
 def test_the_multilingual_embedder_puts_sentences_beside_their_translations(multilingual):
     vectors = multilingual.embed([sentence for row in TRANSLATIONS for sentence in row])
     meanings = np.repeat(np.arange(len(TRANSLATIONS)), len(TRANSLATIONS[0]))
@@ -119,6 +121,7 @@ def test_the_multilingual_embedder_puts_sentences_beside_their_translations(mult
     assert cosines[is_same].min() > 0.8 and cosines[~is_same].max() < 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", vocabularies.FORMS)
 async def test_a_real_vocabulary_gives_the_ids_of_tokenizers_and_its_text_back(tmp_path, form):
     folder = vocabularies.write_folder(tmp_path / "m", vocabularies.tokenizer(form))
