@@ -28,6 +28,7 @@ def quick(tmp_path):
     return ["--model", model, "--no-peers", "--threads=1", "--seconds=0"]
 
 
+@pytest.mark.slow
 def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path, quick):
     earlier, later, page = tmp_path / "earlier.json", tmp_path / "later.json", tmp_path / "page.md"
     quick.append("--engine=kv_type=q8_0")
