@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -14,15 +16,10 @@ from llamaaddon._chat.polyfills import INSTRUCTING
 Render: TypeAlias = Callable[[list[Message]], str]
 
 _MOST_SUSPECTS = 8  # each costs a render
+_TRACER = f"{secrets.randbelow(10**16):016}"
 _UNESCAPED = re.compile(r"""[^\x00-\x1f"'\\<>&]+""")
 _KNOWN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", REASONING}
-_NOTES = {
-    "annotations",
-    "parsed",
-    "cache_control",
-    "id",
-    "tool_name",
-}  # never meant for the model
+_NOTES = {"annotations", "parsed", "cache_control", "id", "tool_name"}  # never meant for the model
 _MEDIA = re.compile("image|audio|video|file|attachment|document")
 
 
@@ -34,7 +31,10 @@ class _Suspect(NamedTuple):
 
 def refuse_lost_text(dialect: Dialect, messages: list[Message], text: str, render: Render) -> None:
     """Raises if a content, a name or a call has no effect on `text`, which `render` gave."""
-    for number, key, call in itertools.islice(_suspects(dialect, messages, text), _MOST_SUSPECTS):
+    suspects = [*itertools.islice(_suspects(dialect, messages, text), _MOST_SUSPECTS + 1)]
+    if len(suspects) > _MOST_SUSPECTS:  # the template reworks what it shows, which would hide a later loss
+        suspects = _untraced(dialect, messages, render)
+    for number, key, call in suspects[:_MOST_SUSPECTS]:
         message, before, after = messages[number], messages[:number], messages[number + 1 :]
         others = (_replaced(message, key, call, other) for other in ("0123456789", "Some words."))
         if all(_gives(render, [*before, other, *after], text) for other in others):
@@ -54,23 +54,26 @@ def ignored_keys(dialect: Dialect, messages: list[Message], text: str, render: R
 
     def is_ignored(key: str) -> bool:
         without = ({name: item for name, item in one.items() if name != key} for one in messages)
-        return not dialect.may_read(key) or _gives(render, [*without], text)
+        return _gives(render, [*without], text)
 
     media = [key for key in places if _MEDIA.match(str(key).lower())]
     for key in filter(is_ignored, media[:_MOST_SUSPECTS]):
         raise ValueError(f"the chat template would drop the key {key!r:.60} of message {places[key]}")
-    others = [key for key in places if key not in media]
-    return [f"{key!r:.60}" for key in filter(is_ignored, others[:_MOST_SUSPECTS])]
+    others = [key for key in places if key not in media][:_MOST_SUSPECTS]
+    return [f"{key!r:.60}" for key in others if not dialect.may_read(key) or is_ignored(key)]
 
 
 def _suspects(dialect: Dialect, messages: list[Message], text: str) -> Iterator[_Suspect]:
     """What is not plainly in its place in the text. A template may also have reworked it."""
-    proven, at = {"user", "assistant", *INSTRUCTING}, 0
+    proven, at, awaited = {"user", "assistant", *INSTRUCTING}, 0, 0
     for number, message in enumerate(messages):
         role, calls = message["role"], message.get("tool_calls", ())
         # Templates move instructions about, and a short text in another role could be there by chance.
         start, is_proven = 0 if role in INSTRUCTING else at, role in proven
-        is_proven = is_proven or (role == "tool" and dialect.renders_results)
+        if role == "tool":  # the probe has seen only results that follow their calls
+            is_proven, awaited = awaited > 0 and dialect.renders_results, awaited - 1
+        else:
+            awaited = len(calls)
         proven.add(role)
         content = "" if calls and dialect.remarks_are_reasoning else message["content"]
         for key, said in ("content", content), ("name", "" if role == "tool" else message.get("name", "")):
@@ -82,17 +85,34 @@ def _suspects(dialect: Dialect, messages: list[Message], text: str) -> Iterator[
             elif role not in INSTRUCTING:
                 at = max(at, end)
         for index, call in enumerate(calls):
-            end = _end_of(call["function"]["name"], text, start) if dialect.renders_calls else -1
+            is_shown = role == "assistant" and dialect.renders_calls
+            end = _end_of(call["function"]["name"], text, start) if is_shown else -1
             if end < 0:
                 yield _Suspect(number, "tool_calls", index)
             start, at = max(start, end), max(at, end)
 
 
 def _end_of(said: str, text: str, start: int) -> int:
-    """It looks for a part that survives escaping, and the removal of reasoning. -1 if that is not there."""
-    part = max(_UNESCAPED.findall(said[-200:].rpartition("\n")[2]), key=len, default="").strip()
-    found = text.find(part, start)
-    return found if found < 0 else found + len(part)
+    """It looks for the longest and the last of the parts that survive escaping, and the removal of reasoning.
+
+    -1 if those are not there.
+    """
+    parts = [*filter(None, map(str.strip, _UNESCAPED.findall(said.rpartition("</think>")[2])))]
+    if not parts or (start := text.find(max(parts, key=len), start)) < 0:
+        return -1
+    found = text.find(parts[-1], start)
+    return found if found < 0 else found + len(parts[-1])
+
+
+def _untraced(dialect: Dialect, messages: list[Message], render: Render) -> list[_Suspect]:
+    """One render, with a number in place of each text, clears all those whose number shows."""
+    everything, traced = [*_suspects(dialect, messages, "")], [*messages]
+    for index, (number, key, call) in enumerate(everything):
+        traced[number] = _replaced(traced[number], key, call, f"{_TRACER}{index:07}")
+    seen: set[int] = set()
+    with contextlib.suppress(ValueError):
+        seen = set(map(int, re.findall(_TRACER + r"(\d{7})", render(traced))))
+    return [suspect for index, suspect in enumerate(everything) if index not in seen]
 
 
 def _replaced(message: Message, key: str, index: int, text: str) -> Message:

@@ -176,6 +176,42 @@ def test_a_message_that_falls_out_of_a_templates_window_is_noticed(vocabulary):
             render(talk)
 
 
+@pytest.mark.parametrize("result", ['{\n"sum": 3\n}', 'It says:\n"', "ok"])
+def test_a_lost_result_is_noticed_though_its_end_is_elsewhere_in_the_prompt(vocabulary, result):
+    talk = [user("Sum?"), RESULT | {"content": result}, user("Is {} ok?")]
+    source = source_of("google-gemma-4-31B-it")
+    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="would drop message 1"):
+        render(talk)
+
+
+def test_a_lost_message_is_noticed_though_its_last_line_is_elsewhere_in_the_prompt(vocabulary):
+    talk = [user("Read this:\n```"), assistant("Well:\n```"), user("And this:\n```")] * 2
+    source = "{% for m in messages %}{% if loop.index != 5 %}{{ m.content }}\n```{% endif %}{% endfor %}"
+    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="would drop message 4"):
+        render(talk)
+
+
+def test_a_call_from_another_role_than_the_assistant_is_not_lost(vocabulary):
+    talk = [user("Sum?", tool_calls=[CALL]), assistant(f"I have no {CALL['function']['name']}.")]
+    source = source_of("Qwen-Qwen2.5-7B-Instruct")
+    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="would drop a call"):
+        render(talk)
+
+
+def test_a_loss_is_noticed_after_many_messages_that_the_template_reworks(vocabulary):
+    talk = [user("question"), assistant("answer")] * 6
+    source = "{% for m in messages if m.role != 'critic' %}{{ m.content | upper }};{% endfor %}"
+    with renderer(vocabulary, source) as render:
+        assert render(talk).text == "QUESTION;ANSWER;" * 6
+        with pytest.raises(ValueError, match="would drop message 12"):
+            render([*talk, {"role": "critic", "content": "Wrong"}])
+
+
+def test_a_key_for_media_is_refused_only_if_it_has_no_effect(vocabulary):
+    with renderer(vocabulary, "{{ messages[0].content }} {{ messages[0]['file-name'] }}") as render:
+        assert render([user("Read", **{"file-name": "a.txt"})]).text == "Read a.txt"
+
+
 def test_a_strict_template_gets_what_one_side_says_in_a_row_as_one_message(vocabulary):
     with renderer(vocabulary, source_of("google-gemma-2-2b-it")) as render:
         apart = render([user("One"), user("Two"), assistant("Three"), assistant("Four"), user("Five")])
