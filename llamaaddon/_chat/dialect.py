@@ -7,14 +7,14 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from llamaaddon._chat import samples
 from llamaaddon._chat.jinja import Compiled, to_json
 from llamaaddon._chat.messages import REASONING, Message, with_function
-from llamaaddon._chat.polyfills import POLYFILLS, Polyfill, remarks_into_reasoning
+from llamaaddon._chat.polyfills import POLYFILLS, Polyfill, alternating, applied, remarks_into_reasoning
 from llamaaddon._chat.samples import ANSWER, CALL, QUESTION, REMARK, RESULT, SYSTEM, THOUGHT
 
 _MOST_POLYFILLS = 2  # that one sample may need
@@ -55,13 +55,18 @@ class Dialect:
         usual = {"documents": None, "add_generation_prompt": True, "tools": self._no_tools}
         return {**usual, "strftime_now": lambda layout: now.strftime(layout), **self._variables}
 
-    def polyfilled(self, messages: list[Message], has_tools: bool) -> list[Message]:
-        """The same conversation, in a shape that the template takes whole."""
+    def polyfills(self, messages: list[Message], has_tools: bool) -> Iterator[Sequence[Polyfill]]:
+        """Those that the samples needed. Then, for a shape that no sample has, a few more or fewer."""
         has_calls = any("tool_calls" in message for message in messages)
         ending = messages[-1]["role"] if messages[-1]["role"] in samples.ENDINGS else None
         if (key := (has_tools, has_calls, ending)) not in self._polyfills:
             self._polyfills[key] = self._needed(*key)
-        return _applied(self._polyfills[key], messages)
+        yield (needed := self._polyfills[key])
+        known = self._known(has_calls)
+        # Whether the template wants turns is settled: merging them would only hide that it drops some.
+        useful = [one for one in known if one is not alternating and one(messages) != messages]
+        for switched in itertools.islice(_few_of(useful), 1, None):
+            yield [one for one in known if (one in needed) != (one in switched)]
 
     def spelled(
         self, messages: list[Message], style: _CallStyle | None = None, place: str | None = None
@@ -136,9 +141,12 @@ class Dialect:
                     return place
         return REASONING
 
+    def _known(self, has_calls: bool) -> list[Polyfill]:
+        return [remarks_into_reasoning] * (has_calls and self.remarks_are_reasoning) + POLYFILLS
+
     def _needed(self, has_tools: bool, has_calls: bool, ending: str | None) -> list[Polyfill]:
         """For each awkward sample, the fewest and mildest with which the template loses least of it."""
-        known = [remarks_into_reasoning] * (has_calls and self.remarks_are_reasoning) + POLYFILLS
+        known = self._known(has_calls)
         tools, needed = samples.TOOLS if has_tools else self._no_tools, list[Polyfill]()
         for talk in samples.awkward(has_calls, ending):
             words = set(re.findall(r"sample_\w+", str(talk))) - {"sample_function", "sample_thought"}
@@ -146,11 +154,9 @@ class Dialect:
                 words.discard("sample_remark")
             useful = [one for one in known if one not in needed and one(talk) != talk]
             base, fewest = needed, len(words) + 1
-            for extra in (
-                extra for size in range(_MOST_POLYFILLS + 1) for extra in itertools.combinations(useful, size)
-            ):
+            for extra in _few_of(useful):
                 tried = [one for one in known if one in base or one in extra]
-                text = self._try(_applied(tried, talk), tools=tools)
+                text = self._try(applied(tried, talk), tools=tools)
                 if (lost := sum(word not in text for word in words)) < fewest:
                     needed, fewest = tried, lost
                 if not lost:
@@ -213,8 +219,10 @@ class Dialect:
         return "" if any(closing in tail for closing in closings) else tail
 
 
-def _applied(polyfills: Sequence[Polyfill], messages: list[Message]) -> list[Message]:
-    return functools.reduce(lambda done, polyfill: polyfill(done), polyfills, messages)
+def _few_of(polyfills: list[Polyfill]) -> Iterator[tuple[Polyfill, ...]]:
+    """The fewest first, beginning with none."""
+    for size in range(_MOST_POLYFILLS + 1):
+        yield from itertools.combinations(polyfills, size)
 
 
 def _restyle(message: Message, style: _CallStyle) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from llamaaddon._chat.messages import REASONING, Message, joined
@@ -51,7 +52,7 @@ def _later_instructions_from_user(messages: list[Message]) -> list[Message]:
     return _instructions_from_user(messages, len(list(opening)))
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
+def alternating(messages: list[Message]) -> list[Message]:
     """What one side says in a row becomes one message."""
     done: list[Message] = []
     for role, group in itertools.groupby(messages, lambda one: "tool_calls" not in one and one["role"]):
@@ -124,6 +125,10 @@ def _remarks_after_results(messages: list[Message]) -> list[Message]:
     return done
 
 
+def applied(polyfills: Sequence[Polyfill], messages: list[Message]) -> list[Message]:
+    return functools.reduce(lambda done, polyfill: polyfill(done), polyfills, messages)
+
+
 def _merged(run: list[Message]) -> Message:
     merged = {key: item for one in run for key, item in one.items()}
     texts = (key for key in ("content", REASONING) if key in merged)
@@ -145,7 +150,7 @@ POLYFILLS: list[Polyfill] = [
     _one_opening_instruction,
     _later_instructions_from_user,
     _instructions_from_user,
-    _alternating,
+    alternating,
     _named_results,
     _remarks_before_calls,
     _remarks_after_results,

@@ -12,6 +12,7 @@ from typing import Any
 from llamaaddon._chat import losses
 from llamaaddon._chat.dialect import Dialect
 from llamaaddon._chat.messages import REASONING, Message, with_image_parts
+from llamaaddon._chat.polyfills import applied
 from llamaaddon._chat.values import Change, changed
 
 _END = f"{secrets.randbelow(10**20):020}"  # of a message that is continued
@@ -42,10 +43,9 @@ class Rendering:
             if "tool_calls" in messages[-1]:
                 raise ValueError("continue_final_message cannot continue a message with tool_calls")
             self._variables = variables | {"add_generation_prompt": False}
-        self._text = self._render(messages)
+        self._text = self._whole()
         self.ignored_keys: list[str] = []
         if dialect.compiled.reads_content:
-            losses.refuse_lost_text(dialect, messages, self._text, self._render)
             self.ignored_keys = losses.ignored_keys(dialect, messages, self._text, self._render)
 
     def parts(self) -> list[str]:
@@ -70,9 +70,22 @@ class Rendering:
             shared = start if start < shared < end else shared  # a marker is not cut in two
         return text[shared:]
 
+    def _whole(self) -> str:
+        """Settles on the first polyfills with which the template takes all of the conversation."""
+        dialect, messages, refusals = self._dialect, self._messages, []
+        for polyfills in dialect.polyfills(messages, has_tools=bool(self._variables.get("tools"))):
+            self._polyfills = polyfills
+            try:
+                text = self._render(messages)
+                if dialect.compiled.reads_content:
+                    losses.refuse_lost_text(dialect, messages, text, self._render)
+                return text
+            except ValueError as error:
+                refusals.append(str(error))
+        raise ValueError(refusals[0])
+
     def _render(self, messages: list[Message], change: Change | None = None, **settings: bool) -> str:
-        messages = self._dialect.polyfilled(messages, has_tools=bool(self._variables.get("tools")))
-        messages = self._dialect.spelled(messages)
+        messages = self._dialect.spelled(applied(self._polyfills, messages))
         if self._image and (sign := self._dialect.image_sign):
             # The template lays out an image as it knows how, and the tag then takes the place of its sign.
             typed, tags = with_image_parts(messages, self._image)

@@ -218,6 +218,28 @@ def test_a_strict_template_gets_what_one_side_says_in_a_row_as_one_message(vocab
         assert apart == render([user("One\n\nTwo"), assistant("Three\n\nFour"), user("Five")])
 
 
+@pytest.mark.parametrize(
+    ("name", "rest"),
+    [
+        ("mistralai-Mistral-Nemo-Instruct-2407", [assistant("Welcome"), user("Hi")]),
+        ("Mistral-Small-3.2-24B-Instruct-2506", [assistant("Welcome"), user("Hi")]),
+        ("mistralai-Mistral-Nemo-Instruct-2407", []),
+        ("Qwen3.5-4B", []),
+    ],
+)
+def test_a_system_message_is_the_users_where_the_template_needs_one_first(vocabulary, name, rest):
+    with renderer(vocabulary, source_of(name)) as render:
+        assert render([{"role": "system", "content": "Be kind"}, *rest]) == render([user("Be kind"), *rest])
+
+
+def test_a_system_message_is_kept_when_a_variable_makes_the_template_skip_it(vocabulary):
+    source = "{% for m in messages if not (brief and m.role == 'system') %}{{ m.content }};{% endfor %}"
+    talk = [{"role": "system", "content": "Be kind"}, user("Hi")]
+    with renderer(vocabulary, source) as render:
+        assert render(talk).text == "Be kind;Hi;"
+        assert render(talk, {"brief": True}).text == "Be kind\n\nHi;"
+
+
 def test_a_long_talk_that_needs_many_polyfills_loses_nothing(vocabulary):
     calls = [CALL, CALL | {"id": "call_2"}]
     asking = assistant("See.", tool_calls=calls, reasoning_content="Hmm")
