@@ -17,7 +17,7 @@ import jinja2.visitor
 from jinja2 import nodes
 
 from llamaaddon._chat.markers import Markers, any_of, looks_like_marker
-from llamaaddon._chat.values import Change, fields_of
+from llamaaddon._chat.values import Change, fields_of, unchanged
 
 _COMMON_WORDS = """system developer user assistant tool ipython observation model role content name id type
 text function arguments tool_calls tool_call_id description parameters properties required items enum
@@ -126,6 +126,7 @@ class _OwnLists(jinja2.visitor.NodeTransformer):
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        obj = unchanged(obj)
         if isinstance(obj, os.PathLike) and not hasattr(PurePath, attr):  # it would touch the file
             return False
         is_own = type(obj) is _OwnList and attr in ("append", "pop")

@@ -10,6 +10,7 @@ import enum
 import functools
 import io
 import itertools
+import operator
 import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
@@ -99,10 +100,19 @@ def changed(value: Any, change: Change) -> Any:
         return {changed(key, change): changed(item, change) for key, item in value.items()}
     if isinstance(value, (list, tuple, set, frozenset)):
         return getattr(value, "_make", type(value))(changed(item, change) for item in value)
+    if isinstance(value, datetime.timezone):  # its name is text
+        return datetime.timezone(*changed(value.__getinitargs__(), change))  # type: ignore[attr-defined]
+    if type(value) in (datetime.datetime, datetime.time) and isinstance(value.tzinfo, datetime.timezone):
+        return value.replace(tzinfo=changed(value.tzinfo, change))
     if isinstance(value, Record):
         fields = {name: changed(item, change) for name, item in vars(value).items()}
         return Record(fields, change(str(value)), changed(value._origin, change))
-    return value if isinstance(value, _SCALARS) else _Changed(value, change)
+    return value if type(value) in _SCALARS or isinstance(value, (int, float)) else _Changed(value, change)
+
+
+def unchanged(value: object) -> object:
+    """The caller's own object, where `value` stands for one. It decides what the sandbox allows."""
+    return value._target if isinstance(value, _Changed) else value
 
 
 class _Changed:
@@ -114,20 +124,22 @@ class _Changed:
     def __getattr__(self, name: str) -> Any:
         return changed(getattr(self._target, name), self._change)
 
-    def __getitem__(self, key: object) -> Any:
-        return changed(self._target[key], self._change)
-
     def __call__(self, /, *arguments: object, **named: object) -> Any:
         return changed(self._target(*arguments, **named), self._change)
 
     def __iter__(self) -> Iterator[Any]:
         return (changed(item, self._change) for item in self._target)
 
-    def __bool__(self) -> bool:
-        return bool(self._target)
-
     def __repr__(self) -> str:
         return self._change(str(self._target))
+
+    def _apply(self, operation: Callable[..., object], *operands: object) -> Any:
+        return changed(operation(self._target, *map(unchanged, operands)), self._change)
+
+
+_OPERATORS = ("eq", "lt", "le", "gt", "ge", "getitem", "contains", "add", "sub", "mul", "truediv")
+for _each in (bool, int, float, len, hash, format, round, abs, *operator.attrgetter(*_OPERATORS)(operator)):
+    setattr(_Changed, f"__{_each.__name__}__", functools.partialmethod(_Changed._apply, _each))
 
 
 class _Reference(NamedTuple):

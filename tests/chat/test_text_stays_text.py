@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import fractions
 import itertools
 import pathlib
 import types
@@ -52,6 +53,7 @@ def evaluate(vocabulary):
         "d.name",
         "d.strftime('%Y')",
         "d + 1",
+        "d.tzname()",
     ]
     source = "".join(f'{{% if form == "{form}" %}}{{{{ {form} }}}}{{% endif %}}' for form in forms)
     with renderer(vocabulary, source + "<end>") as render:
@@ -108,6 +110,9 @@ Plain, Texts = enum.Enum("Plain", {"one": TEXT}), enum.Enum("Texts", {"one": TEX
         ("d()", lambda: TEXT, TEXT),
         ("d.decode()", TEXT.encode(), TEXT),
         ("d.strftime('%Y')", datetime.date(1999, 1, 1), "1999"),
+        ("d", datetime.timezone(datetime.timedelta(), TEXT), TEXT),
+        ("d.tzname()", datetime.time(tzinfo=datetime.timezone(datetime.timedelta(), TEXT)), TEXT),
+        ("d.text", type("Day", (datetime.date,), {"text": TEXT})(1999, 1, 1), TEXT),
         ("d + 1", np.int64(2), "3"),
         ("d.text", object(), ""),
     ],
@@ -128,6 +133,30 @@ def test_objects_are_as_sandboxed_as_data(evaluate, tmp_path):
         evaluate("d.__class__.__name__", Opaque())
     with pytest.raises(ValueError, match="division by zero"):
         evaluate("d()", lambda: 1 / 0)
+
+
+def test_a_users_spelling_of_a_token_does_not_change_what_objects_can_do(vocabulary):
+    class Shelf:
+        def __len__(self):
+            return 2
+
+    source = "{{ d|length }} {{ n + n }} {{ n < 1 }} {{ '{:>5}'.format(n|float) }} {{ messages[0].content }}"
+    with renderer(vocabulary, source) as render:
+        variables = {"d": Shelf(), "n": fractions.Fraction(1, 4)}
+        assert render(TEXT, variables).tokens == [*f"2 1/2 True  0.25 {TEXT}".encode()]
+
+
+def test_a_users_spelling_of_a_token_does_not_open_the_sandbox(vocabulary):
+    queue, seen = collections.deque(), []
+    source = "{{ note(letters().gi_frame is defined, queue().append is defined) }}{{ messages[0].content }}"
+    variables = {
+        "note": lambda *reached: seen.extend(reached),
+        "letters": lambda: (letter for letter in "ab"),
+        "queue": lambda: queue,
+    }
+    with renderer(vocabulary, source) as render:
+        render(TEXT, variables)
+    assert len(seen) > 2 and not any(seen)
 
 
 def test_values_that_never_end_are_refused():
