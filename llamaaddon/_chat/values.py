@@ -13,6 +13,7 @@ import itertools
 import operator
 import pickle
 import types
+import uuid
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
@@ -25,7 +26,8 @@ MOST_ITEMS = 1_000_000  # of a generator, which may never end
 Change: TypeAlias = Callable[[str], str]
 
 _TIMES = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone)
-_SCALARS = (*_TIMES, decimal.Decimal, int, float, bool, type(None), type(PurePath()))
+_SCALARS = (*_TIMES, decimal.Decimal, uuid.UUID, int, float, bool, type(None), type(PurePath()))
+_CONTAINER_METHODS = ("__bool__", "__len__", "__iter__", "__getitem__")
 
 
 def too_large() -> ContextFullError:
@@ -71,7 +73,7 @@ class Record:
 
     __slots__ = ("__dict__", "_origin", "_text")
 
-    def __init__(self, fields: dict[str, Any], text: str, origin: object) -> None:
+    def __init__(self, fields: dict[str, Any], text: str, origin: Any) -> None:
         self.__dict__, self._text, self._origin = fields, text, origin
 
     def __getattr__(self, name: str) -> Any:
@@ -79,6 +81,24 @@ class Record:
 
     def __repr__(self) -> str:
         return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Record) and (self._text, vars(self)) == (other._text, vars(other))
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __bool__(self) -> bool:
+        return self._origin is None or bool(self._origin)
+
+    def __len__(self) -> int:
+        return len(self._origin)
+
+    def __iter__(self) -> Any:
+        return iter(self._origin)
+
+    def __getitem__(self, key: object) -> Any:
+        return self._origin[key]
 
 
 def fields_of(value: object) -> dict[str, Any]:
@@ -151,7 +171,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.fast = True  # so that a cycle is an error, and what is shared counts each time
         self.objects: list[object] = []
-        self.is_opaque = False  # one of them is no record
+        self.is_opaque = False  # one of them is no record, or is a container too
         self.attributes: set[str] = set()  # of the records, besides their fields
         self._keeps_objects = keeps_objects
 
@@ -171,8 +191,9 @@ class _Pickler(pickle.Pickler):
         if self._keeps_objects:
             origin = _Reference(len(self.objects))
             self.objects.append(value)
-            self.is_opaque |= fields is None
-            self.attributes |= _attributes(type(value)) - set(fields or ())  # type: ignore[arg-type]
+            names = {*_attributes(type(value)), *getattr(value, "__dict__", ())}  # type: ignore[arg-type]
+            self.is_opaque |= fields is None or not names.isdisjoint(_CONTAINER_METHODS)
+            self.attributes |= {name for name in names if name[:1] != "_"} - set(fields or ())
         return (_same, (origin or str(value),)) if fields is None else (Record, (fields, str(value), origin))
 
 
@@ -189,6 +210,8 @@ def _plain(value: Any) -> object:
         return str.__str__(value) if isinstance(value, str) else value.data
     if isinstance(value, (int, float)):
         return int.__int__(value) if isinstance(value, int) else float(value)
+    if type(value) is datetime.datetime and (offset := value.utcoffset()) is not None:
+        return value.replace(tzinfo=datetime.timezone(offset, value.tzname() or ""))
     if isinstance(value, (Mapping, PurePath)):
         return dict(value) if isinstance(value, Mapping) else PurePath(value)
     if isinstance(value, (Sequence, Set, MappingView, Iterator)):
@@ -219,9 +242,12 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 @functools.lru_cache(maxsize=256)
 def _attributes(kind: type) -> set[str]:
-    """Pydantic's deprecated methods are left out, since every template has words such as `json`."""
-    public = {name for name in dir(kind) if not name.startswith("_")}
-    return public - {"json", "dict", "copy", "schema"} if hasattr(kind, "model_fields") else public
+    """Without an Enum's members and Pydantic's deprecated methods, since templates have words like `json`."""
+    names = set[str]()
+    for base in kind.__mro__:
+        is_pydantics = base.__name__ == "BaseModel" and base.__module__.startswith("pydantic")
+        names |= {name for name in vars(base) if not is_pydantics or name.startswith("model_")}
+    return names - set(getattr(kind, "__members__", ()))
 
 
 class _TextMember(str):

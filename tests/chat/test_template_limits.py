@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import gc
 import os
 import signal
@@ -10,14 +11,15 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pydantic
 import pytest
 from models.tiny_llama import write_folder
-from vocabularies import byte_vocabulary, renderer, user
+from vocabularies import byte_vocabulary, reference, renderer, user
 
 from llamaaddon import Engine
 from llamaaddon._chat import ChatTemplate, Conversation, helpers, load_template
@@ -114,6 +116,17 @@ class Document:
         self.text = text
 
 
+class Eastern(tzinfo):
+    def utcoffset(self, moment):
+        return timedelta(hours=-5)
+
+    def tzname(self, moment):
+        return "EST"
+
+    def dst(self, moment):
+        return None
+
+
 @dataclasses.dataclass
 class Page:
     text: str
@@ -125,10 +138,17 @@ class Page:
     [
         ({"id": uuid.uuid4(), "d": Document("a")}, {}),
         ({}, {"unread": print, "d": [Page("a"), datetime.now(timezone.utc), Path("a"), np.arange(3)]}),
+        (
+            {},
+            {"d": [uuid.uuid4(), datetime(1999, 1, 1, tzinfo=Eastern()), enum.Enum("Part", "content id").id]},
+        ),
+        ({}, {"d": pydantic.create_model("Note", text=(str, "a"))()}),
     ],
 )
 def test_the_limits_hold_beside_objects_whose_code_the_template_does_not_use(vocabulary, message, variables):
-    source = "{{ d }}{{ d and d.json }}{{ messages[0].d }}{{ messages[0].id }}{{ 'a' * 2000000000 }}"
+    source = (
+        "{{ d }}{{ d and d.json }}{# validate #}{{ messages[0].d }}{{ messages[0].id }}{{ 'a' * 2000000000 }}"
+    )
     with renderer(vocabulary, source + PADDING) as render, pytest.raises(ValueError, match="memory limit"):
         render([user("Hi", **message)], variables)
 
@@ -140,6 +160,51 @@ def test_a_template_that_uses_the_callers_code_runs_in_the_callers_process(vocab
         assert render("Hi", {"pid": lambda: 1, "page": {}, "document": {}}).text == "1  "
     with renderer(vocabulary, "{{ page.title }}") as render:
         assert render("Hi", {"page": Page("a b")}).text == "A B"
+
+
+@dataclasses.dataclass
+class Shelf:
+    pages: list
+
+    def __len__(self):
+        return len(self.pages)
+
+    def __getitem__(self, index):
+        return self.pages[index]
+
+
+@dataclasses.dataclass
+class Heading:
+    text: str
+
+    def __post_init__(self):
+        self.loud = self.text.upper()
+
+
+class Tone(enum.Enum):
+    WARM, DRY = 1, 2
+    label = property(lambda self: self.name.lower())
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("d.loud", Heading("a")),
+        ("d.label", Tone.WARM),
+        ("d[0] == d[1], d[0] == d[2]", [Tone.WARM, Tone.WARM, Tone.DRY]),
+        ("d[0][d[1]]", [{Tone.WARM: "kind"}, Tone.WARM]),
+        ("d[0] in d[1:]", [Page("a"), Page("a")]),
+        ("d|length, d[0], d|join", Shelf(["a", "b"])),
+        ("not d[0], not d[1]", [Shelf([]), Page("a")]),
+        ("d|string, d.hex", uuid.UUID(int=5)),
+        ("d.strftime('%H %Z %z')", datetime(1999, 1, 1, tzinfo=Eastern())),
+    ],
+    ids=lambda value: value if type(value) is str else "",
+)
+def test_the_copy_of_a_variable_renders_as_the_variable_does(vocabulary, expression, value):
+    source = "{{ " + expression + " }}"
+    with renderer(vocabulary, source) as render:
+        assert render("Hi", {"d": value}).text == reference(source)(d=value)
 
 
 def test_a_cancel_ends_the_process_and_the_next_chat_gets_another(vocabulary, started):
