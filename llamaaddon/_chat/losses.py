@@ -16,6 +16,7 @@ from llamaaddon._chat.polyfills import INSTRUCTING
 Render: TypeAlias = Callable[[list[Message]], str]
 
 _MOST_SUSPECTS = 8  # each costs a render
+_NEAR = 1000  # characters from one message to the next, as a rule
 _TRACER = f"{secrets.randbelow(10**16):016}"
 _UNESCAPED = re.compile(r"""[^\x00-\x1f"'\\<>&]+""")
 _KNOWN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", REASONING}
@@ -93,10 +94,9 @@ def _suspects(dialect: Dialect, messages: list[Message], text: str) -> Iterator[
 
 
 def _end_of(said: str, text: str, start: int) -> int:
-    """It looks for the longest and the last of the parts that survive escaping, and the removal of reasoning.
-
-    -1 if those are not there.
-    """
+    """-1 unless it is there, or else its longest and last parts that survive escaping and lost reasoning."""
+    if (found := text.find(said, start, start + len(said) + _NEAR)) >= 0:
+        return found + len(said)
     parts = [*filter(None, map(str.strip, _UNESCAPED.findall(said.rpartition("</think>")[2])))]
     if not parts or (start := text.find(max(parts, key=len), start)) < 0:
         return -1
