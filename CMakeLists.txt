@@ -31,6 +31,7 @@ add_custom_command(
 
 python_add_library(_addon MODULE WITH_SOABI _addon.cpp ${cpp_sources})
 target_include_directories(_addon PRIVATE "${sources}")
+target_include_directories(_addon SYSTEM PRIVATE "${LLAMA_INCLUDE_DIR}/ggml-private")
 target_link_libraries(_addon PRIVATE kernels llama ${CMAKE_DL_LIBS})
 if(TARGET mtmd)
   target_link_libraries(_addon PRIVATE mtmd)

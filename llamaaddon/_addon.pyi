@@ -39,6 +39,8 @@ def _flush_log() -> None: ...
 @disjoint_base
 class _Transcript:
     """Collects what llama.cpp logs on this thread inside a `with` block. Blocks cannot be nested."""
+    def __init__(self, secret: bool = False) -> None:
+        """If it is `secret`, the user's logger gets none of it."""
     def __enter__(self) -> _Transcript: ...
     def __exit__(self, *exception: object) -> None: ...
     def text(self, level: Integer = 6) -> str: ...
@@ -153,6 +155,9 @@ class _Load:
     classifies: bool
     offloaded: int
     def drop(self) -> None: ...
+    def memory_kind(self) -> types._MemoryKind: ...
+    def rehearse(self, context: types.ContextOptions) -> str:
+        """The log of planning a context for an outline."""
 
 @disjoint_base
 class AddonModel(_Resource):
@@ -182,8 +187,8 @@ class AddonModel(_Resource):
         self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
     ) -> _Load | None:
         """Read the file, and pack its weights if there is room. None if that was aborted."""
-    def _rehearse(self, placement: _Placement, layers: Integer, context: types.ContextOptions) -> _Load:
-        """Plan this model and a context with `layers` offloaded, for the log of that. Reads no weights."""
+    def _outline(self, placement: _Placement, layers: Integer) -> _Load:
+        """Plan this model with `layers` offloaded, for the log of that. Reads no weights."""
     def _adopt(self, loaded: _Load | None) -> bool:
         """Finish loading with what `_read` returned, or drop it if given None. True if the model is ready."""
     def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
@@ -261,6 +266,9 @@ class AddonModel(_Resource):
     def getClassifierLabels(self) -> list[str]:
         """The names of those scores; empty when the file has none."""
     def _memory_kind(self) -> types._MemoryKind: ...
+
+def _has_lazy_pages() -> bool:
+    """Whether a context on the CPU takes memory only as it fills."""
 
 def _tensors(path: str) -> list[tuple[str, str, int]]:
     """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
@@ -509,7 +517,22 @@ class _EngineContext(AddonContext):
     def last_logits(self, sequenceId: Integer, back: Integer = 0) -> NDArray[np.float32]: ...
     def score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
         """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
-    def copy_sequence(self, sourceId: Integer, targetId: Integer) -> None: ...
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether a batch has given NaN since the last `wipe`. Even a freed cell passes that on."""
+    def disable_rollback(self) -> None:
+        """A failed batch then leaves its sequences as they are, with some of its cells."""
+    def state_size(self, sequenceId: Integer, partial: bool) -> int: ...
+    def save(self, sequenceId: Integer, partial: bool) -> NDArray[np.uint8]:
+        """A `partial` state is what cannot be rewound: the recurrent state, and a sliding window's cells."""
+    def load(self, sequenceId: Integer, state: bytes | NDArray[np.uint8], partial: bool) -> bool:
+        """Of a state that is trusted. After a refusal, the sequence must be emptied."""
+    def share(self, sourceId: Integer, targetId: Integer, start: Integer, end: Integer) -> None:
+        """Give the target the source's cells from `start` up to `end`, with no copy; and its state."""
+    def trim(self, sequenceId: Integer, start: Integer) -> bool:
+        """Remove the cells from a position on. False, with none removed, if a recurrent state is past it."""
+    def wipe(self) -> None:
+        """Empty every sequence, and zero the memory."""
 
 def _reads_images() -> bool: ...
 def _settings_of(path: str) -> dict[str, str]: ...

@@ -20,6 +20,7 @@ __all__ = [
     "CpuReport",
     "DeviceEstimate",
     "DeviceReport",
+    "EngineEstimate",
     "GpuDeviceInfo",
     "GrammarOptions",
     "Kernels",
@@ -290,6 +291,16 @@ class MemoryEstimate(TypedDict):
     """By name: "CPU", then each device that the model may use."""
 
 
+class EngineEstimate(MemoryEstimate):
+    """The result of `Engine.estimate`. On the CPU, the cache takes its memory only as it fills."""
+
+    context_size: int
+    cells: int
+    """The tokens that all requests and cached conversations can hold together."""
+    cache_ram: int
+    """The most bytes that parked conversations take, besides `total`."""
+
+
 class _Device(DeviceReport):
     problem: str  # why its driver could not measure it, which makes it unusable
     id: str
@@ -301,6 +312,7 @@ class _MemoryKind(NamedTuple):
     """What a model keeps of a sequence, and so how far back it can go."""
 
     has_cells: bool = True  # some layers keep a key and a value for each token
+    shares_cells: bool = True  # sequences draw on one pool, and can have a beginning in common
     recurrent: bool = False  # some keep one state, which cannot go back
     window: int = 0  # some keep only this many tokens
     has_encoder: bool = False
@@ -312,6 +324,11 @@ class _MemoryKind(NamedTuple):
     @property
     def needs_checkpoints(self) -> bool:
         return self.recurrent or self.window > 0
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it takes more than shared cells to continue a sequence."""
+        return self.needs_checkpoints or not self.shares_cells
 
     @property
     def rolls_back(self) -> bool:

@@ -52,7 +52,16 @@ def q8_path():
 def tiny_path(tmp_path_factory):
     """A random Llama at F16, in which token N is the byte N."""
     folder = tmp_path_factory.mktemp("tiny")
-    return convert_model(tiny_llama.write_folder(folder / "tiny"), folder / "tiny.gguf", "f16")
+    source = tiny_llama.write_folder(folder / "tiny", {"max_position_embeddings": 4096})
+    return convert_model(source, folder / "tiny.gguf", "f16")
+
+
+@pytest.fixture(scope="session")
+def long_path(tmp_path_factory):
+    """The same, with room for an answer that no test waits out."""
+    folder = tmp_path_factory.mktemp("long")
+    source = tiny_llama.write_folder(folder / "tiny", {"max_position_embeddings": 1 << 20})
+    return convert_model(source, folder / "tiny.gguf", "f16")
 
 
 @pytest.fixture(scope="session")

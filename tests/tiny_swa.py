@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+from shapes import add_byte_tokenizer as add_tokens
 
 WINDOW = 16
 WIDTH, HEADS, HEAD_SIZE, HIDDEN = 64, 2, 32, 96
@@ -9,17 +10,7 @@ START, END = 256, 257  # a byte's token is its value; these follow
 
 
 def add_byte_tokenizer(writer, controls=()):
-    visible = [byte for byte in range(256) if 33 <= byte <= 126 or (byte >= 161 and byte != 173)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    letters = [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*letters, "<start>", "<end>", *controls])
-    writer.add_token_types([gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL] * (2 + len(controls)))
-    writer.add_token_merges(["<start> <end>"])  # llama.cpp wants one; no text can reach it
-    writer.add_bos_token_id(START)
-    writer.add_eos_token_id(END)
-    writer.add_add_bos_token(False)
+    add_tokens(writer, ["<start>", "<end>", *controls], [])
 
 
 def write_gguf(writer, shapes, seed):
@@ -33,10 +24,10 @@ def write_gguf(writer, shapes, seed):
     writer.close()
 
 
-def write_swa_model(path, seed=0, layers=2, window=WINDOW):
+def write_swa_model(path, seed=0, layers=2, window=WINDOW, context_length=4096):
     """Write a model in which every other layer sees only `window` tokens (0 for all). Returns `path`."""
     writer = gguf.GGUFWriter(path, "gemma3")
-    writer.add_context_length(4096)
+    writer.add_context_length(context_length)
     writer.add_block_count(layers)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)

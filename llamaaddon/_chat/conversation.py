@@ -46,6 +46,7 @@ class Conversation:
         self.has_calls = any(calls for _, calls in self.outline)
         self.has_tools = variables.get("tools") is not None and variables["tools"] != []
         self.continues = continue_final_message
+        self.tokenized: dict[str, list[int]] = {}  # its texts, for further renders
         self.messages = Snapshot(checked, "messages")
         self.variables: dict[str, Snapshot] = {}
         self.size = len(self.messages.data)

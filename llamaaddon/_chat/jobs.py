@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from llamaaddon._chat import plain_tools
 from llamaaddon._chat.dialect import Dialect
 from llamaaddon._chat.jinja import Compiled
-from llamaaddon._chat.messages import normalized, refuse_surrogates
-from llamaaddon._chat.rendering import Rendering, TooLong
+from llamaaddon._chat.messages import Message, normalized, refuse_surrogates
+from llamaaddon._chat.rendering import END, Rendering, TooLong
 from llamaaddon._chat.values import Snapshot
 from llamaaddon._formats import library
 
@@ -51,6 +51,8 @@ class Changes(NamedTuple):
     described: list[dict[str, Any]] | None = None  # tools that the template ignores, for the system message
     is_plain: bool = False  # calls and results become ordinary text
     image_tag: str = ""
+    # Further messages, in which case the prompt ends where the content of the last one would begin.
+    appended: Sequence[Message] = ()
 
 
 def describe(templates: Templates, path: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +75,14 @@ def render(
     given_variables: Mapping[str, Snapshot],
     changes: Changes,
     continues: bool,
-    splits: bool,
     most: int,
 ) -> dict[str, Any]:
     variables = {key: snapshot.load() for key, snapshot in given_variables.items()}
     try:
         dialect, whole, dropped = templates[name], normalized(given_messages.load()), set(changes.dropped)
         messages = [message for index, message in enumerate(whole) if index not in dropped]
+        if changes.appended:
+            messages += normalized([*changes.appended[:-1], changes.appended[-1] | {"content": END}])
         variables |= changes.variables
         if changes.is_plain:
             messages = plain_tools.spelled_out(messages)
@@ -91,7 +94,9 @@ def render(
         dialect = dialect.given(variables) if dialect.needs_variables else dialect
         rendering = Rendering(dialect, messages, variables, continues, most, changes.image_tag)
         parts = rendering.parts()
-        opening = rendering.generation_prompt() if splits and not continues else ""
+        if changes.appended:
+            at = next((at for at, part in enumerate(parts) if END in part), 0)
+            parts[at:] = [parts[at].rpartition(END)[0]]
         try:
             "".join(parts).encode()
         except UnicodeEncodeError:
@@ -104,5 +109,4 @@ def render(
         raise ValueError("a value in the conversation is nested too deeply") from None
     except (TooLong, TypeError) as error:
         raise ValueError(str(error)) from None
-    reply = {"parts": parts, "user_defined": user_defined, "generation_prompt": opening}
-    return reply | {"ignored_keys": rendering.ignored_keys}
+    return {"parts": parts, "user_defined": user_defined, "ignored_keys": rendering.ignored_keys}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import re
 import secrets
 from typing import Any
@@ -15,7 +14,7 @@ from llamaaddon._chat.messages import REASONING, Message, with_image_parts
 from llamaaddon._chat.polyfills import applied
 from llamaaddon._chat.values import Change, changed
 
-_END = f"{secrets.randbelow(10**20):020}"  # of a message that is continued
+END = f"{secrets.randbelow(10**20):020}"  # stands where a prompt is to be cut off
 
 
 class TooLong(Exception):
@@ -55,21 +54,6 @@ class Rendering:
         parts = self._markers.parts(text, render, self._dialect.compiled.sparing)
         return [each for part in parts for each in self._image.split(part)] if self._image else parts
 
-    def generation_prompt(self) -> str:
-        """What the template adds to open the answer."""
-        try:
-            before = self._render(self._messages, add_generation_prompt=False)
-        except ValueError:
-            return ""
-        text, before = self._markers.untag(self._text), self._markers.untag(before)
-        if text.startswith(before):
-            return text[len(before) :]
-        shared = sum(itertools.takewhile(bool, map(str.__eq__, text, before)))
-        starts = itertools.accumulate(map(len, self.parts()), initial=0)
-        for start, end in itertools.islice(itertools.pairwise(starts), 1, None, 2):
-            shared = start if start < shared < end else shared  # a marker is not cut in two
-        return text[shared:]
-
     def _whole(self) -> str:
         """Settles on the first polyfills with which the template takes all of the conversation."""
         dialect, messages, refusals = self._dialect, self._messages, []
@@ -106,11 +90,11 @@ class Rendering:
     def _continued(self, change: Change | None) -> str:
         """The prompt up to the end of the last message, less any space there that the template trims."""
         *earlier, last = self._messages
-        text = self._render([*earlier, last | {"content": f"{last['content']}{_END} "}], change)
-        head, found, tail = text.rpartition(_END)
+        text = self._render([*earlier, last | {"content": f"{last['content']}{END} "}], change)
+        head, found, tail = text.rpartition(END)
         if not found:
             raise ValueError("continue_final_message: the chat template leaves out the last message")
-        if last.get(REASONING) and self._render([*earlier, last | {REASONING: _END}]).count(_END) == 0:
+        if last.get(REASONING) and self._render([*earlier, last | {REASONING: END}]).count(END) == 0:
             return self._after_thinking(earlier, last, change or str)
         return head if tail.startswith(" ") else head.rstrip()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -30,8 +29,7 @@ _ADVICE = "pass chat_template= to the Engine, or use complete()"
 class Rendered:
     text: str
     tokens: list[int]  # a negative one is the complement of an image's index
-    generation_prompt: str | None = None  # the end of `text` that opens the answer
-    history_length: int | None = None  # how many of `tokens` come before that
+    boundaries: list[int]  # the lengths at which text follows a marker, as at the start of a message
 
 
 @dataclass(frozen=True)
@@ -94,9 +92,8 @@ class ChatTemplate:
         conversation: Conversation,
         changes: jobs.Changes = _NONE,
         check: Callable[[str], object] = len,
-        splits: bool = False,
     ) -> Rendered:
-        """`check` may refuse the text before it is tokenized. `splits` asks for the last two fields."""
+        """`check` may refuse the text before it is tokenized."""
         has_tools = conversation.has_tools or "tools" in changes.variables
         name = self._usable(has_tools)
         if "tools" in changes.variables and not self.capabilities.tools:
@@ -106,22 +103,15 @@ class ChatTemplate:
         limits = self._limits(has_tools, len(conversation.roles), conversation.size)
         reply = self._helpers.run(
             jobs.render,
-            (name, *given, changes, conversation.continues, splits, most),
+            (name, *given, changes, conversation.continues and not changes.appended, most),
             None if self._calls_back(conversation) else limits,
         )
-        for key in reply["ignored_keys"]:
+        for key in () if changes.appended else reply["ignored_keys"]:
             warnings.warn(f"the chat template ignores the key {key} of a message", stacklevel=1)
-        parts, user_defined, opening = reply["parts"], reply["user_defined"], reply["generation_prompt"]
-        text, known = "".join(parts), dict[str, list[int]]()
+        text = "".join(parts := reply["parts"])
         text = re.sub(rf"{tag}\d{{4}}", "<image>", text) if tag else text
         check(text)
-        tokens = self.tokenizer.tokenize(parts, user_defined, known)
-        if not splits:
-            return Rendered(text, tokens)
-        history = self.tokenizer.tokenize(_shortened(parts, len(opening)), user_defined, known)
-        while history != tokens[: len(history)]:  # its last text may merge with what follows
-            history.pop()
-        return Rendered(text, tokens, opening, len(history))
+        return Rendered(text, *self.tokenizer.tokenize(parts, reply["user_defined"], conversation.tokenized))
 
     def close(self) -> None:
         """Ends the helper processes. Quick, and may be called twice."""
@@ -140,15 +130,6 @@ class ChatTemplate:
     def _limits(self, has_tools: bool, messages: int, size: int) -> Limits:
         seconds = 1.5 + len(self.source(has_tools)) / 100_000 + messages / 500 + size / 2**20
         return Limits(seconds, 400 * 2**20 + 40 * size)
-
-
-def _shortened(parts: list[str], count: int) -> list[str]:
-    """Without the last `count` characters, and any marker that they reach into."""
-    keep = sum(map(len, parts)) - count
-    for index, end in enumerate(itertools.accumulate(map(len, parts))):
-        if end > keep:
-            return parts[:index] if index % 2 else [*parts[:index], parts[index][: keep - end]]
-    return parts
 
 
 def load_template(model: Model, override: StrPath | None) -> ChatTemplate | str:

@@ -31,14 +31,15 @@ class Tokenizer:
 
     def tokenize(
         self, parts: Sequence[str], user_defined: Sequence[str], known: dict[str, list[int]]
-    ) -> list[int]:
-        """`parts` are text, a marker, text and so on. `known` remembers the tokens of the texts.
+    ) -> tuple[list[int], list[int]]:
+        """The fields of `Rendered`. `parts` are text, a marker, text and so on.
 
-        An image's tag becomes the complement of its index.
+        `known` remembers the tokens of the texts. An image's tag becomes the complement of its index.
         """
         markers = [self._markers[each] if each in self._markers else ~int(each[-4:]) for each in parts[1::2]]
         attributes = [0, *(self._model.getTokenAttributes(each) if each >= 0 else 0 for each in markers), 0]
         tokens: list[int] = []
+        boundaries = []
         for index, text in enumerate(parts[::2]):
             if attributes[index] & _STRIPS_RIGHT:
                 text = text.lstrip(string.whitespace)
@@ -46,9 +47,11 @@ class Tokenizer:
                 text = text.rstrip(string.whitespace)
             if text not in known:
                 known[text] = self._plain(text, tuple(user_defined))
+            if text and not text.isspace():
+                boundaries.append(len(tokens))
             tokens += known[text]
             tokens += markers[index : index + 1]
-        return tokens
+        return tokens, boundaries
 
     def _plain(self, text: str, avoided: tuple[str, ...]) -> list[int]:
         """llama.cpp finds a user-defined token in any text, so the text is cut inside each spelling."""

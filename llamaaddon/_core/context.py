@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Context", "Part", "Sampler"]
 
+_HEADER = 8  # bytes of a state in memory: a magic number, and a sequence
+
 
 def create(context: _addon.AddonContext) -> None:
     """Allocate its memory. Raises `ModelLoadError` with the reason."""
@@ -49,6 +51,16 @@ class Context(_addon._EngineContext):
     def state_format() -> str:
         """llama.cpp may change a state's layout without changing its number."""
         return f"{_addon._llama_version()}/{_addon._state_version()}"
+
+    def save_cells(self, sequence: int, no_state: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Its whole state, but with `no_state`, an empty sequence's partial one, in place of its own."""
+        import numpy as np
+
+        whole, size = self.save(sequence, False), self.state_size(sequence, True)
+        if size == len(no_state):
+            return whole
+        # Each begins with the same header, and the partial state is the end of the whole.
+        return np.concatenate([whole[: len(whole) - size + _HEADER], no_state[_HEADER:]])
 
     def pool(self, texts: Sequence[list[int] | NDArray[np.float32]]) -> list[NDArray[np.float32]]:
         """The pooled output for each text, from one batch that leaves nothing behind."""

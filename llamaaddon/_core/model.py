@@ -11,19 +11,21 @@ from collections.abc import Callable, Sequence
 from llamaaddon import _addon
 from llamaaddon._addon import AddonModel as Model
 from llamaaddon._addon import AddonModelLora as Lora
+from llamaaddon._addon import _Load as Outline
 from llamaaddon._core import devices, runtime
 from llamaaddon._host import backends, digests, llama_log, model_file, system
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
-from llamaaddon.types import ContextOptions, StrPath
+from llamaaddon.types import StrPath
 from llamaaddon.types import _MemoryKind as MemoryKind
 
-__all__ = ["Lora", "MemoryKind", "Model"]
+__all__ = ["Lora", "MemoryKind", "Model", "Outline"]
 
 _MOST_TO_PACK = 2 / 3  # of the free memory, which leaves room for a cache; a mapped file can be paged
 _POOLS_TO_RANK = "4"
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
+has_lazy_pages = _addon._has_lazy_pages
 memory_kind = Model._memory_kind
 end_tokens = Model._end_tokens
 tokens_with = Model._tokens_with
@@ -87,12 +89,12 @@ def place(model: Model) -> _addon._Placement:
     return devices.place([] if wants_no_gpu else model._device_names, model._worker_addresses, model._shares)
 
 
-def rehearse(model: Model, placement: _addon._Placement, layers: int, context: ContextOptions) -> str:
-    """llama.cpp's log of planning the model and a context with `layers` offloaded. Reads no weights."""
-    planned = model._rehearse(placement, layers, context)
+def outline(model: Model, placement: _addon._Placement, layers: int) -> Outline:
+    """The model as llama.cpp would place it with `layers` offloaded. Reads no weights."""
+    planned = model._outline(placement, layers)
     if planned.refusal:
         raise ModelLoadError(llama_log.explain_file(model._file, planned.refusal))
-    return planned.log
+    return planned
 
 
 def warn_of_an_unused_gpu(model: Model) -> None:

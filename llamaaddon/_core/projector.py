@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from llamaaddon import _addon
 from llamaaddon._addon import _Tiles as Tiles
 from llamaaddon._core.model import tensor_sizes
-from llamaaddon._host import model_file
+from llamaaddon._host import digests, model_file
 from llamaaddon.errors import BackendError, DecodeError, LlamaError, ModelLoadError
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Projector(_addon._Projector):
         """Raises `ModelLoadError` if the file is not a projector that fits the model."""
         require_mtmd()
         model_file.read_head(path)
+        digests.note(self, [path])
         with _raising(ModelLoadError, f"{path} is not a projector for this model"):
             _check_settings(settings := _addon._settings_of(path))
             _check_tensors(settings.get("clip.projector_type", ""), tensor_sizes([path]))

@@ -37,11 +37,11 @@ def separate(
     Returns the two indexes where that fails.
     """
     others = [_conjuncts([branch], their_source) for branch in theirs]
-    rivals = _Rivals(others, their_source)
+    overlaps = _Overlaps(others, their_source)
     for i, branch in enumerate(ours):
         added: list[Schema] = []
         done, mine = {i}, _conjuncts([outer, branch], our_source)
-        todo = rivals.of(mine, our_source)
+        todo = overlaps.of(mine, our_source)
         while todo:
             if (j := todo.pop()) in done:
                 continue
@@ -54,14 +54,14 @@ def separate(
             if extra:
                 added.append(extra)
                 mine.append(extra)
-                ours[i], todo = {"allOf": [branch, *added]}, rivals.of(mine, our_source)
+                ours[i], todo = {"allOf": [branch, *added]}, overlaps.of(mine, our_source)
     return None
 
 
 def _narrowings(
     mine: _Parts, source: Source, other: _Parts, other_source: Source
 ) -> Iterator[dict[str, Any]]:
-    """Nothing, and then what an author leaves unsaid: not null, the type, a tag, no rival's key, an item."""
+    """Nothing, and then what an author leaves unsaid: not null, the type, a tag, no other's key, an item."""
     yield {}
     types, required = _types(mine), _required(mine)
     if "null" in types and len(types) > 1:
@@ -77,7 +77,7 @@ def _narrowings(
         yield {"minItems": 1}
 
 
-class _Rivals:
+class _Overlaps:
     """Indexes a union's branches by what tells them apart, so that few pairs are left to compare."""
 
     def __init__(self, branches: list[_Parts], source: Source) -> None:

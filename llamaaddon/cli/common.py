@@ -14,18 +14,21 @@ import llamaaddon
 if TYPE_CHECKING:
     from llamaaddon.engine import SyncEngine
 
+_ENGINE_OPTIONS = """context_size threads kernels gpu_layers devices tensor_split rpc projector image_tokens
+    sequences kv_type flash_attention cache_ram"""
+
 
 def add_engine_flags(
-    parser: argparse.ArgumentParser, default_model: str, several: bool = False
+    parser: argparse.ArgumentParser, default_model: str | None, several: bool = False
 ) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    meaning = f"a GGUF file, a folder or hf:org/repo ({default_model})"
+    meaning = "a GGUF file, a folder or hf:org/repo" + (f" ({default_model})" if default_model else "")
     if several:
         add("-m", "--model", action="append", metavar="[NAME=]MODEL", help=f"{meaning}; may be repeated")
     else:
         add("-m", "--model", default=default_model, help=meaning)
-    add("--context-size", type=int, metavar="N", help="tokens for the prompt and the answer")
+    add("--context-size", type=int, metavar="N", help="tokens for a prompt and its answer (as trained)")
     add("--threads", type=int, metavar="N")
     add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
     add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
@@ -33,6 +36,15 @@ def add_engine_flags(
     add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
     add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")
     return group
+
+
+def add_memory_flags(group: argparse._ArgumentGroup) -> None:
+    """Those of `serve` that `probe` needs to know."""
+    add = group.add_argument
+    add("--sequences", type=int, metavar="N", help="requests that run at once (4)")
+    add("--kv-type", metavar="TYPE", help="quantize the cache, for example q8_0")
+    add("--flash-attention", action=argparse.BooleanOptionalAction)
+    add("--cache-ram", type=int, metavar="BYTES", help="for parked conversations (a quarter of what is free)")
 
 
 def add_image_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -43,9 +55,7 @@ def add_image_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("context_size", "threads", "kernels", "gpu_layers", "devices", "tensor_split", "rpc")
-    options = {name: getattr(args, name) for name in names}
-    return options | {name: getattr(args, name) for name in ("projector", "image_tokens") if name in args}
+    return {name: value for name in _ENGINE_OPTIONS.split() if (value := vars(args).get(name)) is not None}
 
 
 def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:

@@ -6,12 +6,9 @@ import argparse
 import json
 from collections.abc import Iterator, Sequence
 
-import llamaaddon
-from llamaaddon.cli import terminal
-from llamaaddon.devices import estimate_offloaded, probe
-from llamaaddon.types import MemoryAmount, MemoryEstimate, Probe
-
-_DEFAULT_CONTEXT = 4096
+from llamaaddon.cli import common, terminal
+from llamaaddon.devices import probe
+from llamaaddon.types import EngineEstimate, MemoryAmount, Probe
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -19,43 +16,24 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = commands.add_parser(
         "probe",
         help="show the devices and back ends, and whether a model fits",
-        description="Show the CPU, memory and devices, and why each GPU back end is or is not in use.",
+        description="Show the CPU, memory and devices, and why each GPU back end is or is not in use. "
+        "With -m, also estimate what `serve` will take with the same flags, without loading the model.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
-    parser.add_argument("-m", "--model", help="also estimate this model's memory, without loading it")
-    parser.add_argument(
-        "--context-size",
-        type=int,
-        metavar="N",
-        help=f"tokens to make room for, over all sequences (default: {_DEFAULT_CONTEXT})",
-    )
-    parser.add_argument(
-        "--rpc",
-        action="extend",
-        type=lambda text: text.split(","),
-        default=[],
-        metavar="HOST:PORT",
-        help="include this RPC worker; repeat it, or separate several with commas",
-    )
+    common.add_memory_flags(common.add_engine_flags(parser, None))
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
     if args.model is None and args.context_size is not None:
         raise ValueError("--context-size needs a model: add -m MODEL")
-    report = probe(args.rpc)
-    estimate = None if args.model is None else _estimate(args)
+    report = probe(args.rpc or [])
+    estimate = None if args.model is None else common.engine_from(args, cap_context_size=True).estimate()
     if args.json:
         print(json.dumps(report if estimate is None else {**report, "estimate": estimate}, indent=2))
         return
     lines = [*_machine_lines(report), *([] if estimate is None else ["", *_estimate_lines(estimate)])]
     terminal.write("\n".join(lines) + "\n")  # a worker chooses its devices' descriptions
-
-
-def _estimate(args: argparse.Namespace) -> MemoryEstimate:
-    path = llamaaddon.resolve_model(args.model)
-    size = _DEFAULT_CONTEXT if args.context_size is None else args.context_size
-    return estimate_offloaded(path, {"rpc": args.rpc}, {"contextSize": size})
 
 
 def _machine_lines(report: Probe) -> Iterator[str]:
@@ -79,7 +57,7 @@ def _machine_lines(report: Probe) -> Iterator[str]:
     yield from _table([("Back end", "Status", "Detail"), *backends])
 
 
-def _estimate_lines(estimate: MemoryEstimate) -> Iterator[str]:
+def _estimate_lines(estimate: EngineEstimate) -> Iterator[str]:
     rows = [
         (name, *map(_size, (use["weights"], use["cache"], use["compute"], use["total"], use["free"])))
         for name, use in estimate["devices"].items()
@@ -87,6 +65,9 @@ def _estimate_lines(estimate: MemoryEstimate) -> Iterator[str]:
     yield from _table([("Device", "Weights", "Cache", "Compute", "Total", "Free"), *rows])
     verdict = "fits" if estimate["fits"] else "does not fit"
     layers = f"{estimate['offloaded_layers']} of {estimate['layers']} layers offloaded"
+    size, cells, parked = estimate["context_size"], estimate["cells"], _size(estimate["cache_ram"])
+    yield f"A request has room for {size:,} tokens, and all together for {cells:,}."
+    yield f"On the CPU the cache takes memory as it fills. Parked conversations take up to {parked} more."
     yield f"The model {verdict}: {_size(estimate['total'])} in all, with {layers}."
 
 

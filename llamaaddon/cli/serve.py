@@ -18,8 +18,7 @@ from llamaaddon.models import DEFAULT_MODEL
 
 _KEY_VARIABLE = "LLAMAADDON_API_KEY"
 _APP_OPTIONS = "allow_grammars max_body_size max_requests client_timeout"
-_ENGINE_OPTIONS = """sequences max_waiting speculate draft kv_type flash_attention mmap chat_template
-    cache_dir cache_size"""
+_ENGINE_OPTIONS = "max_waiting speculate draft mmap chat_template cache_dir cache_size"
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -40,13 +39,11 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--shutdown-timeout", type=float, default=30, metavar="SECONDS", help="for running answers (30)")
     add("--access-log", action="store_true", help="print a line for each request")
 
-    add = common.add_engine_flags(parser, DEFAULT_MODEL, several=True).add_argument
-    add("--sequences", type=int, metavar="N", help="requests that run at once (4)")
+    common.add_memory_flags(group := common.add_engine_flags(parser, DEFAULT_MODEL, several=True))
+    add = group.add_argument
     add("--max-waiting", type=int, default=256, metavar="N", help="past these, a request gets 429 (256)")
     add("--speculate", action=argparse.BooleanOptionalAction, help="draft tokens (on where it can be)")
     add("--draft", metavar="MODEL", help="draft with a smaller model")
-    add("--kv-type", metavar="TYPE", help="quantize the cache, for example q8_0")
-    add("--flash-attention", action=argparse.BooleanOptionalAction)
     add("--mmap", action=argparse.BooleanOptionalAction, help="map the weights, so that processes share them")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's")
     add("--cache-dir", metavar="FOLDER", help="keep what prompts evaluated to on disk")
@@ -71,7 +68,10 @@ def _serve(args: argparse.Namespace) -> None:
             stacklevel=1,
         )
     options = common.engine_options(args) | _given(args, _ENGINE_OPTIONS)
-    engines = {name: llamaaddon.Engine(model, **options) for name, model in _named(args.model).items()}
+    engines = {
+        name: llamaaddon.Engine(model, cap_context_size=True, **options)
+        for name, model in _named(args.model).items()
+    }
     app = create_app(
         engines,
         api_key=key,

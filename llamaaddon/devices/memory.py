@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from llamaaddon._core import arguments, runtime
-from llamaaddon._core.model import Model, place, rehearse, tensor_sizes
+from llamaaddon._core.model import Model, Outline, outline, place, tensor_sizes
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -63,7 +63,7 @@ def _free_on(device: _Device) -> int:
     return device["free"] if device["total"] else system.memory()["free"]  # with no figures, it uses RAM
 
 
-def _fits_devices(estimate: MemoryEstimate) -> bool:
+def fits_devices(estimate: MemoryEstimate) -> bool:
     return all(use["fits"] for name, use in estimate["devices"].items() if name != "CPU")
 
 
@@ -78,9 +78,25 @@ class Planner:
         self._context = context or {}
         self._placement = place(self._model)
         self._sizes: dict[str, int] = {}
+        self._outlined: tuple[int, Outline] | None = None
         self.devices: list[_Device] = self._placement.chosen
 
+    def outline(self, layers: int) -> Outline:
+        """Good until the next, or `close`."""
+        if self._outlined is None or self._outlined[0] != layers:
+            self._drop_outline()
+            parts = model_file.check(self._path)
+            self._outlined = layers, outline(self._model, self._placement, layers)
+            self._sizes = self._sizes or tensor_sizes(parts)
+        return self._outlined[1]
+
+    def _drop_outline(self) -> None:
+        if self._outlined:
+            self._outlined[1].drop()
+        self._outlined = None
+
     def close(self) -> None:
+        self._drop_outline()
         self._placement.close()
         runtime.flush_log()
 
@@ -89,15 +105,16 @@ class Planner:
         if not self.devices:
             return 0, False
         everything = self.estimate(-1)
-        if _fits_devices(everything):
+        if fits_devices(everything):
             return everything["layers"], True
         counts = range(1, everything["layers"])
-        return bisect.bisect_left(counts, True, key=lambda n: not _fits_devices(self.estimate(n))), False
+        return bisect.bisect_left(counts, True, key=lambda n: not fits_devices(self.estimate(n))), False
 
-    def estimate(self, layers: int, listed: Sequence[_Device] = ()) -> MemoryEstimate:
-        parts = model_file.check(self._path)
-        log = rehearse(self._model, self._placement, layers, self._context)
-        self._sizes = self._sizes or tensor_sizes(parts)
+    def estimate(
+        self, layers: int, listed: Sequence[_Device] = (), context: ContextOptions | None = None
+    ) -> MemoryEstimate:
+        planned = self.outline(layers)
+        log = planned.log + planned.rehearse(context or self._context)
         names = self._placement.log_names()
 
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:

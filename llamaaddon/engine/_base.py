@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -13,14 +14,15 @@ from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
-from llamaaddon.engine._loading import Kind, Loaded, Settings, load
+from llamaaddon.engine._loading import Kind, Loaded, load
+from llamaaddon.engine._planning import Settings, plan
 from llamaaddon.engine._requests import Preparation
 from llamaaddon.engine._tally import Tally
 from llamaaddon.engine._ticket import Ticket
 from llamaaddon.engine.results import Stats
 from llamaaddon.errors import DisposedError
-from llamaaddon.models import DEFAULT_MODEL
-from llamaaddon.types import Kernels, StrPath
+from llamaaddon.models import DEFAULT_MODEL, resolve_model
+from llamaaddon.types import EngineEstimate, Kernels, StrPath
 
 R = TypeVar("R")
 S = TypeVar("S", Generative, Pooled)
@@ -52,6 +54,8 @@ class _Base:
         cache_size: int = 8 << 30,
         projector: StrPath | None = None,
         image_tokens: int | None = None,
+        cache_ram: int | None = None,
+        cap_context_size: bool = False,
     ) -> None:
         if max_waiting is not None:
             max_waiting = arguments.integer(max_waiting, "max_waiting", 0, 2**63 - 1)
@@ -69,6 +73,7 @@ class _Base:
             model,
             arguments.integer(sequences, "sequences", 1, 256),
             context_size,
+            arguments.flag(cap_context_size, "cap_context_size"),
             gpu_layers,
             draft,
             None if speculate is None else arguments.flag(speculate, "speculate"),
@@ -81,6 +86,7 @@ class _Base:
                 "kernels": kernels,
             },
             {"threads": threads, "kvCacheType": kv_type, "flashAttention": flash_attention},
+            None if cache_ram is None else arguments.integer(cache_ram, "cache_ram", 0, 2**63 - 1),
             None if cache_dir is None else os.path.expanduser(arguments.path(cache_dir, "cache_dir")),
             arguments.integer(cache_size, "cache_size", 0, 2**63 - 1),
             projector,
@@ -113,7 +119,12 @@ class _Base:
 
     def stats(self) -> Stats:
         """How many requests are running and waiting now, and the totals so far. It does not block."""
-        return self._tally.stats()
+        loaded = self._loaded
+        return dataclasses.replace(self._tally.stats(), **loaded.runner.counts() if loaded else {})
+
+    def estimate(self) -> EngineEstimate:
+        """What opening it now would take, once its cache is full. It blocks, and reads no weights."""
+        return plan(resolve_model(self._settings.model), self._settings).estimate
 
     def _begin_opening(self) -> bool:
         """False if it is open already."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,46 +14,27 @@ from llamaaddon._core.context import Context
 from llamaaddon._core.lifetime import Owner
 from llamaaddon._core.projector import Projector
 from llamaaddon._core.worker import worker_of
-from llamaaddon._host import digests, model_file, system
+from llamaaddon._host import digests
 from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
-from llamaaddon.devices.offload import expects_a_gpu, plan_offload
+from llamaaddon.devices.offload import plan_offload
+from llamaaddon.engine._cache.files import Store
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.pooled import Pooled
-from llamaaddon.engine._loop.decoding import SCORED_ROWS, Decoding
+from llamaaddon.engine._loop.decoding import Decoding
 from llamaaddon.engine._loop.drafters import DraftModel
-from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH, Pooling
+from llamaaddon.engine._loop.pooling import Pooling
 from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import Speculator
-from llamaaddon.engine._loop.stored import Store
+from llamaaddon.engine._planning import Settings, plan, short_rope
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model
 from llamaaddon.models.projectors import find_projector, named_projector
 from llamaaddon.models.resolve import source_of
-from llamaaddon.types import ContextOptions, ModelOptions, StrPath
-
-_BATCH_SIZE = 512
-_DEFAULT_CONTEXT_LIMIT = 4096
+from llamaaddon.types import ContextOptions, ModelOptions
 
 Kind = Literal["generative", "embedding", "reranker"]
-
-
-@dataclass(frozen=True)
-class Settings:
-    model: StrPath
-    sequences: int
-    context_size: int | None
-    gpu_layers: int | Literal["auto"]
-    draft: StrPath | None
-    speculate: bool | None  # None is wherever the model allows it
-    chat_template: StrPath | None
-    model_options: ModelOptions
-    context_options: ContextOptions
-    cache_dir: str | None
-    cache_size: int
-    projector: StrPath | None
-    image_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -78,11 +57,11 @@ def load(settings: Settings, owner: Owner) -> Loaded:
 
 def _load(settings: Settings, owner: Owner) -> Loaded:
     path = resolve_model(settings.model)
-    model = _model(path, _place(path, settings, owner), owner)
+    planned = plan(path, settings)
+    model, options = _model(path, planned.model, owner), planned.context
     ranks = model.getClassifierOutputCount() > 0
-    size, options = plan_context(model.getMetadata(), settings)
     context = _context(model, options | {"ranking": ranks})
-    size = min(size, context.position_limit)
+    size = min(planned.estimate["context_size"], context.position_limit)
 
     if options.get("embeddings"):
         if settings.projector is not None:
@@ -105,7 +84,9 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)
-    runner = Decoding(context, settings.sequences, _speculator(context, size, settings, owner), store)
+    speculator = _speculator(context, size, settings, owner)
+    runner = Decoding(context, planned.layout, settings.sequences, speculator, store)
+    owner.close_with(runner.read_ahead.close)
     return Loaded(model, "generative", size, generative, runner)
 
 
@@ -130,7 +111,7 @@ def _store(context: Context, options: ContextOptions, settings: Settings) -> Sto
     if (weights := digests.of(digests.stamp_of(context.model), folder)) is None:
         logger.warning("the model's file changed while it was loaded, so cache_dir is not used")
         return None
-    short = _short_rope(context.model.getMetadata())
+    short = short_rope(context.model.getMetadata())
     layout = {
         "cache": str(options.get("kvCacheType") or "f16").lower(),
         "flash": options.get("flashAttention") is not False,
@@ -151,57 +132,6 @@ def _context(model: AddonModel, options: ContextOptions) -> Context:
     context = Context(model, options)
     worker_of(context, persistent=True).call(context.create, [context])
     return context
-
-
-def plan_context(metadata: Mapping[str, str], settings: Settings) -> tuple[int, ContextOptions]:
-    """The tokens that one request may take, and the options of a context that serves this model."""
-    architecture = metadata.get("general.architecture")
-    trained = int(metadata.get(f"{architecture}.context_length", 0)) or _DEFAULT_CONTEXT_LIMIT
-    size = settings.context_size or min(trained, _DEFAULT_CONTEXT_LIMIT)
-    options: ContextOptions = {**settings.context_options, "unifiedCache": True}
-    pools = metadata.get(f"{architecture}.pooling_type", "0") != "0"
-    if pools or metadata.get(f"{architecture}.attention.causal") == "false" or architecture == "t5encoder":
-        size = min(size, trained) if architecture == "bert" else size  # which has no further positions
-        batch = max(size, _BATCH_SIZE)  # a text is read in one pass
-        options.update(
-            {"contextSize": batch, "batchSize": batch, "sequences": TEXTS_PER_BATCH, "embeddings": True}
-        )
-    else:
-        options["sequences"] = settings.sequences
-        options["batchSize"] = max(size, _BATCH_SIZE) if architecture == "t5" else _BATCH_SIZE
-        options["contextSize"] = max(size * settings.sequences, _BATCH_SIZE)
-        options["maxOutputs"] = settings.sequences + SCORED_ROWS
-        if size <= _short_rope(metadata) < max(size * settings.sequences, _BATCH_SIZE):
-            options.update({"unifiedCache": False, "contextSize": max(size, 256) * settings.sequences})
-    return size, options
-
-
-def _short_rope(metadata: Mapping[str, str]) -> int:
-    """Phi's kind of RoPE has other factors when a sequence has room for more tokens than this. 0 if not."""
-    scaling = f"{metadata.get('general.architecture')}.rope.scaling"
-    is_fixed = metadata.get(f"{scaling}.type") in ("yarn", "linear")
-    return 0 if is_fixed else int(metadata.get(f"{scaling}.original_context_length", 0))
-
-
-def _place(path: Path, settings: Settings, owner: Owner) -> ModelOptions:
-    """The model's options, with its layers assigned to devices."""
-    options, layers = settings.model_options, settings.gpu_layers
-    if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
-        header = _model(path, {"vocabOnly": True}, owner)
-        _, context_options = plan_context(header.getMetadata(), settings)
-        lifetime.dispose([header])
-        options = plan_offload(path, options, context_options)
-    else:
-        options = options | {"gpuLayers": 0 if layers == "auto" else layers}
-    if options["gpuLayers"] == 0 and options.get("useMmap") is None and _is_worth_copying(path):
-        return options | {"useMmap": False}
-    return options
-
-
-def _is_worth_copying(path: Path) -> bool:
-    """A mapped file lies on small pages. A copy on huge ones is read faster, if memory is plentiful."""
-    size = sum(map(os.path.getsize, model_file.check(str(path))))
-    return system.has_huge_pages() and size <= system.memory()["free"] // 4
 
 
 def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from llamaaddon.errors import GrammarError
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from llamaaddon._core.projector import Projector, Tiles
     from llamaaddon._formats.description import ChatFormat, Part
     from llamaaddon.engine.options import LogitsProcessor
+    from llamaaddon.engine.results import Result
     from llamaaddon.types import _Layout
 
 
@@ -61,12 +62,25 @@ class Span:
 Item: TypeAlias = int | Span  # a token is its own key, and takes one cell and one position
 
 
+class Scope(NamedTuple):
+    """With whom a request shares what it evaluates."""
+
+    salt: str | None = None  # nothing is shared with another
+    caller: str | None = None
+    public: int = sys.maxsize  # the items that it shares with other callers
+
+    def owner(self, index: int) -> str | None:
+        return self.caller if index >= self.public else None
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: Sequence[Item]
     source: list[int]  # an encoder-decoder's input; `tokens` is then only the decoder's start
     is_answered: bool  # the output is a text of its own, not the rest of this one
     marks: Sequence[int] = ()  # lengths at which later prompts are likely to leave this one
+    boundaries: Sequence[int] = ()  # lengths at which a message may begin
+    scope: Scope = field(default_factory=Scope)
     dropped: Sequence[int] = ()  # the messages that were left out for it to fit
 
     @cached_property
@@ -96,14 +110,24 @@ class Prompt:
 
 
 def cells_in(items: Sequence[Item]) -> int:
+    if Span not in map(type, items):
+        return len(items)
     return sum(item.cells if isinstance(item, Span) else 1 for item in items)
 
 
-def starts_of(items: Sequence[Item]) -> Sequence[int]:
-    """The position at which each begins, and then the next."""
+def positions_in(items: Sequence[Item]) -> int:
     if Span not in map(type, items):
-        return range(len(items) + 1)
-    return [0, *accumulate(item.positions if isinstance(item, Span) else 1 for item in items)]
+        return len(items)
+    return sum(item.positions if isinstance(item, Span) else 1 for item in items)
+
+
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many items the two begin with. Compares by halves, since slices compare at the speed of C."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
 
 
 Text: TypeAlias = list[int] | Span  # what is read in one pass
@@ -177,6 +201,7 @@ class Generate(NamedTuple):
     processor: LogitsProcessor | None
     style: ReplyStyle | None
     is_seeded: bool
+    sequel: Callable[[Result], Prompt | None] | None = None  # how the next turn will begin; it blocks
 
     def fork(self, seed: int | None) -> Generate:
         """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""
@@ -208,6 +233,13 @@ class ScoreTokens(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
     continuation: list[int]
+
+
+class Prefill(NamedTuple):
+    """A prompt that is read only for the cache, while the Engine is idle."""
+
+    prompt: Prompt
+    adapter: Adapter | None
 
 
 class Pool(NamedTuple):

@@ -15,6 +15,7 @@ from llamaaddon.binding.worker import awaited
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.options import scope
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._requests import Preparation
 from llamaaddon.engine._ticket import QUEUED, Ticket
@@ -251,17 +252,29 @@ class SyncEngine(_Base):
         *,
         template_variables: Mapping[str, Any] | None = None,
         lora: Lora | None = None,
+        cache_salt: str | None = None,
+        user: str | None = None,
     ) -> dict[str, float]:
         """As `Engine.classify`."""
         return self._result(
-            self._inputs(Generative, "classify").classify(messages, labels, template_variables, lora)
+            self._inputs(Generative, "classify").classify(
+                messages, labels, template_variables, lora, cache_salt, user
+            )
         )
 
     def score(
-        self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
+        self,
+        context: str | Integers,
+        continuation: str | Integers,
+        *,
+        lora: Lora | None = None,
+        cache_salt: str | None = None,
+        user: str | None = None,
     ) -> Score:
         """As `Engine.score`."""
-        return self._result(self._inputs(Generative, "score").score(context, continuation, lora))
+        return self._result(
+            self._inputs(Generative, "score").score(context, continuation, lora, scope(cache_salt, user))
+        )
 
     def embed(
         self,

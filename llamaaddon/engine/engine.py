@@ -16,6 +16,7 @@ from llamaaddon.binding.worker import complete
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
 from llamaaddon.engine._input.generative import Generative
+from llamaaddon.engine._input.options import scope
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._requests import Preparation
 from llamaaddon.engine.generation import Generation, Request, _Pending
@@ -35,7 +36,8 @@ class Engine(_Base):
     """One model, serving any number of concurrent requests. `async with` loads it and frees it.
 
     `model` is any name that `resolve_model` takes. `sequences` requests run at once, and the rest wait in
-    order. Each may use `context_size` tokens: by default the training size, at most 4096. `gpu_layers`
+    order. Each may use `context_size` tokens: by default the trained length, or what the free
+    memory allows. More than the model takes is an error, unless `cap_context_size` lowers it. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
     as `tensor_split` says. Where the model allows it, the Engine drafts tokens from the text so far:
     `speculate=False` switches that off, and `draft` names a smaller model to draft with.
@@ -43,8 +45,9 @@ class Engine(_Base):
     processes share them; by default they are copied where that is faster and there is room.
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.
     Without `threads`, each physical core gets one, and fewer are used while the machine is busy.
-    Past `max_waiting` waiting requests, a new one raises `OverloadedError`. `cache_dir` keeps what prompts
-    evaluated to on disk, within `cache_size` bytes. `projector` names the file that encodes images, if it is
+    Past `max_waiting` waiting requests, a new one raises `OverloadedError`. Conversations that leave the
+    context are parked in `cache_ram` bytes, by default a quarter of the free memory. `cache_dir` also keeps
+    prompts on disk, within `cache_size` bytes. `projector` names the file that encodes images, if it is
     not the model's own, and `image_tokens` is the most that one image may take.
     """
 
@@ -160,16 +163,30 @@ class Engine(_Base):
         *,
         template_variables: Mapping[str, Any] | None = None,
         lora: Lora | None = None,
+        cache_salt: str | None = None,
+        user: str | None = None,
     ) -> Request[dict[str, float]]:
         """How likely each label is to be the whole answer, given that one of them is. Best first."""
         inputs = self._inputs(Generative, "classify")
-        return Request(self._pending(inputs.classify(messages, labels, template_variables, lora)))
+        return Request(
+            self._pending(inputs.classify(messages, labels, template_variables, lora, cache_salt, user))
+        )
 
     def score(
-        self, context: str | Integers, continuation: str | Integers, *, lora: Lora | None = None
+        self,
+        context: str | Integers,
+        continuation: str | Integers,
+        *,
+        lora: Lora | None = None,
+        cache_salt: str | None = None,
+        user: str | None = None,
     ) -> Request[Score]:
         """The log-probability of each token of `continuation`, after `context`."""
-        return Request(self._pending(self._inputs(Generative, "score").score(context, continuation, lora)))
+        return Request(
+            self._pending(
+                self._inputs(Generative, "score").score(context, continuation, lora, scope(cache_salt, user))
+            )
+        )
 
     def embed(
         self,

@@ -72,6 +72,10 @@ class RequestOptions(TypedDict, total=False):
     """The probability from which a choice counts as predictable; 0.1 by default."""
     lora: Lora | None
     """An adapter file, loaded on first use, or an adapter of `Engine.model`; or either with a scale."""
+    cache_salt: str | None
+    """It shares no cached prompt with a request that has another salt, or none."""
+    user: str | None
+    """Who is asking. With other callers it shares only a leading system prompt and tools."""
     grammar: StrPath | AddonGrammar | None
     """GBNF text, a `Path` to read, or an `AddonGrammar`."""
     schema: Any

@@ -195,3 +195,13 @@ class Stats:
     """Of the requests that have had a turn, like the other totals."""
     cached_tokens: int = 0
     completion_tokens: int = 0
+    cells_used: int = 0
+    """The tokens that the context holds, of running requests and of cached ones."""
+    cells_total: int = 0
+    parked_bytes: int = 0
+    """Of conversations and checkpoints in RAM, which `cache_ram` bounds."""
+    preemptions: int = 0
+    """How often a request was made to wait again, because the cells ran out."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Of those that were drafted."""

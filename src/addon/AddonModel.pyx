@@ -23,7 +23,26 @@ cdef class _Load:
     cdef public int offloaded
 
     def drop(self) -> None:
-        self.handle.reset()
+        with nogil:
+            self.handle.reset()
+
+    def memory_kind(self) -> types._MemoryKind:
+        return _memory_kind(self.handle.get().model, self.metadata)
+
+    def rehearse(self, context: types.ContextOptions) -> str:
+        """The log of planning a context for an outline."""
+        given = _merge_options(context, {}, types.ContextOptions)
+        cdef llama.llama_context_params settings = _context_params(given)
+        cdef cbool planned
+        settings.n_threads = settings.n_threads_batch = 1
+        _suit_model(&settings, self.handle.get().model)
+        with _Transcript(True) as planning:
+            with nogil:
+                planned = devices.rehearse_context(dereference(self.handle), settings)
+        self.placement.check()
+        if not planned:
+            raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
+        return planning.text()
 
 
 cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
@@ -122,7 +141,7 @@ cdef class AddonModel(_Resource):
         params.kv_overrides, load.placement = self._overrides.data(), placement
         placement.apply(&params)
         try:
-            with _Transcript() as transcript:
+            with _Transcript(params.no_alloc) as transcript:
                 with nogil:
                     load.handle = native.Model.load(path, params, choice)
             load.log, load.refusal = transcript.text(), "" if load.handle else transcript.reason()
@@ -132,26 +151,14 @@ cdef class AddonModel(_Resource):
             devices.keep_workers(dereference(load.handle), placement.workers)
         placement.check()
 
-    def _rehearse(self, placement: _Placement, layers: int, context: types.ContextOptions) -> _Load:
-        """Plan this model and a context with `layers` offloaded, for the log of that. Reads no weights."""
+    def _outline(self, placement: _Placement, layers: int) -> _Load:
+        """Plan this model with `layers` offloaded, for the log of that. Reads no weights."""
         cdef _Load load = _Load()
         cdef llama.llama_model_params params = self._params
-        given = _merge_options(context, {}, types.ContextOptions)
-        cdef llama.llama_context_params settings = _context_params(given)
-        cdef cbool planned
         params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
-        settings.n_threads = settings.n_threads_batch = 1
         self._fill(load, params, placement, True)
         if load.handle:
-            _suit_model(&settings, load.handle.get().model)
-            with _Transcript() as planning:
-                with nogil:
-                    planned = devices.rehearse_context(dereference(load.handle), settings)
-                    load.handle.reset()
-            load.placement.check()
-            if not planned:
-                raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
-            load.log += planning.text()
+            load.metadata = _read_metadata(load.handle.get().model) | self._overridden
         return load
 
     def _adopt(self, loaded: _Load | None) -> bool:
@@ -382,14 +389,28 @@ cdef class AddonModel(_Resource):
         return labels if any(labels) else []
 
     def _memory_kind(self) -> types._MemoryKind:
-        cdef shared_ptr[native.Model] held = self._hold()
-        cdef llama.llama_model* model = held.get().model
-        return types._MemoryKind(
-            has_cells=not llama.llama_model_is_recurrent(model),
-            recurrent=llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
-            window=llama.llama_model_n_swa(model),
-            has_encoder=llama.llama_model_has_encoder(model),
-        )
+        return _memory_kind(self._hold().get().model, self._metadata)
+
+
+# llama.cpp can copy their sequences only whole, and rewind none.
+cdef tuple _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
+
+
+cdef _memory_kind(llama.llama_model* model, dict metadata):
+    is_indivisible = metadata.get("general.architecture") in _INDIVISIBLE
+    is_recurrent = llama.llama_model_is_recurrent(model)
+    return types._MemoryKind(
+        has_cells=not is_recurrent,
+        shares_cells=not (is_recurrent or is_indivisible or llama.llama_model_has_encoder(model)),
+        recurrent=is_recurrent or is_indivisible or llama.llama_model_is_hybrid(model),
+        window=llama.llama_model_n_swa(model),
+        has_encoder=llama.llama_model_has_encoder(model),
+    )
+
+
+def _has_lazy_pages() -> bool:
+    """Whether a context on the CPU takes memory only as it fills."""
+    return native.kLazyPages
 
 
 cdef int32_t _token(value, shared_ptr[native.Model] model) except -1:

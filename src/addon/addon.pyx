@@ -8,7 +8,7 @@ from cython.operator cimport dereference
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY, NAN
 from libc.stdint cimport INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, UINT32_MAX
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset, strcpy
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic

@@ -1,6 +1,6 @@
 // The steps of flash attention.
 //
-// A survey of the mask, made once for all layers, divides the tokens into runs that see much the same cells,
+// An index of the mask, made once for all layers, divides the tokens into runs that see much the same cells,
 // and lists those. So hidden cells cost nothing, and the other sequences of a unified cache are never read.
 // A task takes one run, some key heads and, when tokens are few, one part of the run's cells.
 //
@@ -49,7 +49,7 @@ std::vector<float> slopes_of(int heads, float most_bias) {
     return slopes;
 }
 
-// A mask that is worked out in each layer would need a survey in each, and those would fill memory.
+// A mask that is worked out in each layer would need an index in each, and those would fill memory.
 bool is_given(const ggml_tensor& mask) {
     if (mask.op == GGML_OP_NONE) return true;
     return (mask.op == GGML_OP_CPY || ggml_op_is_empty(mask.op)) && is_given(*mask.src[0]);
@@ -70,13 +70,13 @@ bool is_covered(const ggml_tensor& node) {
 
 }  // namespace
 
-struct Survey {
+struct MaskIndex {
     const ggml_tensor *mask, *cell_lists;  // either may be null
     int tokens, slices, columns, group;
     std::vector<Run> runs{};
 
-    bool operator==(const Survey& other) const {
-        const auto key = [](const Survey& of) {
+    bool operator==(const MaskIndex& other) const {
+        const auto key = [](const MaskIndex& of) {
             return std::tie(of.mask, of.cell_lists, of.tokens, of.slices, of.columns, of.group);
         };
         return key(*this) == key(other);
@@ -136,14 +136,14 @@ struct Survey {
     }
 };
 
-std::shared_ptr<Survey> Plan::survey(const ggml_tensor& node) {
+std::shared_ptr<MaskIndex> Plan::mask_index(const ggml_tensor& node) {
     const ggml_tensor &queries = *node.src[0], *lists = node.src[5];
     const int columns = int(lists ? lists->ne[0] : node.src[1]->ne[1]);
-    const Survey wanted{node.src[3], lists, int(queries.ne[1]), int(queries.ne[3]), columns, group_of(node)};
-    for (const auto& known : surveys_) {
+    const MaskIndex wanted{node.src[3], lists, int(queries.ne[1]), int(queries.ne[3]), columns, group_of(node)};
+    for (const auto& known : mask_indexes_) {
         if (*known == wanted) return known;
     }
-    const auto made = surveys_.emplace_back(std::make_shared<Survey>(wanted));
+    const auto made = mask_indexes_.emplace_back(std::make_shared<MaskIndex>(wanted));
     add_step(1, [made](size_t) { made->find_runs(); });
     const auto list = [made, tile_rows = set_.tile_rows](size_t run, int) {
         made->list_cells(made->runs[run], tile_rows);
@@ -156,29 +156,29 @@ namespace {
 
 class Attending {
 public:
-    Attending(const InstructionSet& set, const ggml_tensor& node, std::shared_ptr<Survey> survey, Scratch& partial)
+    Attending(const InstructionSet& set, const ggml_tensor& node, std::shared_ptr<MaskIndex> mask_index, Scratch& partial)
         : set_(set),
           node_(node),
-          survey_(std::move(survey)),
+          index_(std::move(mask_index)),
           partial_(partial),
           heads_(int(node.src[1]->ne[2])),
           result_size_(node.ne[0] + 2),
           slopes_(slopes_of(int(node.ne[1]), ggml_get_op_params_f32(&node, 1))) {
-        if (may_have_parts()) partial.reserve(parts_for(survey_->columns) * part_size() * sizeof(float));
+        if (may_have_parts()) partial.reserve(parts_for(index_->columns) * part_size() * sizeof(float));
     }
 
-    bool may_have_parts() const { return has_few_tokens() && parts_for(survey_->columns) > 1; }
-    size_t merge_count() const { return parts() > 1 ? survey_->runs.size() : 0; }
+    bool may_have_parts() const { return has_few_tokens() && parts_for(index_->columns) > 1; }
+    size_t merge_count() const { return parts() > 1 ? index_->runs.size() : 0; }
     size_t task_count(int threads) const {
         const int parts = this->parts();
-        return survey_->runs.size() * parts * divide_up(heads_, heads_in_a_task(threads, parts));
+        return index_->runs.size() * parts * divide_up(heads_, heads_in_a_task(threads, parts));
     }
 
     void attend(size_t task, int threads) const {
         const int parts = this->parts(), each = heads_in_a_task(threads, parts), sets = int(divide_up(heads_, each));
         const int begin = int(task % sets) * each, end = std::min(begin + each, heads_), part = int(task / sets % parts);
-        const Run& run = survey_->runs[task / sets / parts];
-        const int rows = run.tokens * survey_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
+        const Run& run = index_->runs[task / sets / parts];
+        const int rows = run.tokens * index_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
         float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * rows * result_size_);
         for (int head = begin; head < end; head += at_once) {
             Attention job = describe(run, head, part);
@@ -191,31 +191,31 @@ public:
     }
 
     void merge(size_t index) const {
-        deliver(survey_->runs[index], 0, heads_, partial_results(survey_->runs[index], 0, 0), parts());
+        deliver(index_->runs[index], 0, heads_, partial_results(index_->runs[index], 0, 0), parts());
     }
 
 private:
-    bool has_few_tokens() const { return survey_->tokens * survey_->slices <= 16; }
+    bool has_few_tokens() const { return index_->tokens * index_->slices <= 16; }
 
-    // Known once the survey has been made.
+    // Known once the mask's index has been made.
     int parts() const {
         size_t cells = 0;
-        for (size_t run = 0; has_few_tokens() && run < survey_->runs.size(); ++run)
-            cells = std::max(cells, survey_->runs[run].cells.size());
+        for (size_t run = 0; has_few_tokens() && run < index_->runs.size(); ++run)
+            cells = std::max(cells, index_->runs[run].cells.size());
         return parts_for(cells);
     }
 
     // As many as still leave each thread a few tasks.
     int heads_in_a_task(int threads, int parts) const {
-        const size_t fair = heads_ * survey_->runs.size() * parts / (2 * threads);
-        return std::clamp(int(fair), 1, survey_->tokens > set_.few_rows ? 1 : std::min(heads_, Attention::kMostHeads));
+        const size_t fair = heads_ * index_->runs.size() * parts / (2 * threads);
+        return std::clamp(int(fair), 1, index_->tokens > set_.few_rows ? 1 : std::min(heads_, Attention::kMostHeads));
     }
 
     size_t part_size() const { return ggml_nrows(&node_) * result_size_; }
 
     float* partial_results(const Run& run, int head, int part) const {
-        const size_t before = size_t(run.slice * survey_->tokens + run.first) * heads_ + head * run.tokens;
-        return partial_.as<float>() + part * part_size() + before * survey_->group * result_size_;
+        const size_t before = size_t(run.slice * index_->tokens + run.first) * heads_ + head * run.tokens;
+        return partial_.as<float>() + part * part_size() + before * index_->group * result_size_;
     }
 
     Attention describe(const Run& run, int head, int part) const {
@@ -230,7 +230,7 @@ private:
         job.values = cache(*node_.src[2]);
         job.quantized = node_.src[1]->type == GGML_TYPE_Q8_0;
         job.tokens = run.tokens;
-        job.group = survey_->group;
+        job.group = index_->group;
         job.token_stride = queries.nb[1];
         job.head_stride = queries.nb[2];
         job.queries = static_cast<const char*>(queries.data) + run.first * queries.nb[1] +
@@ -272,8 +272,8 @@ private:
         for (int head = first_head; head < first_head + heads; ++head) {
             for (int token = run.first; token < run.first + run.tokens; ++token) {
                 float* row = static_cast<float*>(node_.data) +
-                             (size_t(run.slice) * survey_->tokens + token) * node_.ne[1] * size;
-                for (int own = head * survey_->group; own < (head + 1) * survey_->group;
+                             (size_t(run.slice) * index_->tokens + token) * node_.ne[1] * size;
+                for (int own = head * index_->group; own < (head + 1) * index_->group;
                      ++own, results += result_size_) {
                     join(results, sinks ? sinks[own] : -INFINITY, row + own * size);
                 }
@@ -284,7 +284,7 @@ private:
     static constexpr int kMostParts = parts_for(size_t(1) << 31);
     const InstructionSet& set_;
     const ggml_tensor& node_;
-    const std::shared_ptr<Survey> survey_;
+    const std::shared_ptr<MaskIndex> index_;
     Scratch& partial_;  // [part][run][key head][row] of results
     const int heads_;   // of keys
     const size_t result_size_;
@@ -295,7 +295,7 @@ private:
 
 bool Plan::add_attention(const ggml_tensor& node) {
     if (node.op != GGML_OP_FLASH_ATTN_EXT || !is_covered(node)) return false;
-    const auto work = std::make_shared<Attending>(set_, node, survey(node), workspace_.partial_attention);
+    const auto work = std::make_shared<Attending>(set_, node, mask_index(node), workspace_.partial_attention);
     add_step({[work](int threads) { return work->task_count(threads); },
               [work](size_t task, int threads) { work->attend(task, threads); }});
     if (work->may_have_parts())

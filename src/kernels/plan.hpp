@@ -41,7 +41,7 @@ struct Workspace {
 };
 
 struct PreparedTokens;
-struct Survey;
+struct MaskIndex;
 struct Angles;
 
 class Plan {
@@ -60,7 +60,7 @@ private:
     bool add_padding(const ggml_tensor& node);    // rows.cpp
 
     std::shared_ptr<PreparedTokens> prepare(const ggml_tensor& node, const Product& product);
-    std::shared_ptr<Survey> survey(const ggml_tensor& node);
+    std::shared_ptr<MaskIndex> mask_index(const ggml_tensor& node);
     const float* angles(const ggml_tensor& node);
 
     // Takes over the element-wise nodes that follow the current one, while their result may be written early.
@@ -88,7 +88,7 @@ private:
     // Work that several nodes share.
     std::shared_ptr<PreparedTokens> prepared_;
     const ggml_tensor* prepared_from_ = nullptr;
-    std::vector<std::shared_ptr<Survey>> surveys_;
+    std::vector<std::shared_ptr<MaskIndex>> mask_indexes_;
     std::vector<std::shared_ptr<Angles>> angles_;
 };
 

@@ -122,17 +122,18 @@ def test_a_programs_own_notes_on_a_message_warn_and_change_nothing(chatml):
         assert chatml([user("Hi", timestamp=17)]) == chatml("Hi")
 
 
-def test_the_generation_prompt_is_told_apart(qwen):
-    prompt = qwen("Hi", {"enable_thinking": False}, splits=True)
-    assert prompt.generation_prompt == "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    assert prompt.tokens[: prompt.history_length] == [258, *b"user\nHi", 259, *b"\n"]
+def test_the_next_turns_beginning_ends_before_what_the_user_will_say(qwen):
+    prompt = qwen("Hi", {"enable_thinking": False})
+    assert prompt.text.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    assert prompt.boundaries == [1, prompt.tokens.index(258, 1) + 1]
+    sequel = qwen("Hi", appended=[assistant("Ho", reasoning_content="Hmm"), {"role": "user"}])
+    assert sequel.tokens == [258, *b"user\nHi", 259, 10, 258, *b"assistant\nHo", 259, 10, 258, *b"user\n"]
 
 
 def test_a_continued_message_keeps_the_space_that_the_template_keeps(qwen, vocabulary):
     messages = [user("Hi"), assistant("Ahoy ", reasoning_content="Hmm")]
-    prompt = qwen(messages, continue_final_message=True, splits=True)
+    prompt = qwen(messages, continue_final_message=True)
     assert prompt.text.endswith("<|im_start|>assistant\n<think>\nHmm\n</think>\n\nAhoy ")
-    assert (prompt.generation_prompt, prompt.history_length) == ("", len(prompt.tokens))
     with renderer(vocabulary, source_of("google-gemma-2-2b-it")) as trimming:
         assert trimming([user("Hi"), assistant("Ahoy ")], continue_final_message=True).text.endswith("\nAhoy")
 

@@ -52,9 +52,9 @@ def renderer(model, source):
     """Gives a function from the arguments of a conversation to its prompt."""
     with contextlib.closing(ChatTemplate(model, source)) as template:
 
-        def render(messages, variables=None, splits=False, tools=None, **options):
-            changes = Changes({"tools": tools} if tools else {})
-            return template.render(Conversation(messages, variables, **options), changes, splits=splits)
+        def render(messages, variables=None, tools=None, appended=(), **options):
+            changes = Changes({"tools": tools} if tools else {}, appended=appended)
+            return template.render(Conversation(messages, variables, **options), changes)
 
         render.template = template
         yield render

@@ -31,7 +31,10 @@ def test_copies_go_their_own_ways_and_share_cells_in_a_unified_cache(open_contex
     context, prompt = open_context(contextSize=size, unifiedCache=unified), list(range(200))
     context.evaluate([Part(0, 0, prompt)])
     for sequence in 1, 2, 3:  # four times 200 cells, where a unified cache has 256
-        context.copy_sequence(0, sequence)
+        if unified:
+            context.share(0, sequence, 0, 200)
+        else:
+            assert context.load(sequence, context.save(0, False), False)
     context.disposeSequence(0)
     assert context.removeTokenCellsFromSequence(1, 50, -1)
     for sequence, kept in (1, 50), (2, 200), (3, 200):

@@ -8,7 +8,7 @@ import pytest
 from devices.rpc_workers import Worker
 
 from llamaaddon import BackendError, Engine, probe
-from llamaaddon.devices import memory
+from llamaaddon.devices import estimate_offloaded, memory
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -76,3 +76,17 @@ def test_the_command_line_uses_its_workers(tiny_path):
     assert (remote.returncode, remote.stdout) == (0, complete().stdout)
     lost = complete("--rpc", worker.address)
     assert lost.returncode == 1 and worker.address.encode() in lost.stderr
+
+
+@pytest.mark.parametrize("share", [0.7, 1.02, 3])
+def test_the_default_context_costs_no_layer_and_gets_what_is_left(long_path, workers, leave_room, share):
+    placed = {"rpc": workers[:1], "devices": []}
+    modest = {"contextSize": 4 * 4096, "sequences": 4, "unifiedCache": True, "batchSize": 512}
+    room = int(share * estimate_offloaded(long_path, placed, modest)["devices"][workers[0]]["total"])
+    leave_room(room, 0)
+    default = Engine(long_path, **placed).estimate()
+    assert (
+        default["offloaded_layers"] >= estimate_offloaded(long_path, placed, modest)["offloaded_layers"] > 0
+    )
+    assert default["devices"][workers[0]]["total"] <= room
+    assert default["context_size"] >= {0.7: 1, 1.02: 2, 3: 5}[share] * 4096

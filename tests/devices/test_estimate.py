@@ -136,8 +136,11 @@ def test_what_cannot_be_loaded_cannot_be_estimated(tiny_path, tmp_path):
 def test_the_command_estimates_the_size_it_is_given(tiny_path, workers, capsys):
     arguments = ["probe", "-m", str(tiny_path), "--context-size", "1024", "--rpc", ",".join(workers)]
     assert main([*arguments, "--json"]) == 0
-    devices = json.loads(capsys.readouterr().out)["estimate"]["devices"]
-    assert list(devices)[:3] == ["CPU", *workers]
-    assert sum(use["cache"] for use in devices.values()) == 1024 * 2 * 2 * 64 * 2
+    estimate = json.loads(capsys.readouterr().out)["estimate"]
+    assert (list(estimate["devices"])[:3], estimate["context_size"]) == (["CPU", *workers], 1024)
+    cells = estimate["cells"] + 1024  # and a block on its way from RAM
+    assert sum(use["cache"] for use in estimate["devices"].values()) == pytest.approx(
+        cells * 2 * 2 * 64 * 2, rel=0.01
+    )
     assert main(arguments) == 0
     assert re.search(r"The model fits: .*3 of 3 layers offloaded", capsys.readouterr().out)

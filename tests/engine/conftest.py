@@ -4,7 +4,9 @@ import pytest
 from chains import speaking, write_chain_model
 from engines import opened
 from models import rwkv_checkpoints, tiny_llama
+from safety.tiny_recurrent import write_recurrent_model
 from tiny_hybrid import write_hybrid_model
+from tiny_phi import write_phi
 from tiny_swa import write_swa_model
 
 from llamaaddon.models import convert_model
@@ -24,7 +26,11 @@ def smol(f16_path):
 def tiny_path(tmp_path_factory):
     """Token N is the byte N."""
     folder = tmp_path_factory.mktemp("tiny")
-    return convert_model(tiny_llama.write_folder(folder / "source"), folder / "tiny.gguf", "f32")
+    return convert_model(
+        tiny_llama.write_folder(folder / "source", {"max_position_embeddings": 4096}),
+        folder / "tiny.gguf",
+        "f32",
+    )
 
 
 @pytest.fixture
@@ -43,6 +49,17 @@ def swa_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hybrid_path(tmp_path_factory):
     return write_hybrid_model(tmp_path_factory.mktemp("hybrid") / "hybrid.gguf")
+
+
+@pytest.fixture(scope="session")
+def recurrent_path(tmp_path_factory):
+    """Unlike `rwkv_path`, token N is the byte N."""
+    return write_recurrent_model(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf")
+
+
+@pytest.fixture(scope="session")
+def phi_path(tmp_path_factory):
+    return write_phi(tmp_path_factory.mktemp("phi") / "phi.gguf", short=2048)
 
 
 @pytest.fixture(params=["tiny_path", "hybrid_path", "swa_path", "rwkv_path"])

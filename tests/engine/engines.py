@@ -3,8 +3,15 @@
 import asyncio
 import contextlib
 import threading
+import time
 
 from llamaaddon import Engine
+from llamaaddon._core.context import Context
+from llamaaddon._core.lifetime import dispose
+from llamaaddon._core.model import MemoryKind, Model, load
+from llamaaddon.engine._cache.cache import Cache, Layout
+from llamaaddon.engine._loop.scheduler import Limits, Scheduler
+from llamaaddon.errors import ContextBusyError
 
 GREEDY = {"temperature": 0}
 
@@ -53,3 +60,28 @@ def spy_on_pooling(engine, monkeypatch):
     pool = context.pool
     monkeypatch.setattr(context, "pool", lambda texts: batches.append([*map(len, texts)]) or pool(texts))
     return batches
+
+
+@contextlib.contextmanager
+def scheduling(path):
+    """Gives a function that makes a scheduler, over an empty cache of a real context."""
+    load(model := Model(path, gpuLayers=0))
+    (context := Context(model, contextSize=256, sequences=8, unifiedCache=True)).create()
+
+    def make(sequences, batch, scored_rows, **kind):
+        cache = Cache(context, Layout(MemoryKind(**kind), sequences, 10**6, 0, 10**6))
+        return Scheduler(cache, Limits(sequences, batch, scored_rows))
+
+    yield make
+    dispose([model])
+
+
+def wait_until_idle(engine):
+    """Until it has also read ahead."""
+    runner = engine._loaded.runner
+    while True:
+        with contextlib.suppress(ContextBusyError):
+            if runner.read_ahead.is_idle:
+                runner._context.getSequenceKvCacheMaxPosition(0)
+                return
+        time.sleep(0.005)

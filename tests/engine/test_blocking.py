@@ -130,7 +130,7 @@ def by_another_thread(stream):
 
 def is_idle(engine):
     engine.complete("x", max_tokens=1)
-    return not any(slot.busy for slot in engine._loaded.runner._memory.cache.slots)
+    return not any(slot.query for slot in engine._loaded.runner._cache.slots)
 
 
 @pytest.mark.parametrize("leave", [by_break, by_leaving_its_events, by_a_block, by_another_thread])

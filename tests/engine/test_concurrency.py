@@ -115,14 +115,15 @@ async def by_leaving_its_events(stream):
 async def test_leaving_frees_the_sequence_by_the_next_step_and_spares_the_others(smol, leave, monkeypatch):
     expected = await tokens_of(smol, "1, 2, 3, 4,", 6)
     other = asyncio.create_task(tokens_of(smol, "1, 2, 3, 4,", 6))
-    stream, steps = smol.complete("Once upon", **ENDLESS), spy_on_steps(smol, monkeypatch)
+    stream = smol.complete("Once upon", cache_salt=leave.__name__, **ENDLESS)
+    steps = spy_on_steps(smol, monkeypatch)
     await leave(stream)
     [request] = {call for step in steps for call in step if call.arrival == stream._pending.ticket.arrival}
     generated = len(request.tokens)
     assert await other == expected
     await tokens_of(smol, "x", 1)
     assert len(request.tokens) <= generated + 1
-    assert not any(slot.busy for slot in smol._loaded.runner._memory.cache.slots)
+    assert not any(slot.query for slot in smol._loaded.runner._cache.slots)
     with pytest.raises(RuntimeError, match="cancelled"):
         await stream
 
@@ -196,7 +197,7 @@ async def test_adapters_apply_per_request_and_never_share_a_prefix(tiny, tiny_pa
     assert len({round(result.logprobs[0], 3) for result in alone}) == 4
     for mixed, expected in zip(await asyncio.gather(*map(ask, choices)), alone, strict=True):
         assert mixed.logprobs == pytest.approx(expected.logprobs, abs=0.01)
-        assert mixed.usage.cached_tokens == len(prompt) - 1
+        assert mixed.usage.cached_tokens == len(prompt)
 
     own = AddonModelLora(tiny.model, paths[0])
     assert (await ask(own)).tokens == alone[1].tokens

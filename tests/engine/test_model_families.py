@@ -1,10 +1,10 @@
 """Where some families of models need the Engine to do something of their own."""
 
-import gguf
 import numpy as np
 import pytest
-from engines import GREEDY, spy_on_steps
-from tiny_swa import END, HEAD_SIZE, HEADS, HIDDEN, WIDTH, WINDOW, add_byte_tokenizer, write_gguf
+from engines import GREEDY, spy_on_steps, wait_until_idle
+from tiny_phi import write_phi
+from tiny_swa import END, WINDOW
 
 from llamaaddon import AddonContext, AddonModel, Engine
 
@@ -13,40 +13,17 @@ OPTIONS = {"max_tokens": 4, "logprobs": True, "ignore_eos": True, **GREEDY}
 GAP = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
 
-def write_phi(path, controls=(), suppressed=()):
-    """Phi-3's architecture, whose RoPE has other factors past 256 tokens."""
-    writer, size = gguf.GGUFWriter(path, "phi3"), END + 1 + len(controls)
-    writer.add_context_length(4096)
-    writer.add_rope_scaling_orig_ctx_len(256)
-    writer.add_block_count(1)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(HIDDEN)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(HEADS)
-    writer.add_layer_norm_rms_eps(1e-6)
-    add_byte_tokenizer(writer, controls)
-    if suppressed:
-        writer.add_array("tokenizer.ggml.suppress_tokens", list(suppressed))
-    for name, factor in ("short", 1), ("long", 9):
-        writer.add_tensor(f"rope_factors_{name}.weight", np.full(HEAD_SIZE // 2, factor, np.float32))
-    shapes = {"token_embd": (size, WIDTH), "output_norm": (WIDTH,), "output": (size, WIDTH)}
-    shapes |= {"blk.0.attn_norm": (WIDTH,), "blk.0.ffn_norm": (WIDTH,), "blk.0.attn_output": (WIDTH, WIDTH)}
-    shapes |= {"blk.0.attn_qkv": (3 * WIDTH, WIDTH), "blk.0.ffn_up": (2 * HIDDEN, WIDTH)}
-    shapes |= {"blk.0.ffn_down": (WIDTH, HIDDEN)}
-    write_gguf(writer, {f"{name}.weight": shape for name, shape in shapes.items()}, seed=0)
-    return path
-
-
 async def alone(path, prompt):
     async with Engine(path, sequences=1, context_size=2048) as engine:
         return pytest.approx((await engine.complete(prompt, **OPTIONS)).logprobs, abs=0.01)
 
 
-async def test_a_sliding_window_reuses_a_prefix_that_it_has_passed_and_keeps_the_source(swa_path):
+async def test_a_sliding_window_resumes_where_prompts_have_parted_and_keeps_the_source(swa_path):
     async with Engine(swa_path, sequences=2, context_size=2048) as engine:
         first = await engine.complete(one := SHARED + [1] * 3 * WINDOW, **OPTIONS)
-        second = await engine.complete(other := SHARED + [2] * 3 * WINDOW, **OPTIONS)
-        assert (second.usage.cached_tokens, second.logprobs) == (len(SHARED), await alone(swa_path, other))
+        await engine.complete(SHARED + [3] * 3 * WINDOW, **OPTIONS)
+        third = await engine.complete(other := SHARED + [2] * 3 * WINDOW, **OPTIONS)
+        assert (third.usage.cached_tokens, third.logprobs) == (len(SHARED), await alone(swa_path, other))
         later = await engine.complete(longer := [*one, *first.tokens, 5], **OPTIONS)
         assert later.usage.cached_tokens >= len(one) and later.logprobs == await alone(swa_path, longer)
 
@@ -115,8 +92,9 @@ async def test_a_recurrent_model_resumes_before_a_generation_prompt_that_the_his
             (await engine.render(messages, template_variables={"add_generation_prompt": False})).tokens
         )
         await engine.chat(messages, max_tokens=3)
+        wait_until_idle(engine)
         messages += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Again"}]
         steps = spy_on_steps(engine, monkeypatch)
         usage = (await engine.chat(messages, max_tokens=1)).usage
-    assert usage.cached_tokens == history
-    assert sum(size for step in steps for size in step.values()) == usage.prompt_tokens - history
+    assert usage.cached_tokens >= history
+    assert sum(size for step in steps for size in step.values()) == usage.prompt_tokens - usage.cached_tokens

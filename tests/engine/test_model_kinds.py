@@ -105,7 +105,8 @@ async def test_a_text_that_is_too_long_raises_unless_it_may_be_cut(embedder):
 
 
 async def test_an_embedder_reserves_no_more_than_its_positions(transformers_results):
-    async with Engine("hf:" + transformers_results["embed"]["model"], context_size=65536) as engine:
+    model = "hf:" + transformers_results["embed"]["model"]
+    async with Engine(model, context_size=65536, cap_context_size=True) as engine:
         assert engine.context_size == engine._loaded.runner._context.getBatchSize() == 512
 
 
@@ -187,7 +188,9 @@ async def test_weights_are_copied_only_where_that_pays_or_is_asked_for(tiny_path
     path = shutil.copy(tiny_path, tmp_path / "own.gguf")
 
     async def is_mapped(free, huge_pages=True, **options):
-        monkeypatch.setattr(system, "memory", lambda: {"free": int(free * path.stat().st_size)})
+        monkeypatch.setattr(
+            system, "memory", lambda: {"free": int(free * path.stat().st_size), "total": 1 << 30}
+        )
         monkeypatch.setattr(system, "has_huge_pages", lambda: huge_pages)
         async with Engine(path, devices=[], **options):
             return str(path) in Path("/proc/self/maps").read_text()

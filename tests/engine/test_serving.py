@@ -28,7 +28,9 @@ async def test_a_full_queue_refuses_at_once_and_has_room_again_after_a_cancel(ti
             await engine.complete("a")
         with pytest.raises(OverloadedError):
             await anext(engine.complete("a"))
-        assert engine.stats() == Stats(running=1, waiting=2, refused=2, prompt_tokens=1)
+        assert engine.stats() == Stats(
+            running=1, waiting=2, refused=2, prompt_tokens=1, cells_used=1, cells_total=engine.context_size
+        )
         waiting.pop().cancel()
         await asyncio.sleep(0)
         waiting.append(asyncio.create_task(engine.complete([2, 3], **options)))
@@ -38,7 +40,7 @@ async def test_a_full_queue_refuses_at_once_and_has_room_again_after_a_cancel(ti
         with pytest.raises(ContextFullError):
             await engine.complete([1] * 9000)
     assert engine.stats() == Stats(
-        0, 0, 3, 1, 1, 2, cache_hits=1, prompt_tokens=5, cached_tokens=1, completion_tokens=6
+        0, 0, 3, 1, 1, 2, cache_hits=1, prompt_tokens=5, cached_tokens=2, completion_tokens=6
     )
 
 
@@ -133,8 +135,8 @@ async def test_a_huge_prompt_is_refused_with_little_of_it_read(tiny, monkeypatch
         await tiny.complete(range(10**9))
 
 
-async def test_tokenizing_stops_with_a_cancel(tiny_path, monkeypatch):
-    async with Engine(tiny_path, context_size=2**19, sequences=1) as engine:
+async def test_tokenizing_stops_with_a_cancel(long_path, monkeypatch):
+    async with Engine(long_path, context_size=2**19, sequences=1) as engine:
         gate, calls, tokenize = Gate(), [], engine.model.tokenize
         monkeypatch.setattr(
             engine.model, "tokenize", lambda *given: calls.append(gate(0, 0)) or tokenize(*given)

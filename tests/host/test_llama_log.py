@@ -7,17 +7,18 @@ from pathlib import Path
 import pytest
 
 import llamaaddon
-from llamaaddon._core import model as models
 from llamaaddon._host import llama_log
+from llamaaddon.devices.memory import Planner
 
 LIBRARIES = Path(llamaaddon._addon.__file__).with_name("lib")
 
 
 @pytest.fixture(scope="module")
 def log(tiny_path):
-    model = models.Model(tiny_path, gpuLayers=0, overridesList=[("llama.rope.freq_base", "text")])
-    with contextlib.closing(models.place(model)) as placement:
-        return models.rehearse(model, placement, 0, {"contextSize": 256}) + llamaaddon.systemInfo()
+    options = {"gpuLayers": 0, "overridesList": [("llama.rope.freq_base", "text")]}
+    with contextlib.closing(Planner(tiny_path, options, None)) as planner:
+        outline = planner.outline(0)
+        return outline.log + outline.rehearse({"contextSize": 256}) + llamaaddon.systemInfo()
 
 
 @pytest.fixture(scope="module")

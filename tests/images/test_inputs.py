@@ -10,6 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
+from engine.engines import wait_until_idle
 from PIL import Image, ImageOps
 
 from images.drawing import asking, noise, saved
@@ -203,14 +204,13 @@ def test_the_oldest_pictures_are_dropped_unread(qwen, encoded):
     assert 0 < len(encoded) == 9 - len(result.dropped) // 2 <= 3
 
 
-def test_the_disk_never_confuses_pictures_or_keeps_them(models, tmp_path):
+def test_the_disk_never_confuses_pictures(models, tmp_path):
     path, text = models["qwen2vl"], "A beginning that is long enough to be stored. " * 2
     with SyncEngine(path, threads=1) as engine:
         expected = [first_row(engine, text, image) for image in (PIXELS, PIXELS[::-1])]
     for image, row in zip((PIXELS, PIXELS[::-1]), expected, strict=True):
         with SyncEngine(path, threads=1, cache_dir=tmp_path) as engine:
             assert np.abs(first_row(engine, text, image) - row).max() < 0.02
-    assert not any(tmp_path.glob("*.prompt"))
     with SyncEngine(path, threads=1, cache_dir=tmp_path) as engine:
         first_row(engine, text, PIXELS)
         after_a_picture = first_row(engine, text, "No picture")
@@ -232,5 +232,6 @@ def test_an_array_is_read_when_it_is_given_and_no_picture_outlives_its_request(q
     list(stream)
     del stream
     first_row(qwen, PIXELS)
+    wait_until_idle(qwen)
     gc.collect()
     assert [picture() for picture in pictures] == [None]

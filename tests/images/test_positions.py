@@ -49,8 +49,8 @@ def test_a_second_question_encodes_nothing_and_a_changed_pixel_misses(pair, enco
     first = agree(pair, LARGE, "What is it?")
     again = agree(pair, LARGE.copy(), "Why?")
     left = first.prompt_tokens - again.cached_tokens - 5
-    is_recurrent = pair[0].model.getMetadata()["general.architecture"] == "qwen35"
-    assert (len(encoded), left) == (1, len("What is it?" if is_recurrent else "at is it?"))
+    has_state = pair[0].model.getMetadata()["general.architecture"] in ("qwen35", "gemma3")
+    assert (len(encoded), left) == (1, len("What is it?" if has_state else "at is it?"))
     changed = LARGE.copy()
     changed[100, 100, 1] ^= 1
     assert agree(pair, changed, "Why?").cached_tokens <= len("<user:<")
@@ -111,3 +111,29 @@ def test_requests_that_come_together_share_a_picture(qwen, encoded):
             act(thread)
     assert sorted(stream.result.usage.cached_tokens > 550 for stream in streams) == [False, True, True]
     assert len(encoded) == 1
+
+
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+@pytest.mark.parametrize("family", PROJECTORS)
+def test_a_picture_comes_back_from_ram_and_from_disk(models, family, tier, encoded, tmp_path):
+    path = models[family]
+    reference = Mtmd(path, path.with_name("mmproj-F32.gguf"), 1)
+    options = {
+        "threads": 1,
+        "gpu_layers": 0,
+        "sequences": 1,
+        "cache_dir": tmp_path if tier == "disk" else None,
+    }
+    engine, parts = SyncEngine(path, **options).open(), ["Please look at these two pictures: ", LARGE, WIDE]
+    first = agree((engine, reference), *parts, "What are they?")
+    if tier == "disk":
+        engine.close()
+        engine = SyncEngine(path, **options).open()
+    else:
+        engine.complete([1] * (engine.context_size - 1), max_tokens=1)
+    again = agree((engine, reference), *parts, "Why?")
+    assert again.cached_tokens >= first.prompt_tokens - len("What are they?><ai:") and len(encoded) == 2
+    agree((engine, reference), *parts[:2], TALL, "Why?")
+    assert len(encoded) >= 3
+    engine.close()
+    reference.close()

@@ -103,7 +103,9 @@ async def test_disposing_frees_memory_at_once(q8_path, files, tmp_path):
     assert not is_mapped(path)
 
     model = await load(q8_path, useMmap=False)
-    context = await open_context(model, contextSize=4096)  # 90 MiB, besides 138 MiB of weights
+    context = await open_context(model, contextSize=4096, sequences=1)  # 90 MiB, besides 138 MiB of weights
+    for _ in range(4096 // 256):  # memory follows use
+        await feed(context, [7] * 256)
     before = memory_in_use()
     await context.dispose()
     between = memory_in_use()

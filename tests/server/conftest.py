@@ -41,12 +41,12 @@ async def async_client(server):
 
 
 @pytest.fixture(scope="package")
-def small_engine(tiny_path):
+def small_engine(long_path):
     """It takes minutes to fill its context."""
     template = "{% for message in messages %}{{ message.content }}{% endfor %}{{ ending }}"
     template += "{% if complaint %}{{ raise_exception(complaint) }}{% endif %}"
     options = {"sequences": 2, "max_waiting": 2, "threads": 1, "chat_template": template}
-    return llamaaddon.Engine(tiny_path, context_size=1 << 16, **options)
+    return llamaaddon.Engine(long_path, context_size=1 << 16, **options)
 
 
 @pytest.fixture(scope="package")

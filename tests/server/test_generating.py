@@ -29,7 +29,7 @@ async def test_a_chat_is_the_engines_answer_whole_or_streamed(client, async_clie
             direct.usage.prompt_tokens,
             len(direct.tokens),
         )
-        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens
 
     options = {"model": "chat", "messages": FRANCE, "stream_options": {"include_usage": True}, **greedy}
     with client.chat.completions.stream(**options) as stream:
@@ -178,3 +178,12 @@ def test_template_variables_and_an_allowed_grammar_reach_the_engine(small):
     body = {"messages": HI, "chat_template_kwargs": {"ending": "!!!"}, "grammar": 'root ::= "yes"'}
     reply = small.post("/v1/chat/completions", **body).json()
     assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"]) == (5, "yes")
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "cache_salt"])
+def test_callers_are_kept_apart(small, field):
+    def cached(name):
+        body = {"prompt": f"{field} has a secret", "max_tokens": 1, field: name}
+        return small.post("/v1/completions", **body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("a"), cached("b"), cached("a")] == [0, 0, len(f"{field} has a secret")]

@@ -85,8 +85,8 @@ def test_prometheus_reads_the_metrics_and_they_count(small):
     small.post("/v1/completions")
     after = read()
     expected = {
-        ("llamacpp:prompt_tokens_total", None): 11,
-        ("llamaaddon:cached_tokens_total", None): 9,
+        ("llamacpp:prompt_tokens_total", None): 10,
+        ("llamaaddon:cached_tokens_total", None): 10,
         ("llamacpp:tokens_predicted_total", None): 10,
         ("llamaaddon:requests_finished_total", None): 2,
         ("llamaaddon:time_to_first_token_seconds_count", None): 2,

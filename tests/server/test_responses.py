@@ -100,6 +100,4 @@ def test_its_items_go_back_as_one_turn_of_the_model(thinker):
     turn = {"role": "assistant", "content": "XYZ", "reasoning_content": "abc", "tool_calls": [made]}
     messages = [asking, turn, {"role": "tool", "tool_call_id": call.call_id, "content": "Rain"}]
     usage = thinker.chat.completions.create(messages=messages, tools=tools, max_tokens=1, **GREEDY).usage
-    assert (
-        usage.prompt_tokens == following.usage.input_tokens == usage.prompt_tokens_details.cached_tokens + 1
-    )
+    assert usage.prompt_tokens == following.usage.input_tokens == usage.prompt_tokens_details.cached_tokens

@@ -17,11 +17,11 @@ from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 
 
 @pytest.mark.parametrize("limit", [600, 0.5], ids=["ample", "reached"])
-def test_sigterm_lets_answers_finish_within_a_limit(tiny_path, limit):
+def test_sigterm_lets_answers_finish_within_a_limit(long_path, limit):
     options = ["--context-size=65536", "--threads=1", "--sequences=2", f"--shutdown-timeout={limit}"]
-    with as_a_command("-m", tiny_path, "-m", f"other={tiny_path}", *options) as (process, address):
+    with as_a_command("-m", long_path, "-m", f"other={long_path}", *options) as (process, address):
         assert [model["id"] for model in address.http.get("/v1/models").json()["data"]] == [
-            str(tiny_path),
+            str(long_path),
             "other",
         ]
         assert address.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
@@ -68,7 +68,8 @@ def test_each_of_the_engines_options_is_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     flags = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
-    assert {name.replace("_", "-") for name in inspect.signature(llamaaddon.Engine).parameters} <= flags
+    options = {name.replace("_", "-") for name in inspect.signature(llamaaddon.Engine).parameters}
+    assert options - flags == {"cap-context-size"}  # which a server always does
 
 
 @pytest.mark.filterwarnings("default")
@@ -153,3 +154,11 @@ def test_create_app_takes_named_engines():
     for engines in ({}, llamaaddon.Engine(), {"a": llamaaddon.SyncEngine()}):
         with pytest.raises(TypeError, match="Engine"):
             create_app(engines)
+
+
+def test_the_shared_context_size_is_capped_for_each_model(tiny_path, long_path):
+    models = ["-m", f"short={tiny_path}", "-m", f"long={long_path}"]
+    with as_a_command(*models, "--threads=1", "--context-size=5000") as (_, address):
+        for model, size in {"short": 4096, "long": 5000}.items():
+            refusal = address.post("/v1/completions", model=model, prompt="a" * 6000).json()["error"]
+            assert f"context_size is {size}" in refusal["message"]

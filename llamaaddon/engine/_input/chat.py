@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llamaaddon._chat import Changes, ChatTemplate, Conversation, Messages, Rendered
@@ -22,11 +25,13 @@ from llamaaddon.engine._input.formats import FormatCache
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
 from llamaaddon.engine._input.tools import MAX_TOOLS, Toolbox
-from llamaaddon.engine._requests import Item, Prompt, ReplyStyle, cells_in
+from llamaaddon.engine._requests import Item, Prompt, ReplyStyle, Scope, cells_in, common_length
+from llamaaddon.engine.results import Result
 from llamaaddon.errors import ContextFullError
 
 _MOST_PLAIN_CALLS = 16  # a weak model would repeat one for ever
 _USUAL_ANSWER = 512
+_NEXT_TURN = {"role": "user"}
 _FRAME, _CALL = 6, 24  # rough counts of the tokens around a message, and of a call
 
 
@@ -35,14 +40,20 @@ class Turn(NamedTuple):
     text: str = ""
     style: ReplyStyle | None = None
     calls: ConstraintSpec | None = None  # binds the calls of a model that has no format for them
+    sequel: Callable[[Result], Prompt | None] | None = None
 
 
 class ChatArguments:
     """Making one is quick, and reads the caller's arguments. `prepare` blocks."""
 
     def __init__(
-        self, messages: Messages, variables: Mapping[str, Any] | None, options: Mapping[str, Any]
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] | None,
+        options: Mapping[str, Any],
+        scope: Scope,
     ) -> None:
+        self.scope = scope
         self.continues = arguments.flag(
             options.get("continue_final_message", False), "continue_final_message"
         )
@@ -78,7 +89,7 @@ class ChatPrompts:
         self, template: ChatTemplate, vocabulary: Vocabulary, pictures: Pictures | None = None
     ) -> None:
         self.template, self._vocabulary = template, vocabulary
-        self._marks = memory_kind(vocabulary.model).needs_checkpoints  # one goes before the generation prompt
+        self._needs_checkpoints = memory_kind(vocabulary.model).needs_checkpoints
         self._formats = FormatCache(template)
         self._pictures = pictures
 
@@ -89,24 +100,19 @@ class ChatPrompts:
         changes = self._changes(chat, toolbox, is_plain)
         prompt, rendered = self._fitted(chat, changes, max_tokens, must_fit)
         format = self._format(chat, None if is_plain else toolbox, rendered.text)
+        sequel = functools.partial(self._sequel, chat, changes._replace(dropped=prompt.dropped))
+        turn = Turn(prompt, rendered.text, sequel=None if chat.continues or prompt.source else sequel)
         if format is None and not is_plain:
-            return Turn(prompt, rendered.text)
+            return turn
         style = ReplyStyle(format, chat.budget, "content" if chat.continues else None)
         if toolbox and is_plain:
             names = [*toolbox.tools] if toolbox.choice in ("auto", "required") else [toolbox.choice]
             most = _MOST_PLAIN_CALLS if chat.parallel and toolbox.choice not in names else 1
             style = style._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
-            return Turn(
-                prompt,
-                rendered.text,
-                style,
-                ConstraintSpec("schema", _calls_schema(toolbox, names, most), False),
-            )
-        return Turn(
-            prompt,
-            rendered.text,
-            style._replace(grammar=tool_grammar(format) if toolbox and format else None),
-        )
+            calls = ConstraintSpec("schema", _calls_schema(toolbox, names, most), False)
+            return turn._replace(style=style, calls=calls)
+        grammar = tool_grammar(format) if toolbox and format else None
+        return turn._replace(style=style._replace(grammar=grammar))
 
     def straight(self, turn: Turn) -> Prompt:
         """The prompt with all that comes before an answer's content, and no reasoning."""
@@ -187,17 +193,45 @@ class ChatPrompts:
     def _rendered(self, chat: ChatArguments, changes: Changes, must_fit: bool) -> tuple[Prompt, Rendered]:
         vocabulary = self._vocabulary
         check = vocabulary.check_length if must_fit else vocabulary.check_characters
-        rendered = self.template.render(
-            chat.conversation, changes, lambda text: check("the prompt", text), self._marks
-        )
-        tokens = vocabulary.framed(rendered.tokens)
+        rendered = self.template.render(chat.conversation, changes, lambda text: check("the prompt", text))
+        tokens, scope = vocabulary.framed(rendered.tokens), chat.scope
+        if scope.caller is not None:
+            scope = scope._replace(public=self._public(chat, changes, tokens))
         prompt = vocabulary.as_prompt(tokens, not chat.continues)
-        history = rendered.history_length
-        marks = [] if history is None else [history + len(tokens) - len(rendered.tokens)]
-        prompt = dataclasses.replace(prompt, marks=marks, dropped=changes.dropped)
+        prompt = dataclasses.replace(prompt, scope=scope, dropped=changes.dropped)
+        if self._needs_checkpoints and not changes.appended:
+            boundaries = [at + len(tokens) - len(rendered.tokens) for at in rendered.boundaries]
+            # The next turn may leave this prompt before its end, and a tool's result before its last message.
+            answered = [{"role": "assistant", "content": "Yes."}, _NEXT_TURN]
+            stable = self._shared(chat, changes, answered, tokens)
+            marks = [stable, *(at for at in boundaries[-1:] if at > stable)]
+            prompt = dataclasses.replace(prompt, marks=marks, boundaries=boundaries)
         if chat.conversation.images:
             prompt = self._with_images(prompt, chat, must_fit)
         return prompt, rendered
+
+    def _public(self, chat: ChatArguments, changes: Changes, tokens: list[int]) -> int:
+        """How many of the tokens are the leading system prompt and the tools."""
+        roles = chat.conversation.roles
+        leading = len([*itertools.takewhile(("system", "developer").__contains__, roles)])
+        return self._shared(chat, changes._replace(dropped=range(leading, len(roles))), [_NEXT_TURN], tokens)
+
+    def _shared(
+        self, chat: ChatArguments, changes: Changes, appended: Sequence[dict[str, Any]], tokens: list[int]
+    ) -> int:
+        """How many of the tokens a prompt with these further messages would begin with."""
+        with contextlib.suppress(ValueError):
+            other = self.template.render(chat.conversation, changes._replace(appended=appended))
+            return common_length(self._vocabulary.framed(other.tokens), tokens)
+        return 0
+
+    def _sequel(self, chat: ChatArguments, changes: Changes, result: Result) -> Prompt:
+        """The next turn's prompt, up to what the user or the first tool will say."""
+        calls = result.tool_calls
+        following = {"role": "tool", "tool_call_id": calls[0].id} if calls else _NEXT_TURN
+        prompt, _ = self._rendered(chat, changes._replace(appended=[result.message, following]), True)
+        self._vocabulary.check_fit("the next turn", prompt.size, spare=1)
+        return prompt
 
     def _with_images(self, prompt: Prompt, chat: ChatArguments, must_fit: bool) -> Prompt:
         conversation, tokens = chat.conversation, prompt.source or prompt.ids
@@ -216,9 +250,15 @@ class ChatPrompts:
                 what = f"{name} takes {cells} tokens, which image_tokens can lower, so the prompt"
                 self._vocabulary.check_fit(what, size, is_exact=len(images) == len(places))
         items = [item for at, token in enumerate(tokens) for item in images.get(at, [token])]
-        marks = [*prompt.marks, *(at + 1 for at in [*images][-1:])]  # another question begins after the last
-        marks = [mark + sum(len(images[at]) - 1 for at in images if at < mark) for mark in marks]
-        return dataclasses.replace(prompt, tokens=items, marks=marks)
+        starts, added = [*images], [0, *itertools.accumulate(len(each) - 1 for each in images.values())]
+
+        def moved(length: int) -> int:
+            return length + added[bisect.bisect_left(starts, length)]
+
+        marks = [*prompt.marks, *(at + 1 for at in starts[-1:])]  # another question begins after the last
+        marks, boundaries, scope = [*map(moved, marks)], [*map(moved, prompt.boundaries)], prompt.scope
+        scope = scope if scope.caller is None else scope._replace(public=moved(scope.public))
+        return dataclasses.replace(prompt, tokens=items, marks=marks, boundaries=boundaries, scope=scope)
 
     def _reader(self) -> Pictures:
         if self._pictures is None or self._vocabulary.has_encoder:

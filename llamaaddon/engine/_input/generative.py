@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,16 @@ from llamaaddon.engine._input.chat import ChatArguments, ChatPrompts, Turn
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._requests import Classify, Generate, Known, Preparation, Sample, ScoreTokens, Search
+from llamaaddon.engine._requests import (
+    Classify,
+    Generate,
+    Known,
+    Preparation,
+    Sample,
+    Scope,
+    ScoreTokens,
+    Search,
+)
 from llamaaddon.engine.options import ChatOptions, RequestOptions
 from llamaaddon.engine.results import RenderedPrompt, Result, Score
 from llamaaddon.errors import ContextFullError
@@ -55,7 +65,7 @@ class Generative:
     ) -> tuple[ChatPrompts, ChatArguments, Options]:
         options = Options(given, self._model.getVocabularySize(), ChatOptions)
         try:
-            chat = ChatArguments(messages, variables, options.given)
+            chat = ChatArguments(messages, variables, options.given, options.scope)
         except ContextFullError as error:  # from its bytes alone
             error.needed, error.available = self._limit + 1, self._limit
             raise
@@ -96,17 +106,26 @@ class Generative:
             self._vocabulary,
             Options(given, self._model.getVocabularySize(), RequestOptions),
         )
+        scoped = functools.partial(dataclasses.replace, scope=options.scope)
         if suffix is not None:
             make_prompt = vocabulary.around_a_gap(prompt, suffix)
-            return self._generate(lambda: Turn(make_prompt()), options)
+            return self._generate(lambda: Turn(scoped(make_prompt())), options)
         kept = vocabulary.kept(prompt, "the prompt")
-        return self._generate(lambda: Turn(vocabulary.prompt(kept)), options, len(kept) > _QUICK_TO_TOKENIZE)
+        return self._generate(
+            lambda: Turn(scoped(vocabulary.prompt(kept))), options, len(kept) > _QUICK_TO_TOKENIZE
+        )
 
     def classify(
-        self, given: Messages, labels: Iterable[str], variables: Mapping[str, Any] | None, lora: object
+        self,
+        given: Messages,
+        labels: Iterable[str],
+        variables: Mapping[str, Any] | None,
+        lora: object,
+        salt: str | None,
+        user: str | None,
     ) -> Preparation[dict[str, float]]:
         (prompts, chat, _), vocabulary = (
-            self._begin_chat(given, variables, {"reasoning": False}),
+            self._begin_chat(given, variables, {"reasoning": False, "cache_salt": salt, "user": user}),
             self._vocabulary,
         )
         texts = [] if isinstance(labels, str) else strings(labels, "labels", _MOST_LABELS)
@@ -133,7 +152,7 @@ class Generative:
         return Preparation(build, width=len(texts))
 
     def score(
-        self, context: str | Integers, continuation: str | Integers, lora: object
+        self, context: str | Integers, continuation: str | Integers, lora: object, scope: Scope
     ) -> Preparation[Score]:
         vocabulary = self._vocabulary
         before, after = (
@@ -147,7 +166,7 @@ class Generative:
             if not tokens:
                 raise ValueError("the continuation is empty")
             vocabulary.check_fit("the text", max(prompt.start + len(tokens), prompt.size))
-            return ScoreTokens(prompt, adapter, tokens)
+            return ScoreTokens(dataclasses.replace(prompt, scope=scope), adapter, tokens)
 
         return Preparation(build)
 
@@ -157,7 +176,10 @@ class Generative:
         vocabulary, spec = self._vocabulary, constraints.chosen(options.given)
 
         def build() -> Generate | Sample | Search:
-            adapter, (prompt, _, style, calls) = self._adapters.get(options.given.get("lora")), make_turn()
+            adapter, (prompt, _, style, calls, sequel) = (
+                self._adapters.get(options.given.get("lora")),
+                make_turn(),
+            )
             vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
             constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
             if calls:  # they follow their tag with no space
@@ -184,6 +206,9 @@ class Generative:
                 processor=options.processor,
                 style=style,
                 is_seeded=seed is not None,
+                sequel=sequel
+                if seed is None
+                else None,  # its timing would show in the next turn's last digits
             )
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)

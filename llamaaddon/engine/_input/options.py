@@ -11,12 +11,13 @@ from typing import Any, cast
 
 from llamaaddon._core.arguments import flag, integer, merge_options
 from llamaaddon._core.context import Sampler
-from llamaaddon.engine._requests import Item
+from llamaaddon.engine._requests import Item, Scope
 from llamaaddon.engine.options import LogitsProcessor
 from llamaaddon.types import SamplerConfig
 
 MOST_CANDIDATES = 256
 _MOST_STRINGS = 1024
+_LONGEST_NAME = 4096
 _ALL_STOPS = 16384
 _MOST_TOP_LOGPROBS = 1000
 
@@ -67,6 +68,7 @@ class Options:
         self.top_logprobs = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
         self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.top_logprobs is not None
         self.ignores_ends = flag(options.get("ignore_eos", False), "ignore_eos")
+        self.scope = scope(options.get("cache_salt"), options.get("user"))
         self.processor = _processor(options.get("logits_processor"))
 
         self.stops = strings(options.get("stop", ()), "stop", _MOST_STRINGS)
@@ -118,6 +120,15 @@ class Options:
         if self.logprobs:
             sampler.keep_logprobs(self.top_logprobs or 0)
         return {token for token, bias in biases.items() if bias == -math.inf}
+
+
+def scope(salt: str | None, caller: str | None) -> Scope:
+    """A caller's shares nothing with others, until a chat finds out where its system prompt ends."""
+    for name, value in ("cache_salt", salt), ("user", caller):
+        if not isinstance(value, (str, type(None))):
+            raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+        integer(len(value or ""), f"the length of {name}", 0, _LONGEST_NAME)
+    return Scope(salt) if caller is None else Scope(salt, caller, 0)
 
 
 def _processor(value: object) -> LogitsProcessor | None:

@@ -73,7 +73,9 @@ class Pictures:
                 # On a grid, the position moves on only after the last cell.
                 positions = piece.positions * (first + cells == piece.cells) if piece.columns else cells
                 tile = Tile(picture, index, _Layout(piece.columns, first, piece.is_whole))
-                items.append(Span((digest, index, first), cells, positions, tile=tile))
+                items.append(
+                    Span((digest, size, self._most_tokens, index, first), cells, positions, tile=tile)
+                )
         return items
 
     def _remembered(self, projector: Projector, image: Image) -> _Plan:

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Hashable, Sequence
+from concurrent import futures
 from operator import attrgetter
 from typing import Any, cast
 
 from llamaaddon._core.context import Context, Part
-from llamaaddon.engine._loop.drafters import Drafter
+from llamaaddon.engine._cache import policy
+from llamaaddon.engine._cache.cache import Cache, Layout
+from llamaaddon.engine._cache.files import Store
+from llamaaddon.engine._cache.index import Match
+from llamaaddon.engine._loop.branches import Branch, Branching
 from llamaaddon.engine._loop.encoding import Encoding
-from llamaaddon.engine._loop.memory import Memory
-from llamaaddon.engine._loop.prefix_cache import common_length
-from llamaaddon.engine._loop.runner import Call, Listener, Runner
-from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler, Task
+from llamaaddon.engine._loop.keeper import Keeper
+from llamaaddon.engine._loop.read_ahead import ReadAhead
+from llamaaddon.engine._loop.runner import Listener, Runner
+from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler
 from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
-from llamaaddon.engine._loop.stored import Store
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
 from llamaaddon.engine._output.groups import Group, Labels, Samples
-from llamaaddon.engine._output.outputs import Decoded, Row, Scores
+from llamaaddon.engine._output.outputs import Decoded, Prefilled, Row, Scores
 from llamaaddon.engine._output.replies import answer_to
-from llamaaddon.engine._requests import Adapter, Classify, Generate, Sample, ScoreTokens, Search
-from llamaaddon.errors import DisposedError
+from llamaaddon.engine._requests import (
+    Adapter,
+    Classify,
+    Generate,
+    Prefill,
+    Sample,
+    ScoreTokens,
+    Search,
+    common_length,
+)
+from llamaaddon.engine.results import Result
+from llamaaddon.errors import DecodeError, DisposedError
 
 SCORED_ROWS = FULL_STEP  # a row takes four bytes for each token of the vocabulary
 _MOST_STEPS_AT_ONCE = 16
+_OUT_OF_MEMORY = "the machine has no memory left for this request's cache"
 
 _OUTPUTS: dict[type, Any] = {
     Generate: answer_to,
@@ -33,89 +49,94 @@ _OUTPUTS: dict[type, Any] = {
     Sample: Samples,
     Search: Beams,
     Classify: Labels,
+    Prefill: Prefilled,
 }
 _TASK, _SEQUENCE, _CALL = attrgetter("task"), attrgetter("task.slot.id"), attrgetter("call")
 
 
-class _Call(Call):
-    output: Decoded | Group[Any]
-
-    def __init__(self, output: Decoded | Group[Any], arrival: int, listener: Listener) -> None:
-        self.output, self.arrival, self.listener = output, arrival, listener
-        self.branches: list[_Branch] = []  # those that the scheduler has
-
-
-class _Branch(Task):
-    """The work of one sequence. Most calls have a single one, whose output is the call's."""
-
-    def __init__(self, call: _Call, output: Decoded) -> None:
-        prompt = output.prompt
-        super().__init__(prompt.tokens, output.adapter, prompt.source)
-        self.call, self.output = call, output
-        self.arrival, self.spans, self.marks = call.arrival, prompt.spans, prompt.marks
-        self.may_be_stored = not self.spans
-        self.drafter: Drafter | None = None
-        for index, span in self.spans.items():
-            self.tokens[index] = span.bare()
-        if isinstance(call.output, Group):
-            self.family = call.arrival
-            self.may_be_stored &= output is call.output.first
-        if isinstance(output, Scores):
-            self.scores = True
-            self.tokens += output.continuation[:-1]
-
-
-class Decoding(Runner[_Call]):
+class Decoding(Runner[Branching]):
     def __init__(
-        self, context: Context, sequences: int, speculator: Speculator | None, store: Store | None = None
+        self,
+        context: Context,
+        layout: Layout,
+        sequences: int,
+        speculator: Speculator | None,
+        store: Store | None,
     ) -> None:
         super().__init__(context)
-        self._memory = Memory(context, sequences, store)
-        self._scheduler = Scheduler[_Branch](self._memory.cache, Limits(context.getBatchSize(), SCORED_ROWS))
-        self._encoding = Encoding()
-        self._sequences = sequences
+        self._cache = Cache(context, layout)
+        self._keeper = Keeper(context, self._cache, store)
+        self._sequences = min(sequences, layout.slots)
+        self._scheduler = Scheduler[Branch](
+            self._cache, Limits(self._sequences, context.getBatchSize(), SCORED_ROWS)
+        )
+        self._encoding, self.read_ahead = Encoding(), ReadAhead()
         self._speculator = speculator
         self._adapter: Hashable = None
+        self._drafted = self._accepted = 0
 
-    def call_for(self, request: Any, arrival: int, listener: Listener) -> _Call:
-        return _Call(_OUTPUTS[type(request)](request), arrival, listener)
+    def arrive(self) -> int:
+        arrival = super().arrive()
+        self.read_ahead.interrupt(self)
+        return arrival
 
-    def _add(self, call: _Call) -> None:
-        if isinstance(call.output, Group):
-            try:
+    def counts(self) -> dict[str, int]:
+        return {
+            "cells_used": self._cache.cells_used,
+            "cells_total": self._cache.layout.cells,
+            "parked_bytes": self._cache.parked_bytes,
+            "preemptions": self._scheduler.preemptions,
+            "drafted_tokens": self._drafted,
+            "accepted_tokens": self._accepted,
+        }
+
+    def call_for(self, request: Any, arrival: int, listener: Listener) -> Branching:
+        return Branching(_OUTPUTS[type(request)](request), arrival, listener)
+
+    def _add(self, call: Branching) -> None:
+        try:
+            if isinstance(call.output, Group):
                 self._branch_out(call, call.output)
-            except Exception as error:
-                self._fail([call], error)
-            self._report(call)
-        else:
-            self._schedule(call, call.output)
+            else:
+                self._schedule(call, call.output)
+        except Exception as error:
+            self._fail([call], error)
+        self._report(call)
 
-    def _schedule(self, call: _Call, output: Decoded) -> None:
-        call.branches.append(branch := _Branch(call, output))
-        self._scheduler.add(branch)
+    def _schedule(self, call: Branching, output: Decoded) -> None:
+        branch = Branch(call, output)
+        if isinstance(output, Prefilled):
+            match = self._cache.match(branch)
+            if match.seen == len(branch.tokens) or len(branch.tokens) - match.length < policy.WORTH_KEEPING:
+                output.outcome = True
+        if output.outcome is None:
+            call.branches.append(branch)
+            self._scheduler.add(branch)
 
-    def _branch_out(self, call: _Call, group: Group[Any]) -> None:
+    def _branch_out(self, call: Branching, group: Group[Any]) -> None:
         while group.outcome is None and len(call.branches) < self._sequences and (output := group.branch()):
             group.first = group.first or output
             if output.outcome is None:
                 self._schedule(call, output)
-            else:
+            if output.outcome is not None:
+                group.relay(output)
                 group.take(output)
 
-    def _remove(self, call: _Call) -> None:
+    def _remove(self, call: Branching) -> None:
         while call.branches:
             self._drop(call.branches[-1])
 
-    def _drop(self, branch: _Branch) -> None:
+    def _drop(self, branch: Branch) -> None:
         branch.call.branches.remove(branch)
         self._scheduler.remove(branch)
-        self._memory.forget(branch)
+        if branch.lookup:
+            branch.lookup.future.cancel()
         self._encoding.forget(branch)
 
-    def _calls(self) -> list[_Call]:
+    def _calls(self) -> list[Branching]:
         return list(map(_CALL, [*self._scheduler.running, *self._scheduler.waiting]))
 
-    def _pass_on(self, branch: _Branch) -> None:
+    def _pass_on(self, branch: Branch) -> None:
         """Have the call report what came of its branch."""
         call, group = branch.call, branch.call.output
         if isinstance(group, Group) and group.outcome is None:
@@ -124,32 +145,47 @@ class Decoding(Runner[_Call]):
                 self._drop(branch)
                 group.take(branch.output)
                 self._branch_out(call, group)
+        elif isinstance(group, Answer) and isinstance(group.outcome, Result) and group.request.sequel:
+            self.read_ahead.expect(functools.partial(group.request.sequel, group.outcome), group.adapter)
         self._report(call)
 
     def _turn(self) -> bool:
         scheduler = self._scheduler
         if scheduler.waiting:
             self._admit()
-        if chunks := scheduler.plan(self._encoding.is_ready):
+        if chunks := self._plan():
             self._step(chunks)
         elif scheduler.running:
             self._encoding.wait()
-        elif scheduler.waiting:
-            self._memory.wait_for_the_disk()
-        return bool(scheduler.running or scheduler.waiting)
+        elif reading := [each.lookup.future for each in scheduler.waiting if each.lookup]:
+            # Briefly, so that new requests and cancels are noticed.
+            futures.wait([each for each in reading if not each.done()], 0.005, futures.FIRST_COMPLETED)
+        if scheduler.running or scheduler.waiting:
+            return True
+        self._deliver()
+        if not (self.expected or self._inbox):
+            self.read_ahead.start(self)
+        return False
+
+    def _begin(self, branch: Branch, match: Match) -> None:
+        """It has been given a slot, perhaps again."""
+        cache, slot, output = self._cache, branch.slot, branch.output
+        self._keeper.begin(branch, match)
+        if not output.has_begun:
+            output.cached = branch.cells(min(slot.length, branch.prompt_length))
+            output.progress(output.cached)
+        if slot.length == len(branch.tokens):
+            output.progress(output.prompt_size)
+            if isinstance(output, Answer):
+                branch.tokens += output.take(output.sample(cache.logits(slot)))
+            else:
+                output.outcome = cache.logits(slot) if isinstance(output, Row) else True
 
     def _admit(self) -> None:
-        memory, wave = self._memory, []
-        memory.measure_windows()
-        for branch, match in self._scheduler.admit(memory.look_on_disk):
-            output = branch.output
+        wave = []
+        for branch, match in self._scheduler.admit(self._keeper.look_on_disk):
             try:
-                memory.restore(branch, match)
-                memory.measure_windows()
-                output.cached = branch.cells(len(branch.slot.tokens))
-                output.progress(output.cached)
-                if isinstance(output, Answer):
-                    branch.tokens += output.take([])
+                self._begin(branch, match)
                 self._pass_on(branch)
             except Exception as error:
                 self._fail([branch.call], error)
@@ -163,7 +199,20 @@ class Decoding(Runner[_Call]):
             except Exception as error:
                 self._fail(map(_CALL, wave), error)
 
-    def _step(self, chunks: list[Chunk[_Branch]]) -> None:
+    def _plan(self) -> list[Chunk[Branch]]:
+        """A batch that there are cells for."""
+        scheduler = self._scheduler
+        while chunks := scheduler.plan(self._encoding.is_ready):
+            is_alone = len(scheduler.running) == 1
+            if self._cache.make_room(sum(map(_cells, chunks)), is_alone):
+                break
+            if is_alone:
+                self._fail([chunks[0].task.call], DecodeError(_OUT_OF_MEMORY, -2))
+            else:
+                self._encoding.forget(scheduler.preempt())
+        return chunks
+
+    def _step(self, chunks: list[Chunk[Branch]]) -> None:
         """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
         branches, started = list(map(_TASK, chunks)), time.perf_counter()
@@ -173,8 +222,7 @@ class Decoding(Runner[_Call]):
             parts = list(map(self._part, chunks, drafts))
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:
-            self._fail(map(_CALL, branches), error)
-            self._memory.forget_emptied()
+            self._repair(branches, error)
             return
         taken = len(results[0]) if steps > 1 and isinstance(results[0], list) else 1
         seconds, drafted = (time.perf_counter() - started) / taken, sum(map(len, drafts))
@@ -182,19 +230,36 @@ class Decoding(Runner[_Call]):
             self._scheduler.observe(chunks, seconds)
         if speculator and all(chunk.end - chunk.start == 1 for chunk in chunks):
             speculator.observe(len(chunks), drafted, seconds)
+        failures = []
         for chunk, sampled, draft in zip(chunks, results, drafts, strict=True):
             try:
-                try:
-                    self._advance(chunk, sampled, draft)
-                finally:
-                    if draft:
-                        self._memory.trim(chunk.task)
-                self._pass_on(chunk.task)
+                self._advance(chunk, sampled, draft)
             except Exception as error:
-                self._fail([chunk.task.call], error)
+                failures.append((chunk.task, error))
+        for branch, failure in failures:
+            self._repair([branch], failure)
+        for branch in branches:
+            try:
+                if branch in branch.call.branches:
+                    self._pass_on(branch)
+            except Exception as error:
+                self._fail([branch.call], error)
+        if self._context.is_spoiled:
+            for branch in self._scheduler.running[:]:
+                self._scheduler.suspend(branch)
+            self._cache.wipe([branch.slot for branch in branches])
+
+    def _repair(self, branches: list[Branch], error: Exception) -> None:
+        """They fail, and the context may hold more of them than the cache knows."""
+        try:
+            lost = self._cache.repair([branch.slot for branch in branches if branch.slot.query is branch])
+        finally:
+            self._fail(map(_CALL, branches), error)
+        for branch in [branch for branch in self._scheduler.running if branch.slot in lost]:
+            self._scheduler.suspend(branch)
 
     def _look_ahead(
-        self, chunks: list[Chunk[_Branch]], speculator: Speculator | None
+        self, chunks: list[Chunk[Branch]], speculator: Speculator | None
     ) -> tuple[Sequence[list[int]], int]:
         """The drafts that follow each chunk, and how many steps the native call may take."""
         running, most = len(self._scheduler.running), _MOST_STEPS_AT_ONCE
@@ -210,9 +275,13 @@ class Decoding(Runner[_Call]):
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
         if len(chunks) < running or is_awaited:
             most = 1
-        return drafts, min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
+        steps = min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
+        extra = sum(map(len, drafts)) + (steps - 1) * len(chunks)
+        if extra and not self._cache.make_room(sum(map(_cells, chunks)) + extra):
+            return [[]] * len(chunks), 1
+        return drafts, steps
 
-    def _part(self, chunk: Chunk[_Branch], draft: list[int]) -> Part:
+    def _part(self, chunk: Chunk[Branch], draft: list[int]) -> Part:
         branch, output, start = chunk.task, chunk.task.output, chunk.start
         inputs: Any = branch.tokens[start : chunk.end] + draft
         layout, span = None, branch.spans.get(start)
@@ -225,9 +294,13 @@ class Decoding(Runner[_Call]):
         return Part(branch.slot.id, position, inputs, chunk.rows + len(draft), sampler, output.halts, layout)
 
     def _evaluate(
-        self, branches: list[_Branch], parts: list[Part], encode: bool = False, steps: int = 1
+        self, branches: list[Branch], parts: list[Part], encode: bool = False, steps: int = 1
     ) -> list[list[int] | Exception]:
-        self._begin_batch(list(map(_CALL, branches)))
+        # Stopping half way loses the states in the batch, and a recurrent pass moves those of others too.
+        is_long = len(parts) == 1 and len(parts[0].inputs) > FULL_STEP
+        self._begin_batch(
+            list(map(_CALL, branches)) if is_long or not self._cache.kind.needs_checkpoints else ()
+        )
         adapter = branches[0].adapter
         if adapter != self._adapter:
             chosen = [adapter] if isinstance(adapter, Adapter) else []
@@ -238,62 +311,64 @@ class Decoding(Runner[_Call]):
             raise DisposedError(f"the adapter {adapter.lora.filePath} has been disposed of")
         return results
 
-    def _advance(self, chunk: Chunk[_Branch], sampled: list[int] | Exception, draft: list[int]) -> None:
+    def _advance(self, chunk: Chunk[Branch], sampled: list[int] | Exception, draft: list[int]) -> None:
         branch, start, end, rows = chunk.task, chunk.start, chunk.end, chunk.rows
         slot, output = branch.slot, branch.output
-        followed = [] if isinstance(sampled, Exception) else sampled[:-1]  # accepted, or stepped on from
-        slot.tokens += branch.tokens[start:end] + followed
         if isinstance(sampled, Exception):
             raise sampled
-        if start < branch.prompt_length:
+        self._cache.advance(slot, end)
+        if start < branch.prefill_length:
             output.progress(branch.cells(min(end, branch.prompt_length)))
-            if end in branch.checkpoint_at:
-                self._memory.checkpoint(branch)
-        if not rows or branch.call.cancelled or branch.call.output.outcome is not None:
-            return
-        if branch.may_be_stored:
-            self._memory.store(branch)
-            branch.may_be_stored = False
-        if isinstance(output, Answer):
-            self._answer(branch, output, sampled, draft, end)
-        elif isinstance(output, Row):
+            self._keeper.remember(branch, end)
+        if isinstance(output, Answer) and rows:
+            self._answer(branch, output, sampled, draft)
+        elif isinstance(output, Row) and rows:
             output.outcome = self._context.last_logits(slot.id)
-        elif isinstance(output, Scores):
+        elif isinstance(output, Scores) and rows:
             first = end - rows + 1 - branch.prompt_length
             if output.keeps_row:
                 output.last_row = self._context.last_logits(slot.id)
             output.take(first, self._context.score(slot.id, rows, output.continuation[first : first + rows]))
+        elif isinstance(output, Prefilled) and end == branch.prefill_length:
+            output.outcome = True
 
-    def _answer(
-        self, branch: _Branch, answer: Answer, sampled: list[int], draft: list[int], end: int
-    ) -> None:
+    def _answer(self, branch: Branch, answer: Answer, sampled: list[int], draft: list[int]) -> None:
         """Sample each row that is valid, because the draft before it was accepted, and not yet sampled.
 
         The context leaves those to Python where a matcher, a processor or a change of course needs it.
         """
-        slot = branch.slot
-        while True:
-            used = len(slot.tokens) - end
-            sampled = sampled or answer.sample(self._context.last_logits(slot.id, len(draft) - used))
+        slot, end = branch.slot, branch.slot.length
+        evaluated, followed = draft or sampled[:-1], max(len(sampled) - 1, 0)  # accepted, or stepped on from
+        while not branch.call.cancelled:
+            sampled = sampled or answer.sample(self._context.last_logits(slot.id, len(draft) - followed))
             branch.tokens += answer.take(sampled)
             if not draft:
-                return
-            slot.tokens += draft[used : common_length(draft, branch.tokens[end:])]
-            if answer.outcome is not None or len(slot.tokens) < len(branch.tokens):
-                return
-            sampled = []
+                break
+            followed, sampled = common_length(draft, branch.tokens[end:]), []
+            if answer.outcome is not None or end + followed < len(branch.tokens):
+                break
+        branch.tokens += evaluated[len(branch.tokens) - end : followed]  # if the request ended among them
+        self._cache.advance(slot, end + followed)
+        if draft:
+            self._context.trim(slot.id, branch.position(slot.length))
+            self._drafted, self._accepted = self._drafted + len(draft), self._accepted + followed
 
 
-def _have_room_for_drafts(chunks: list[Chunk[_Branch]]) -> bool:
+def _cells(chunk: Chunk[Branch]) -> int:
+    span = chunk.task.spans.get(chunk.start)
+    return span.cells if span else chunk.end - chunk.start
+
+
+def _have_room_for_drafts(chunks: list[Chunk[Branch]]) -> bool:
     """Whether a few streams are all that there is. A prompt would leave no arithmetic to spare."""
     return len(chunks) < FULL_STEP and all(
-        isinstance(chunk.task.output, Answer) and chunk.rows and chunk.start >= chunk.task.prompt_length
+        isinstance(chunk.task.output, Answer) and chunk.rows and chunk.start >= chunk.task.prefill_length
         for chunk in chunks
     )
 
 
-def _steps_unattended(chunk: Chunk[_Branch]) -> int:
+def _steps_unattended(chunk: Chunk[Branch]) -> int:
     """How many steps a branch can take in one native call. Its first token is never kept waiting."""
     branch = chunk.task
-    is_streaming = branch.prompt_length <= chunk.start == len(branch.tokens) - 1
+    is_streaming = branch.prefill_length <= chunk.start == len(branch.tokens) - 1
     return branch.output.unattended if is_streaming else 1

@@ -10,8 +10,7 @@ from typing import cast
 
 from llamaaddon._core.context import Context, Part, Sampler
 from llamaaddon._core.model import Model
-from llamaaddon.engine._loop.prefix_cache import common_length
-from llamaaddon.engine._requests import Item, Span
+from llamaaddon.engine._requests import Item, Span, common_length
 
 
 class _Acceptance:

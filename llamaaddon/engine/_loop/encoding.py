@@ -51,7 +51,7 @@ class Encoding:
         """Whether the task's next item can be evaluated. If not, it is being encoded."""
         if not task.spans:
             return True
-        span = task.spans.get(start := len(task.slot.tokens))
+        span = task.spans.get(start := task.slot.length)
         if span is None or (tile := span.tile) is None:
             if task in self._readings and start > max(task.spans):
                 self.forget(task)

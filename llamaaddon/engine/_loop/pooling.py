@@ -11,6 +11,7 @@ from llamaaddon.engine._output.outputs import Vectors
 from llamaaddon.engine._requests import Pool, Span, Text, cells_of
 
 TEXTS_PER_BATCH = 64
+_FULL_BATCH = 4096  # cells; a longer text has a batch to itself
 
 
 class _Call(Call):
@@ -25,7 +26,7 @@ class _Call(Call):
 class Pooling(Runner[_Call]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._batch_size = context.getBatchSize()
+        self._batch_size = min(context.getBatchSize(), _FULL_BATCH)
         self._packer = Packer[_Call](self._batch_size, TEXTS_PER_BATCH)
 
     def call_for(self, request: Pool, arrival: int, listener: Listener) -> _Call:

@@ -70,6 +70,10 @@ class Runner(ABC, Generic[C]):
         self.expected.add(arrival := next(self._arrivals))
         return arrival
 
+    def counts(self) -> dict[str, int]:
+        """Fields of `Stats`."""
+        return {}
+
     def refuse_if_closed(self) -> None:
         if self._context.disposed:
             raise DisposedError(CLOSED)
@@ -129,10 +133,10 @@ class Runner(ABC, Generic[C]):
             self._in_batch, self._thread = (), None
 
     def _begin_batch(self, calls: Sequence[C]) -> None:
-        """From now on, evaluation stops as soon as all of these have been cancelled."""
+        """From now on, evaluation stops as soon as all of these have been cancelled; if there are any."""
         with self._lock:
             self._in_batch = calls
-            self._context.set_aborted(all(map(_CANCELLED, calls)))
+            self._context.set_aborted(bool(calls) and all(map(_CANCELLED, calls)))
 
     def _fail(self, calls: Iterable[C], error: Exception) -> None:
         if self._context.disposed:

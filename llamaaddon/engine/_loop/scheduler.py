@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
-from llamaaddon.engine._loop.prefix_cache import Match, PrefixCache, Slot, common_length
-from llamaaddon.engine._requests import Item, Span, Text, cells_of
+from llamaaddon.engine._cache.cache import Cache
+from llamaaddon.engine._cache.index import Match, Query, Slot
+from llamaaddon.engine._requests import Adapter, Prompt, Text, cells_of
 
 _STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
 _WORTH_WAITING_FOR = 32  # tokens of a shared prefix that another request is about to evaluate
 _SLOWDOWN = 5  # how many ordinary steps a step may last when it also reads a prompt
 _SMALLEST_CHUNK = 8
+_ROOM_TO_GROW = 32  # cells for each running request, without which no other starts
 
 
-class Task:
-    """A request, as the scheduler sees it."""
+class Task(Query):
+    """A request, as the scheduler sees it. Its slot holds a beginning of its tokens."""
 
-    slot: Slot  # once admitted
+    slot: Slot  # while it is running
 
-    def __init__(
-        self, prompt: Sequence[Item], adapter: Hashable = None, source: list[int] | None = None
-    ) -> None:
-        self.tokens = list(prompt)  # grows as the request goes on; its slot holds a beginning of it
-        self.prompt_length = len(prompt)
-        self.spans: dict[int, Span] = {}  # those among `tokens`, by index
+    def __init__(self, prompt: Prompt, adapter: Adapter | None = None) -> None:
+        super().__init__(prompt.tokens, adapter, None if prompt.source else prompt.scope)
+        self.spans = prompt.spans
+        for index, span in self.spans.items():
+            self.tokens[index] = span.bare()
+        self.source = prompt.source  # an encoder-decoder's input
         self.arrival = 0  # its place in the queue, however long it then took to prepare
-        self.adapter = adapter
-        self.source = source or []  # an encoder-decoder's input
-        self.scores = False  # wants the logits of every token from the prompt's last, not only of the last
+        self.prefill_length = len(self.tokens)  # with what is known to follow the prompt
         self.family: int | None = None  # the same for the branches of one call
-        self.may_be_stored = False  # on disk
-        self.marks: Sequence[int] = ()  # lengths at which later prompts are likely to leave this one
-        self.checkpoint_at: list[int] = []  # lengths at which to take a checkpoint
+        self.checkpoint_at: set[int] = set()  # lengths at which a batch must end
 
     def cells(self, count: int) -> int:
         """What the first `count` items take."""
@@ -45,17 +43,13 @@ class Task:
         """Where the item at this index begins."""
         return index + sum(span.positions - 1 for at, span in self.spans.items() if at < index)
 
-    @property
-    def reusable(self) -> list[Item]:
-        """What may come from the cache. The prompt's last token has to be evaluated, for its logits."""
-        return [] if self.source else self.tokens[: self.prompt_length - 1]
-
 
 T = TypeVar("T", bound=Task)
 K = TypeVar("K", bound=Hashable)
 
 
 class Limits(NamedTuple):
+    sequences: int  # requests that run at once
     batch: int  # tokens in a step; at least the number of sequences
     scored_rows: int  # logit rows in a step, beyond one for each sequence
 
@@ -71,11 +65,12 @@ class Chunk(Generic[T]):
 
 
 class Scheduler(Generic[T]):
-    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+    def __init__(self, cache: Cache, limits: Limits) -> None:
         self.cache = cache
         self.limits = limits
         self.waiting: OrderedDict[T, None] = OrderedDict()
         self.running: list[T] = []  # in order of admission
+        self.preemptions = 0
         self._turn: Hashable = None
         self._steps_left = 0
         self._at_span = False
@@ -94,17 +89,28 @@ class Scheduler(Generic[T]):
             self.running.remove(task)
             self.cache.release(task.slot)
 
+    def preempt(self) -> T:
+        """Have the newest request wait again. The cache keeps what it can of it."""
+        task = max(reversed(self.running), key=lambda task: task.arrival)
+        self.suspend(task)
+        self.preemptions += 1
+        return task
+
+    def suspend(self, task: T) -> None:
+        self.remove(task)
+        self.add(task)
+
     def admit(
         self, look_on_disk: Callable[[T, Match], Match | None] = lambda task, match: match
     ) -> Iterator[tuple[T, Match]]:
-        """Give idle slots to waiting tasks, in order. The caller fills each slot before taking the next.
+        """Start waiting tasks, in order, while there are slots and cells for them.
 
         `look_on_disk` may replace a task's match, or make the task wait.
         """
-        room = self.limits.batch
+        room, cache = self.limits.batch, self.cache
         wave = not self.running
         passed_over: list[T] = []  # each keeps a slot free for itself
-        while len(self.running) + len(passed_over) < len(self.cache.slots):
+        while len(self.running) + len(passed_over) < self.limits.sequences:
             task = next((task for task in self.waiting if task not in passed_over), None)
             if task is None:
                 return
@@ -112,47 +118,46 @@ class Scheduler(Generic[T]):
                 room -= len(task.source)
                 if not wave or room < 0 or any(other.adapter != task.adapter for other in self.running):
                     return
-            known = self.cache.match(task.reusable, task.adapter)
-            waits = any(self._is_ahead(other, task, known.length) for other in self.running)
+            known = cache.match(task)
+            waits = any(self._waits_for(other, task, known.length) for other in self.running)
             waits = waits or any(_are_siblings(other, task) for other in passed_over)
             if waits or (match := look_on_disk(task, known)) is None:
                 passed_over.append(task)
                 continue
-            if not self.cache.kind.rewinds(task.position(task.prompt_length)):
-                task.checkpoint_at = sorted(
-                    at for at in self._checkpoint_places(task) if match.length < at < task.prompt_length
-                )
-            task.slot, match = self.cache.claim(match, task.family)
+            if not cache.fits(task, match, _ROOM_TO_GROW * (len(self.running) + 1)):
+                return
+            task.slot = cache.acquire(task, match)
             del self.waiting[task]
             self.running.append(task)
             yield task, match
 
-    def _checkpoint_places(self, task: T) -> set[int]:
-        """Where this prompt leaves the known ones, where later ones may, and where a retry resumes."""
-        lengths = {self.cache.seen_length(task.reusable, task.adapter), *task.marks}
-        # A window keeps what it has passed for a while, which is enough for a retry.
-        return lengths if self.cache.window and task.family is None else lengths | {len(task.reusable)}
-
-    def _is_ahead(self, other: Task, task: Task, cached: int) -> bool:
-        """Whether `other` is about to evaluate much more of this task's prompt than is cached now."""
-        shared = common_length(other.reusable, task.reusable) if other.adapter == task.adapter else 0
-        if self.cache.kind.recurrent:
-            shared = max((at for at in other.checkpoint_at if at <= shared), default=0)
+    def _waits_for(self, other: Task, task: Task, cached: int) -> bool:
+        """Whether `other` is about to evaluate much more of this task than is cached. It then stops there."""
+        if other.slot.length >= other.prefill_length:
+            return False
+        shared = task.shares_with(other)
+        if not (
+            shared == len(task.tokens) == other.prefill_length and task.takes_logits and other.takes_logits
+        ):
+            shared = min(shared, task.first_row)
         worth = 1 if _are_siblings(other, task) else _WORTH_WAITING_FOR
-        return task.cells(shared) >= task.cells(max(cached, len(other.slot.tokens))) + worth
+        if task.cells(shared) < task.cells(max(cached, other.slot.length)) + worth:
+            return False
+        if self.cache.kind.needs_checkpoints:
+            other.checkpoint_at.add(shared)
+        return True
 
     def plan(self, is_ready: Callable[[T], bool] | None = None) -> list[Chunk[T]]:
         """The next batch, all with one adapter. Streams come first, and prompts share what is left.
 
         It is empty if no task `is_ready`.
         """
-        chunks, prefills, spans = [], [], []
+        chunks, prefills, spans = list[Chunk[T]](), list[T](), list[Chunk[T]]()
         for task in self._take_turn([*filter(is_ready, self.running)] if is_ready else self.running):
-            start = len(task.slot.tokens)
-            if start in task.spans:
-                spans.append(Chunk(task, start, start + 1, int(start + 1 >= task.prompt_length)))
-            elif start + 1 == len(task.tokens):
-                chunks.append(Chunk(task, start, start + 1, 1))
+            start = task.slot.length
+            if start in task.spans or start + 1 == len(task.tokens):
+                chunk = Chunk(task, start, start + 1, int(start >= task.first_row))
+                (spans if start in task.spans else chunks).append(chunk)
             else:
                 prefills.append(task)
         # A batch holds tokens or embeddings, so a span has one to itself, and every other goes to the rest.
@@ -163,12 +168,12 @@ class Scheduler(Generic[T]):
             return chunks
 
         room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
-        if any(len(task.slot.tokens) >= task.prompt_length and not task.scores for task in self.running):
+        if any(task.slot.length >= task.prefill_length for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
-        prefills.sort(key=lambda task: len(task.tokens) - len(task.slot.tokens))
+        prefills.sort(key=lambda task: len(task.tokens) - task.slot.length)
         for number, task in enumerate(prefills):
-            start = len(task.slot.tokens)
+            start = task.slot.length
             share = max(room // (len(prefills) - number), 1)
             end = min(
                 [
@@ -177,13 +182,10 @@ class Scheduler(Generic[T]):
                     *(at for at in (*task.checkpoint_at, *task.spans) if at > start),
                 ]
             )
-            if task.scores:
-                first_row = max(start, task.prompt_length - 1)
-                end = min(end, first_row + 1 + spare_rows)
-                rows = max(end - first_row, 0)
-                spare_rows -= max(rows - 1, 0)
-            else:
-                rows = int(end == len(task.tokens))
+            first_row = max(start, task.first_row)
+            end = min(end, first_row + 1 + spare_rows)
+            rows = max(end - first_row, 0)
+            spare_rows -= max(rows - 1, 0)
             room -= end - start
             chunks.append(Chunk(task, start, end, rows))
         return chunks
@@ -225,7 +227,7 @@ class Packer(Generic[K]):
             task, texts = next(iter(self.waiting.items()))
             if not texts:
                 del self.waiting[task]
-            elif (room := room - cells_of(texts[0])) < 0:
+            elif (room := room - cells_of(texts[0])) < 0 and batch:
                 break
             else:
                 batch.append((task, texts.popleft()))

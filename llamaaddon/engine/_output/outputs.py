@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaaddon._core.context import Sampler
-from llamaaddon.engine._requests import Adapter, Pool, Prompt, ScoreTokens
+from llamaaddon.engine._requests import Adapter, Pool, Prefill, Prompt, ScoreTokens
 from llamaaddon.engine.results import Event, PromptProgress, Score, Usage
 
 
@@ -76,6 +76,13 @@ class Decoded(Output):
 
 class Row(Decoded):
     """Its outcome is the logits after the prompt."""
+
+
+class Prefilled(Decoded):
+    """Its outcome only says that the prompt has been read."""
+
+    def __init__(self, request: Prefill) -> None:
+        super().__init__(*request)
 
 
 class Scores(Decoded):

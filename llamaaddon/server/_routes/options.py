@@ -14,7 +14,7 @@ from llamaaddon.server._service import Service
 
 MOST_CHOICES = 64
 
-_MOST_RIVALS, _MOST_RIVALS_IN_ALL = 20, 160
+_MOST_TOP_LOGPROBS, _MOST_TOP_LOGPROBS_IN_ALL = 20, 160
 _MOST_STOPS, _LONGEST_STOP = 64, 256  # each of the choices tokenizes them all
 _MOST_BIASES = 10_000
 _BAN = -100
@@ -55,6 +55,8 @@ def sampling(service: Service, body: Fields) -> Json:
         if (most := body.integer(name, -1)) is not None:
             options["max_tokens"] = None if most == -1 else most
     options["stop"], options["logit_bias"] = _stops(body), _biases(body)
+    options["cache_salt"] = body.get("cache_salt", str)
+    options["user"] = body.get("safety_identifier", str) or body.get("user", str)
     if grammar := body.get("grammar", str):
         if not service.allows_grammars:
             raise body.refusal("grammar", "is switched off: use a JSON Schema, or see --allow-grammars")
@@ -92,9 +94,9 @@ def _biases(body: Fields) -> dict[int, float]:
 
 def top_logprobs(body: Fields, name: str, choices: int = 1) -> int | None:
     """How many of the likeliest tokens to list at each place, which is what makes an answer large."""
-    count = body.integer(name, 0, _MOST_RIVALS)
-    if count and count * choices > _MOST_RIVALS_IN_ALL:
-        raise body.refusal(name, f"times the number of choices must be at most {_MOST_RIVALS_IN_ALL}")
+    count = body.integer(name, 0, _MOST_TOP_LOGPROBS)
+    if count and count * choices > _MOST_TOP_LOGPROBS_IN_ALL:
+        raise body.refusal(name, f"times the number of choices must be at most {_MOST_TOP_LOGPROBS_IN_ALL}")
     return count
 
 

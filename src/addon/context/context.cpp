@@ -31,8 +31,6 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     self->threads = params.n_threads;
     self->batch_threads = params.n_threads_batch;
     self->recurrent_ = llama_model_is_recurrent(model->model) || llama_model_is_hybrid(model->model);
-    // llama.cpp copies a split cache whole, and only at the next batch. A window never reuses a shared cell.
-    self->shares_cells_ = params.kv_unified && !self->recurrent_ && llama_model_n_swa(model->model) == 0;
     return self;
 }
 
@@ -112,7 +110,7 @@ int Context::process(const Batch& batch, bool encode) {
         undoable_[mark.sequence] = mark;
         const int row = last_rows[mark.sequence];
         const float* logits = outputs[row] && !embeddings ? llama_get_logits_ith(context, row) : nullptr;
-        if (logits && std::isnan(*logits)) spoiled_ = true;
+        if (logits && std::isnan(*logits)) spoiled = true;
     }
     return 0;
 }

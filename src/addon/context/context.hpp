@@ -58,8 +58,15 @@ public:
     // Returns why the state was refused, in which case the sequence is as it was; else "".
     // A state that no checksum vouches for is `suspect`: it is tried out, which discards the last batch's results.
     std::string restore(llama_seq_id sequence, std::string_view state, bool suspect);
-    // The two may then share cells, which a shift would move for both.
-    void copy(llama_seq_id source, llama_seq_id target);
+
+    // The Engine's cache keeps its own account of every sequence, so these check and repair nothing.
+    // A `partial` state is what cannot be rewound: the recurrent state, and the cells of a sliding window.
+    size_t state_size(llama_seq_id sequence, bool partial);
+    void read_state(llama_seq_id sequence, bool partial, uint8_t* data, size_t size);
+    bool write_state(llama_seq_id sequence, bool partial, const uint8_t* data, size_t size);
+    void share(llama_seq_id source, llama_seq_id target, llama_pos start, llama_pos end);
+    bool trim(llama_seq_id sequence, llama_pos start);
+    void wipe();
 
     void set_embeddings(bool enabled);
     void set_adapters(std::vector<std::shared_ptr<Adapter>> adapters, std::vector<float> scales);
@@ -79,6 +86,8 @@ public:
     // A GPU ran out of memory in a batch, and no other is tried: CUDA would record the second try as a graph,
     // and a failure while it records leaves every card stuck.
     bool exhausted = false;
+    bool spoiled = false;    // a batch gave NaN, which even a freed cell passes on
+    bool rolls_back = true;  // or else the caller repairs its sequences after a failed batch
 
 private:
     struct Mark {
@@ -114,11 +123,10 @@ private:
     std::optional<AssertionsThrow> planning_;  // from the start of a batch until its graph computes
     std::vector<std::shared_ptr<Adapter>> adapters_;
     std::vector<float> scales_;
-    bool recurrent_ = false, shares_cells_ = false;
+    bool recurrent_ = false;
     bool replans_ = false;        // the next batch plans its graph anew
     bool shift_pending_ = false;  // llama.cpp rotates shifted keys only at the start of the next batch
     bool trying_ = false;         // the batch is our own, and is neither aborted nor kept
-    bool spoiled_ = false;        // a batch gave NaN, which even a freed cell passes on
 };
 
 }  // namespace addon

@@ -104,12 +104,58 @@ cdef class _EngineContext(AddonContext):
                 scores.append((logprob, row[token] == best))
         return scores
 
-    def copy_sequence(self, sourceId: int, targetId: int) -> None:
-        cdef int32_t source, target
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether a batch has given NaN since the last `wipe`. Even a freed cell passes that on."""
+        self._check_ready()
+        return self._handle.get().spoiled
+
+    def disable_rollback(self) -> None:
+        """A failed batch then leaves its sequences as they are, with some of its cells."""
         with self._use():
-            source, target = self._sequence(sourceId, "sourceId"), self._sequence(targetId, "targetId")
+            self._handle.get().rolls_back = False
+
+    def state_size(self, sequenceId: int, partial: bool) -> int:
+        with self._use():
+            return self._handle.get().state_size(self._sequence(sequenceId), partial)
+
+    def save(self, sequenceId: int, partial: bool) -> NDArray[np.uint8]:
+        """A `partial` state is what cannot be rewound: the recurrent state, and a sliding window's cells."""
+        import numpy
+
+        cdef int32_t sequence = self._sequence(sequenceId)
+        cdef bint only_part = partial
+        cdef uint8_t[::1] data = numpy.empty(self.state_size(sequence, partial), numpy.uint8)
+        with self._use():
             with nogil:
-                self._handle.get().copy(source, target)
+                self._handle.get().read_state(sequence, only_part, &data[0], data.shape[0])
+        return data.base
+
+    def load(self, sequenceId: int, state: bytes | NDArray[np.uint8], partial: bool) -> bool:
+        """Of a state that is trusted. After a refusal, the sequence must be emptied."""
+        cdef int32_t sequence = self._sequence(sequenceId)
+        cdef bint only_part = partial, is_loaded
+        cdef const uint8_t[::1] data = state
+        with self._use():
+            with nogil:
+                is_loaded = self._handle.get().write_state(sequence, only_part, &data[0], data.shape[0])
+        return is_loaded
+
+    def share(self, sourceId: int, targetId: int, start: int, end: int) -> None:
+        """Give the target the source's cells from `start` up to `end`, with no copy; and its state."""
+        with self._use():
+            first, after = self._range(start, end)
+            self._handle.get().share(self._sequence(sourceId), self._sequence(targetId), first, after)
+
+    def trim(self, sequenceId: int, start: int) -> bool:
+        """Remove the cells from a position on. False, with none removed, if a recurrent state is past it."""
+        with self._use():
+            return self._handle.get().trim(self._sequence(sequenceId), self._range(start, -1)[0])
+
+    def wipe(self) -> None:
+        """Empty every sequence, and zero the memory."""
+        with self._use():
+            self._handle.get().wipe()
 
 
 cdef _lay_out(native.Batch& batch, size_t count, layout):

@@ -12,6 +12,7 @@ void Context::undo(uint64_t batch) {
 
 // After a batch that stopped half way.
 void Context::roll_back() {
+    if (!rolls_back) return;
     // A recurrent graph also moves the states of sequences that are not in the batch.
     for (size_t sequence = 0; recurrent_ && sequence < ledgers.size(); ++sequence) erase(llama_seq_id(sequence), 0, kEnd);
     for (const Mark& mark : marks_) take_back(mark);
@@ -40,7 +41,7 @@ bool Context::remove(llama_seq_id sequence, llama_pos start, llama_pos end) {
     if (recurrent_ && (start > 0 || end <= last)) return false;
     if (start > 0 && end > last && has_forgotten_window(sequence, start)) return false;
     if (!erase(sequence, start, end)) return false;
-    if (spoiled_ && last_position(sequence) < 0) rebuild_without(sequence);
+    if (spoiled && last_position(sequence) < 0) rebuild_without(sequence);
     return true;
 }
 

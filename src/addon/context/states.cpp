@@ -1,4 +1,4 @@
-// Saving and copying a sequence, and restoring it from a state that may be hostile.
+// Saving a sequence, and restoring it from a state that may be hostile.
 #include "context.hpp"
 
 namespace addon {
@@ -34,7 +34,7 @@ std::string Context::restore(llama_seq_id sequence, std::string_view state, bool
     const std::string snapshot = save(sequence);
     const Ledger ledger = ledgers[sequence];
     erase(sequence, 0, kEnd);  // llama.cpp leaves the old cells when the new state has none
-    if (spoiled_) rebuild_without(sequence);
+    if (spoiled) rebuild_without(sequence);
     const size_t empty_size = llama_state_seq_get_size(context, sequence);
     const char* refusal = load_and_inspect(sequence, state, suspect);
     // Cells at impossible positions show themselves by surviving a removal. Beside a window or a recurrent
@@ -74,7 +74,7 @@ const char* Context::load_and_inspect(llama_seq_id sequence, std::string_view st
     if (!suspect || last < 0 || !has_next_position || llama_model_has_encoder(weights)) return nullptr;
     ledgers[sequence].restart_at(last);
     try_token(sequence);
-    return spoiled_ ? "its cells hold values that are not finite" : nullptr;
+    return spoiled ? "its cells hold values that are not finite" : nullptr;
 }
 
 bool Context::load(llama_seq_id sequence, std::string_view state) {
@@ -89,21 +89,10 @@ void Context::rebuild_without(llama_seq_id damaged) {
         if (sequence != damaged) others.emplace_back(sequence, save(sequence));
     }
     llama_memory_clear(memory_, true);
-    spoiled_ = false;
+    spoiled = false;
     for (const auto& [sequence, state] : others) {
         if (!load(sequence, state)) ledgers[sequence] = {};
     }
-}
-
-void Context::copy(llama_seq_id source, llama_seq_id target) {
-    if (source == target) return;
-    erase(target, 0, kEnd);
-    if (shares_cells_) {
-        llama_memory_seq_cp(memory_, source, target, -1, -1);
-    } else if (!load(target, save(source))) {
-        throw std::runtime_error("the context has no room for a copy of the sequence");
-    }
-    ledgers[target] = ledgers[source];
 }
 
 }  // namespace addon

@@ -1,6 +1,6 @@
 # The C++ of this folder, as Cython sees it. The headers hold the contracts.
 from cpython.ref cimport PyObject
-from libc.stdint cimport int32_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
@@ -21,12 +21,16 @@ cdef extern from "runtime/process.hpp" namespace "addon" nogil:
     vector[string] linked_libraries()
 
 
+cdef extern from "runtime/pages.hpp" namespace "addon" nogil:
+    const cbool kLazyPages "addon::LazyPages::kAvailable"
+
+
 cdef extern from "runtime/log.hpp" namespace "addon" nogil:
     void install_log_hooks()
     void set_log_level(int level)
     cbool log_is_pending()
     vector[pair[int, string]] take_log()
-    void start_transcript()
+    void start_transcript(cbool privately)
     vector[pair[int, string]] take_transcript()
 
 
@@ -182,7 +186,12 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         void shift(int32_t sequence, int32_t start, int32_t end, int32_t delta) except +raise_in_python
         string save(int32_t sequence) except +raise_in_python
         string restore(int32_t sequence, string_view state, cbool suspect) except +raise_in_python
-        void copy(int32_t source, int32_t target) except +raise_in_python
+        size_t state_size(int32_t sequence, cbool partial) except +raise_in_python
+        void read_state(int32_t sequence, cbool partial, uint8_t* data, size_t size) except +raise_in_python
+        cbool write_state(int32_t sequence, cbool partial, const uint8_t*, size_t) except +raise_in_python
+        void share(int32_t source, int32_t target, int32_t start, int32_t end) except +raise_in_python
+        cbool trim(int32_t sequence, int32_t start) except +raise_in_python
+        void wipe() except +raise_in_python
         void set_embeddings(cbool enabled)
         void set_adapters(vector[shared_ptr[Adapter]] adapters, vector[float] scales) except +raise_in_python
         void drop_disposed_adapters() except +raise_in_python
@@ -199,6 +208,8 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int last_threads
         uint64_t version
         cbool exhausted
+        cbool spoiled
+        cbool rolls_back
 
 
 cdef extern from "context/step.hpp" namespace "addon" nogil:

@@ -8,6 +8,7 @@
 
 #include "devices/device.hpp"
 #include "runtime/log.hpp"
+#include "runtime/pages.hpp"
 #include "sampling/token_tree.hpp"
 
 #ifndef _WIN32
@@ -128,6 +129,7 @@ bool Model::is_on_stuck_device() const { return std::any_of(devices_.begin(), de
 llama_context* Model::new_context(const llama_context_params& params) const {
     AssertionsThrow guard;
     const kernels::Scope scope({kernels});
+    const LazyPages pages;
     return llama_init_from_model(model, params);
 }
 

@@ -33,6 +33,7 @@ std::atomic<bool> cut_short{false};
 
 thread_local int previous_level = 5;
 thread_local std::vector<LogEntry>* transcript = nullptr;
+thread_local bool is_private = false;  // the transcript's entries stay out of the queue
 thread_local int assertions_throw = 0;
 thread_local bool exhaustion_throws = false;
 // The errors since this thread last logged anything else. A GPU back end logs its reason and then asserts.
@@ -55,7 +56,7 @@ void on_log(ggml_log_level ggml_level, const char* text, void*) {
     if (transcript) transcript->emplace_back(level, text);
     if (level > 2 || std::strlen(last_errors) + std::strlen(text) >= sizeof last_errors) last_errors[0] = '\0';
     if (level <= 2) std::strncat(last_errors, text, sizeof last_errors - 1 - std::strlen(last_errors));
-    if (level > queue.level) return;
+    if (level > queue.level || (transcript && is_private)) return;
     std::lock_guard lock(queue.mutex);
     if (queue.entries.size() == kCapacity) queue.entries.pop_front();
     queue.entries.emplace_back(level, text);
@@ -110,7 +111,8 @@ std::vector<LogEntry> take_log() {
     return entries;
 }
 
-void start_transcript() {
+void start_transcript(bool privately) {
+    is_private = privately;
     delete transcript;
     transcript = new std::vector<LogEntry>;
 }

@@ -17,7 +17,7 @@ bool log_is_pending();
 std::vector<LogEntry> take_log();
 
 // What the calling thread has logged between the two calls, whatever the log level.
-void start_transcript();
+void start_transcript(bool privately = false);  // `privately` keeps its entries out of the queue
 std::vector<LogEntry> take_transcript();
 
 // While one of these lives, a failed llama.cpp assertion on this thread throws instead of aborting.

@@ -70,9 +70,14 @@ cdef class _Transcript:
     """Collects what llama.cpp logs on this thread inside a `with` block. Blocks cannot be nested."""
 
     cdef list entries
+    cdef bint secret
+
+    def __init__(self, secret: bool = False) -> None:
+        """If it is `secret`, the user's logger gets none of it."""
+        self.secret = secret
 
     def __enter__(self) -> _Transcript:
-        native.start_transcript()
+        native.start_transcript(self.secret)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 import pytest
-from engines import opened, spy_on_steps
+from engines import opened, spy_on_steps, wait_until_idle
 from lora_files import write_lora
 
 from llamaaddon import AddonModelLora, DisposedError
@@ -22,16 +22,18 @@ def engine(each_path):
     "options", [{}, {"stop": ["e", "é"]}, {"grammar": "root ::= [a-z]{40}"}, {"max_tokens": 19}]
 )
 async def test_a_run_gives_what_single_steps_give_and_stops_where_they_do(engine, options, monkeypatch):
-    [slot] = engine._loaded.runner._memory.cache.slots
+    cache = engine._loaded.runner._cache
     single = await engine.complete([65, 66], logprobs=True, **SEEDED | options)
-    held, steps = list(slot.tokens), spy_on_steps(engine, monkeypatch)
+    held, steps = engine.stats().cells_used, spy_on_steps(engine, monkeypatch)
     found = await engine.complete([65, 66], **SEEDED | options)
     assert (found.tokens, found.text, found.finish_reason) == (
         single.tokens,
         single.text,
         single.finish_reason,
     )
-    assert slot.tokens == held
+    [slot] = [slot for slot in cache.slots if slot.node]
+    wait_until_idle(engine)
+    assert slot.length == held == cache._context.getSequenceKvCacheMaxPosition(slot.id) + 1
     assert "stop" in options or len(steps) < len(found.tokens)
 
 

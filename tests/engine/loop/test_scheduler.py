@@ -1,13 +1,14 @@
-"""The scheduler and the prefix cache, driven with no model."""
+"""The scheduler, over a cache in which nothing is really evaluated."""
 
+import pytest
+from engines import scheduling
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamaaddon._core.model import MemoryKind
-from llamaaddon.engine._loop.prefix_cache import PrefixCache, common_length
-from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
+from llamaaddon.engine._loop.scheduler import Task
+from llamaaddon.engine._requests import Prompt, common_length
 
-LIMITS = Limits(batch=24, scored_rows=5)
+BATCH, SCORED_ROWS = 24, 5
 STEMS = [[], [1] * 40, [1] * 40 + [2] * 40, [3] * 7]
 
 requests = st.fixed_dictionaries(
@@ -23,38 +24,53 @@ requests = st.fixed_dictionaries(
 )
 
 
+class Scoring(Task):
+    first_row = 0
+
+
+def task_for(tokens, adapter=None, kind=Task):
+    task = kind(Prompt(tokens, [], False), adapter)
+    task.takes_logits = False
+    return task
+
+
+@pytest.fixture(scope="module")
+def scheduler_with(tiny_path):
+    with scheduling(tiny_path) as make:
+        yield make
+
+
 def start(scheduler):
     admitted = []
-    for task, (source, length) in scheduler.admit():
-        if length:
-            assert source.tokens[:length] == task.tokens[:length]
-            assert source.adapter == task.adapter
-            assert not scheduler.cache.kind.recurrent or length == len(source.tokens)
-        assert length < task.prompt_length
-        task.slot.tokens, task.slot.adapter = task.tokens[:length], task.adapter
-        task.slot.prompt_length = task.prompt_length
+    for task, match in scheduler.admit():
+        held = (
+            [item for node in reversed([*match.node.upwards()]) for item in node.items] if match.node else []
+        )
+        assert held[: match.length] == task.tokens[: task.slot.length]
+        assert task.slot.length == match.length <= task.first_row
         admitted.append(task)
     return admitted
 
 
 def feed(scheduler, chunk):
     slot = chunk.task.slot
-    assert len(slot.tokens) == chunk.start < chunk.end <= len(chunk.task.tokens)
-    slot.tokens += chunk.task.tokens[chunk.start : chunk.end]
+    assert slot.length == chunk.start < chunk.end <= len(chunk.task.tokens)
+    scheduler.cache.advance(slot, chunk.end)
     if chunk.end in chunk.task.checkpoint_at:
-        scheduler.cache.add_checkpoint(slot, b"state")
+        scheduler.cache.checkpoint(slot)
 
 
 @settings(max_examples=300)
 @given(st.lists(requests, max_size=12), st.integers(1, 5), st.booleans())
-def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences, rewinds):
-    scheduler = Scheduler(PrefixCache(sequences, MemoryKind(recurrent=not rewinds)), LIMITS)
+def test_every_request_gets_exactly_its_rows_within_the_limits(scheduler_with, specs, sequences, rewinds):
+    scheduler = scheduler_with(sequences, BATCH, SCORED_ROWS, recurrent=not rewinds)
     tasks, rows = {}, {}
     for spec in specs:
-        task = Task(spec["stem"] + spec["rest"], spec["adapter"])
+        task = task_for(spec["stem"] + spec["rest"], spec["adapter"], Scoring if spec["scores"] else Task)
         if spec["scores"]:
-            task.scores = True
+            task.first_row = task.prompt_length - 1
             task.tokens += [0] * (spec["length"] - 1)
+            task.prefill_length = len(task.tokens)
         tasks[task], rows[task] = spec, []
     cancelled = set()
 
@@ -72,8 +88,8 @@ def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences,
             break
 
         chunks = scheduler.plan()
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= LIMITS.batch
-        assert sum(chunk.rows for chunk in chunks) <= sequences + LIMITS.scored_rows
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= BATCH
+        assert sum(chunk.rows for chunk in chunks) <= sequences + SCORED_ROWS
         if scheduler.running:
             [adapter] = {chunk.task.adapter for chunk in chunks}
             assert {chunk.task for chunk in chunks} == {t for t in scheduler.running if t.adapter == adapter}
@@ -83,18 +99,18 @@ def test_every_request_gets_exactly_its_rows_within_the_limits(specs, sequences,
             rows[task] += range(chunk.end - chunk.rows, chunk.end)
             if len(rows[task]) == tasks[task]["length"]:
                 scheduler.remove(task)
-            elif chunk.rows and not task.scores:
+            elif chunk.rows and not tasks[task]["scores"]:
                 task.tokens.append(0)
 
-    assert not any(slot.busy for slot in scheduler.cache.slots)
+    assert not any(slot.query for slot in scheduler.cache.slots)
     for task in tasks.keys() - cancelled:
         assert rows[task] == [task.prompt_length - 1 + index for index in range(tasks[task]["length"])]
 
 
 @given(st.integers(1, 4), st.lists(st.integers(0, 3), min_size=30, max_size=30))
-def test_unrelated_requests_are_admitted_in_order(sequences, endings):
-    scheduler = Scheduler(PrefixCache(sequences, MemoryKind()), LIMITS)
-    tasks = [Task([number] * 5) for number in range(30)]
+def test_unrelated_requests_are_admitted_in_order(scheduler_with, sequences, endings):
+    scheduler = scheduler_with(sequences, BATCH, SCORED_ROWS)
+    tasks = [task_for([number] * 5) for number in range(30)]
     for task in tasks:
         scheduler.add(task)
     order = []
@@ -104,23 +120,23 @@ def test_unrelated_requests_are_admitted_in_order(sequences, endings):
     assert order == tasks
 
 
-def streaming_scheduler():
-    scheduler = Scheduler(PrefixCache(2, MemoryKind()), Limits(512, 32))
-    stream = Task([1])
+def streaming_scheduler(scheduler_with):
+    scheduler = scheduler_with(2, 512, 32)
+    stream = task_for([1])
     scheduler.add(stream)
     start(scheduler)
-    stream.slot.tokens.append(1)
+    scheduler.cache.advance(stream.slot, 1)
     stream.tokens.append(1)
     return scheduler, stream
 
 
 @given(st.floats(0.001, 0.4))
-def test_a_prompt_slows_a_stream_by_a_bounded_factor_whatever_a_token_costs(cost):
-    scheduler, stream = streaming_scheduler()
+def test_a_prompt_slows_a_stream_by_a_bounded_factor_whatever_a_token_costs(scheduler_with, cost):
+    scheduler, stream = streaming_scheduler(scheduler_with)
     durations = []
     for step in range(60):
         if step == 3:
-            scheduler.add(Task([2] * 3000))
+            scheduler.add(task_for([2] * 3000))
             start(scheduler)
         chunks = scheduler.plan()
         durations.append(1 + cost * sum(c.end - c.start for c in chunks if c.task is not stream))
@@ -134,9 +150,9 @@ def test_a_prompt_slows_a_stream_by_a_bounded_factor_whatever_a_token_costs(cost
     assert max(durations) >= min(3.5, 1 + 500 * cost)  # and the prompt is not starved either
 
 
-def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming():
-    scheduler = Scheduler(PrefixCache(2, MemoryKind()), Limits(512, 32))
-    scheduler.add(Task([2] * 3000))
+def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming(scheduler_with):
+    scheduler = scheduler_with(2, 512, 32)
+    scheduler.add(task_for([2] * 3000))
     start(scheduler)
     assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 512)]
 
@@ -146,10 +162,10 @@ def test_common_length(a, b):
     assert common_length(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
 
 
-def test_a_task_that_was_slow_to_prepare_keeps_its_place():
-    scheduler = Scheduler(PrefixCache(1, MemoryKind()), Limits(8, 0))
+def test_a_task_that_was_slow_to_prepare_keeps_its_place(scheduler_with):
+    scheduler = scheduler_with(1, 8, 0)
     for arrival in (1, 3, 4, 0, 2):
-        task = Task([1, 2])
+        task = task_for([1, 2])
         task.arrival = arrival
         scheduler.add(task)
     assert [task.arrival for task in scheduler.waiting] == [0, 1, 2, 3, 4]

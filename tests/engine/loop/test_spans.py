@@ -2,15 +2,13 @@
 
 import numpy as np
 import pytest
-from engines import GREEDY, spy_on_steps
+from engines import GREEDY, scheduling, spy_on_steps
 from models import tiny_llama
 
-from llamaaddon._core.model import MemoryKind
 from llamaaddon.engine import Generation
 from llamaaddon.engine._input.chat import Turn
 from llamaaddon.engine._input.options import Options
-from llamaaddon.engine._loop.prefix_cache import PrefixCache
-from llamaaddon.engine._loop.scheduler import Limits, Scheduler, Task
+from llamaaddon.engine._loop.scheduler import Task
 from llamaaddon.engine._requests import Prompt, Span
 from llamaaddon.engine.options import RequestOptions
 
@@ -61,17 +59,17 @@ async def test_a_stream_moves_between_spans(tiny, monkeypatch):
     assert "stststs" in kinds
 
 
-def test_cells_and_positions_are_counted_apart():
+def test_cells_and_positions_are_counted_apart(tiny_path):
     prompt = Prompt([1, 2, Span("picture", 64, 8, None), 3, 4], [], False)
-    task = Task(prompt.tokens)
-    task.spans = prompt.spans
+    task = Task(prompt)
     assert prompt.size == 68
     assert [task.position(index) for index in range(5)] == [0, 1, 2, 10, 11]
     assert [task.cells(count) for count in range(6)] == [0, 1, 2, 66, 67, 68]
-    scheduler = Scheduler(PrefixCache(1, MemoryKind()), Limits(512, 0))
-    scheduler.add(task)
-    list(scheduler.admit())
-    for expected in (0, 2, 0), (2, 3, 0), (3, 5, 1):
-        [chunk] = scheduler.plan()
-        assert (chunk.start, chunk.end, chunk.rows) == expected
-        task.slot.tokens += task.tokens[chunk.start : chunk.end]
+    with scheduling(tiny_path) as scheduler_with:
+        (scheduler := scheduler_with(1, 512, 0)).add(task)
+        list(scheduler.admit())
+        for expected in (0, 2, 0), (2, 3, 0), (3, 5, 1):
+            [chunk] = scheduler.plan()
+            assert (chunk.start, chunk.end, chunk.rows) == expected
+            scheduler.cache.advance(task.slot, chunk.end)
+        assert scheduler.cache.cells_used == 68

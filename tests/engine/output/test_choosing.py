@@ -66,7 +66,7 @@ async def test_classify_and_n_read_the_prompt_once(any_tiny, monkeypatch):
     assert sum(size for step in steps for size in step.values()) <= 152 + 10 * 2
     steps.clear()
     await any_tiny.complete(PROMPT, n=7, max_tokens=1)
-    assert sum(size for step in steps for size in step.values()) == len(PROMPT) + 6
+    assert sum(size for step in steps for size in step.values()) == len(PROMPT)
 
 
 async def test_greedy_choices_are_compared_whole(tiny):

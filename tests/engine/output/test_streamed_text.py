@@ -186,4 +186,4 @@ async def test_a_long_text_is_scored_in_pieces_as_one_pass_would(tiny):
 async def test_the_engine_exposes_its_model_and_default_size(tiny_path):
     async with Engine(tiny_path) as engine:
         assert isinstance(engine.model, AddonModel)
-        assert engine.context_size == tiny_llama.CONFIG["max_position_embeddings"]
+        assert engine.context_size == 4096

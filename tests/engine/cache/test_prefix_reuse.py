@@ -63,7 +63,7 @@ async def test_a_recurrent_model_resumes_a_retry_a_next_turn_and_an_edit_from_ch
     async with Engine(rwkv_path, sequences=1, threads=1) as engine:
         first = await engine.chat(opening, **SHORT)
         retry = await engine.chat(opening, **SHORT)
-        assert retry.usage.cached_tokens == first.usage.prompt_tokens - 1
+        assert retry.usage.cached_tokens == first.usage.prompt_tokens
         assert retry.logprobs == first.logprobs
         for question in ("How old?", "An edited question?"):
             turn = await engine.chat([*opening, reply, user(question)], **SHORT)

@@ -12,7 +12,7 @@ import re
 import struct
 import time
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -20,21 +20,26 @@ from typing import NamedTuple
 from llamaaddon._host import digests
 from llamaaddon._host.files import replacing
 from llamaaddon._host.logger import logger
-from llamaaddon.engine._loop.prefix_cache import Checkpoint, common_length
-from llamaaddon.engine._requests import Adapter
+from llamaaddon.engine._requests import Adapter, common_length
 
 WORTH_STORING = 32  # tokens
 _LOAD_COST = 1 / 50  # of evaluating the same tokens
 _MOST_UNWRITTEN = 1 << 30  # bytes
 _ABANDONED_AFTER = 600  # seconds
 
-_MAGIC, _VERSION = b"LLAPROMT", 1
+_MAGIC, _VERSION = b"LLAPROMT", 2
+_READABLE = (1, 2)  # the second adds negative words, for pictures and callers
 _HEADER = struct.Struct("<8sI32sIIQI")  # magic, version, key, tokens, floor, bytes of state, CRC-32
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.prompt|[0-9a-f]{32}\.digest")
 
 
+class Owner(NamedTuple):
+    adapter: Hashable
+    salt: str | None
+
+
 class _Entry(NamedTuple):
-    tokens: bytes
+    tokens: bytes  # words of four bytes
     floor: int
 
     def usable(self, prefix: bytes) -> int:
@@ -43,29 +48,39 @@ class _Entry(NamedTuple):
 
 
 class Found(NamedTuple):
-    checkpoint: Checkpoint | None = None  # if it is worth loading
-    usable: int = 0  # how much of the prompt the disk can give
-    seen: int = 0  # how much of it has been stored, usable or not
+    """Its lengths count words."""
+
+    state: bytes = b""  # if it is worth loading
+    size: int = 0  # of that, which has no more cells
+    usable: int = 0  # how much of the prompt it gives
+    stored: int = 0  # how much the disk has, or is about to
+    seen: int = 0  # the same, usable or not
+
+
+class _Unwritten(NamedTuple):
+    owner: Owner
+    entry: _Entry
+    state: bytes | memoryview
 
 
 class Store:
     def __init__(self, folder: Path, size: int, identity: str) -> None:
-        """`identity` tells apart all that changes the cells, except the adapter."""
+        """`identity` tells apart all that changes the cells, except the `Owner`."""
         self._folder, self._size, self._identity = folder, size, identity
         self._reader = ThreadPoolExecutor(1, "llamaaddon-cache")
         self._writer = ThreadPoolExecutor(1, "llamaaddon-cache")
         self._entries: dict[str, _Entry] = {}  # by file name; what is missing is read again
-        self._unwritten: dict[int, Checkpoint] = {}
+        self._unwritten: dict[int, _Unwritten] = {}
 
     def close(self) -> None:
         """Waits for what is being written."""
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
-    def find(self, prefix: list[int], adapter: Hashable, cached: int) -> Future[Found]:
-        """The longest stored beginning of `prefix`, of which memory has `cached` tokens."""
+    def find(self, words: Callable[[], bytes], owner: Owner, cached: int) -> Future[Found]:
+        """The longest stored beginning of the words, of which memory has `cached`."""
         try:
-            return self._reader.submit(self._find, _packed(prefix), adapter, cached)
+            return self._reader.submit(lambda: self._find(words(), owner, cached))
         except RuntimeError:  # the Engine is closing, or the interpreter is ending
             (nothing := Future[Found]()).set_result(Found())
             return nothing
@@ -73,25 +88,29 @@ class Store:
     def has_room(self) -> bool:
         return sum(len(each.state) for each in list(self._unwritten.values())) < _MOST_UNWRITTEN
 
-    def add(self, checkpoint: Checkpoint) -> None:
-        self._unwritten[id(checkpoint)] = checkpoint
+    def add(self, words: bytes, owner: Owner, floor: int, state: memoryview) -> None:
+        """`floor` is the shortest beginning that can be continued, or 0 for any."""
+        unwritten = _Unwritten(owner, _Entry(words, floor), state)
+        self._unwritten[id(unwritten)] = unwritten
         with contextlib.suppress(RuntimeError):
-            self._writer.submit(self._write, checkpoint)
+            self._writer.submit(self._write, unwritten)
 
-    def _key(self, adapter: Hashable) -> bytes | None:
-        """None if the adapter's file is no longer the one that was loaded."""
-        facts = [str(_VERSION), self._identity]
-        if isinstance(adapter, Adapter):
-            if (digest := digests.of(digests.stamp_of(adapter.lora), self._folder)) is None:
-                return None
-            facts += [digest, repr(float(adapter.scale))]
+    def digest(self, loaded: object) -> str:
+        """Of an adapter's or a projector's file. Raises `OSError` if that has changed since."""
+        if (digest := digests.of(digests.stamp_of(loaded), self._folder)) is None:
+            raise FileNotFoundError("an adapter's or a projector's file has changed since it was loaded")
+        return digest
+
+    def _key(self, owner: Owner) -> bytes:
+        facts = ["1", self._identity]
+        if isinstance(owner.adapter, Adapter):
+            facts += [self.digest(owner.adapter.lora), repr(float(owner.adapter.scale))]
+        facts += [] if owner.salt is None else ["salt", ascii(owner.salt)]
         return hashlib.sha256(" ".join(facts).encode()).digest()
 
-    def _find(self, prefix: bytes, adapter: Hashable, cached: int) -> Found:
-        unwritten = [_entry(each) for each in list(self._unwritten.values()) if each.adapter == adapter]
-        if (key := self._key(adapter)) is None:
-            return Found()
-        start = prefix[: 4 * WORTH_STORING]
+    def _find(self, prefix: bytes, owner: Owner, cached: int) -> Found:
+        unwritten = [each.entry for each in list(self._unwritten.values()) if each.owner == owner]
+        key, start = self._key(owner), prefix[: 4 * WORTH_STORING]
         related = {name: entry for name, entry in self._scan(key).items() if entry.tokens.startswith(start)}
         seen = max((common_length(entry.tokens, prefix) // 4 for entry in related.values()), default=0)
         coming = max((entry.usable(prefix) for entry in unwritten), default=0)
@@ -101,18 +120,15 @@ class Store:
             entry, path = related[name], self._folder / name
             usable, count = entry.usable(prefix), len(entry.tokens) // 4
             try:
-                is_worth_it = usable - cached > _LOAD_COST * count
-                state = _read(path, key, with_state=True)[1] if is_worth_it else b""
+                state = _read(path, key, with_state=usable - cached > _LOAD_COST * count)[1]
             except (OSError, ValueError, MemoryError) as error:
                 self._discard(path, error)
                 continue
             if usable > _LOAD_COST * count:
                 with contextlib.suppress(OSError):
                     _touch(path)
-            tokens = [*struct.unpack(f"<{count}i", entry.tokens)]
-            checkpoint = Checkpoint(tokens, adapter, state, entry.floor) if is_worth_it else None
-            return Found(checkpoint, max(usable, coming), seen)
-        return Found(None, coming, seen)
+            return Found(state, count, usable, max(usable, coming), seen)
+        return Found(stored=coming, seen=seen)
 
     def _scan(self, key: bytes) -> dict[str, _Entry]:
         """The files for this key, of which other processes may have added or removed some."""
@@ -137,15 +153,16 @@ class Store:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        entry, state = _entry(checkpoint), checkpoint.state
+    def _write(self, unwritten: _Unwritten) -> None:
+        owner, entry, state = unwritten
         size = _HEADER.size + len(entry.tokens) + len(state)
         try:
-            if size > self._size or (key := self._key(checkpoint.adapter)) is None:
+            if size > self._size:
                 return
+            key = self._key(owner)
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._make_room(size)
-            facts = _MAGIC, _VERSION, key, len(checkpoint.tokens), entry.floor, len(state)
+            facts = _MAGIC, _VERSION, key, len(entry.tokens) // 4, entry.floor, len(state)
             header = _HEADER.pack(*facts, _checksum(_HEADER.pack(*facts, 0), entry.tokens, state))
             path = self._folder / _name(key, entry.tokens)
             with replacing(path) as partial, partial.open("wb") as file:
@@ -161,7 +178,7 @@ class Store:
         except OSError as error:
             logger.warning("cannot store a prompt in %s: %s", self._folder, error)
         finally:
-            del self._unwritten[id(checkpoint)]
+            del self._unwritten[id(unwritten)]
 
     def _make_room(self, size: int) -> None:
         """Remove the least recently used files, and what killed processes left. Others' files stay."""
@@ -183,14 +200,6 @@ class Store:
                 excess -= taken
 
 
-def _packed(tokens: Sequence[object]) -> bytes:
-    return struct.pack(f"<{len(tokens)}i", *tokens)
-
-
-def _entry(checkpoint: Checkpoint) -> _Entry:
-    return _Entry(_packed(checkpoint.tokens), checkpoint.floor)
-
-
 def _name(key: bytes, tokens: bytes) -> str:
     return f"{key[:8].hex()}-{hashlib.sha256(tokens).hexdigest()[:32]}.prompt"
 
@@ -199,7 +208,7 @@ def _touch(path: Path) -> None:
     os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock is coarse
 
 
-def _checksum(header: bytes, tokens: bytes, state: bytes) -> int:
+def _checksum(header: bytes, tokens: bytes, state: bytes | memoryview) -> int:
     return zlib.crc32(state, zlib.crc32(tokens, zlib.crc32(header[:-4])))
 
 
@@ -208,7 +217,7 @@ def _read(path: Path, key: bytes, with_state: bool) -> tuple[_Entry, bytes]:
     with digests.open_our_own(path) as file:
         header = file.read(_HEADER.size).ljust(_HEADER.size)
         magic, version, its_key, count, floor, size, checksum = _HEADER.unpack(header)
-        if (magic, version, its_key) != (_MAGIC, _VERSION, key):
+        if (magic, its_key) != (_MAGIC, key) or version not in _READABLE:
             raise ValueError("it is not a prompt for this model")
         if _HEADER.size + 4 * count + size != os.fstat(file.fileno()).st_size:
             raise ValueError("its length is wrong")

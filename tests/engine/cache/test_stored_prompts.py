@@ -92,7 +92,9 @@ def test_an_adapter_and_its_scale_are_in_the_key(tiny_path, tmp_path):
 def test_a_damaged_or_foreign_file_is_a_miss(tiny_path, tmp_path):
     prompt, folder = TEXT[:100], tmp_path / "cache"
     other = convert_model(
-        tiny_llama.write_folder(tmp_path / "other", tensors=tiny_llama.weights(5)),
+        tiny_llama.write_folder(
+            tmp_path / "other", {"max_position_embeddings": 4096}, tensors=tiny_llama.weights(5)
+        ),
         tmp_path / "other.gguf",
         "f32",
     )
@@ -153,4 +155,4 @@ def test_open_engines_share_a_folder(tiny_path, tmp_path):
         assert reader.complete([1] * 50, max_tokens=1).usage.cached_tokens == 0
         ask(tiny_path, tmp_path, TEXT)
         found = reader.complete(TEXT, max_tokens=1, n=6)
-    assert [each.usage.cached_tokens for each in found.candidates] == [699] * 6
+    assert [each.usage.cached_tokens for each in found.candidates] == [699, *[700] * 5]

@@ -1,0 +1,220 @@
+"""Decides where an Engine's layers go, and how large a context the free memory allows. Reads no weights."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llamaaddon._core.model import MemoryKind, has_lazy_pages
+from llamaaddon._host import model_file, system
+from llamaaddon.devices.memory import Planner, fits_devices, room_on
+from llamaaddon.devices.offload import expects_a_gpu, plan_offload
+from llamaaddon.engine._cache import headroom
+from llamaaddon.engine._cache.cache import BLOCK, Layout
+from llamaaddon.engine._loop.decoding import SCORED_ROWS
+from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH
+from llamaaddon.types import ContextOptions, EngineEstimate, MemoryEstimate, ModelOptions, StrPath
+
+_BATCH_SIZE = 512
+_MODEST_SIZE = (
+    4096  # the context that layers make room for on a GPU, and that is tried however short memory is
+)
+_LARGEST_CONTEXT = 1 << 24
+_LARGEST_POOL = 1 << 20  # cells, unless one request needs more: llama.cpp's tables take 52 bytes for each
+_STEP = 1024  # cells
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: StrPath
+    sequences: int
+    context_size: int | None
+    caps_context_size: bool
+    gpu_layers: int | Literal["auto"]
+    draft: StrPath | None
+    speculate: bool | None  # None is wherever the model allows it
+    chat_template: StrPath | None
+    model_options: ModelOptions
+    context_options: ContextOptions
+    cache_ram: int | None
+    cache_dir: str | None
+    cache_size: int
+    projector: StrPath | None
+    image_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: ModelOptions
+    context: ContextOptions
+    layout: Layout
+    estimate: EngineEstimate
+
+
+def plan(path: Path, settings: Settings) -> Plan:
+    options, layers = settings.model_options, settings.gpu_layers
+    if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
+        options = _offloaded(path, settings)
+    else:
+        options = options | {"gpuLayers": 0 if layers == "auto" else layers}
+    with contextlib.closing(Planner(path, options, None)) as planner:
+        count = options["gpuLayers"] or 0
+        shape = _Shape(planner, count, settings)
+        estimate = functools.cache(lambda cells: planner.estimate(count, context=shape.options(cells)))
+        rooms = {device["name"]: room_on(device) for device in planner.devices}
+        rooms["CPU"] = system.memory()["free"] - headroom.margin()
+
+        def fits(cells: int) -> bool:
+            least = estimate(shape.least)["devices"]
+            return all(
+                use["total"] - least[name]["total"]
+                <= shape.share(name, cells) * (rooms[name] - least[name]["total"])
+                or use["total"] == least[name]["total"]
+                for name, use in estimate(cells)["devices"].items()
+            )
+
+        sizes = [*range(shape.least + _STEP, shape.most, _STEP), shape.most]
+        count_that_fit = (
+            len(sizes) if fits(shape.most) else bisect.bisect(sizes, False, key=lambda n: not fits(n))
+        )
+        cells = sizes[count_that_fit - 1] if count_that_fit else shape.least
+        return _planned(path, options, shape, cells, estimate(cells))
+
+
+def _offloaded(path: Path, settings: Settings) -> ModelOptions:
+    """As many layers as fit beside a modest context for each sequence. A longer one gets what is left."""
+    options = settings.model_options
+    with contextlib.closing(Planner(path, {"gpuLayers": 0}, None)) as planner:
+        shape = _Shape(planner, 0, settings)
+    placed = plan_offload(path, options, shape.modest_options())
+    with contextlib.closing(Planner(path, placed, shape.options(shape.least))) as planner:
+        if not placed["gpuLayers"] or fits_devices(planner.estimate(placed["gpuLayers"])):
+            return placed
+    return plan_offload(path, options, shape.options(shape.least))
+
+
+def _planned(path: Path, options: ModelOptions, shape: _Shape, cells: int, estimate: MemoryEstimate) -> Plan:
+    host, settings, size = estimate["devices"]["CPU"], shape.settings, min(shape.size, cells)
+    ram = max(host["free"] - host["weights"], 0) // 4 if settings.cache_ram is None else settings.cache_ram
+    ram *= not (shape.pools or shape.kind.has_encoder)
+    cell_bytes = (host["cache"] + host["compute"]) // cells if has_lazy_pages() else 0
+    cells_in_all = cells if shape.kind.shares_cells or shape.pools else cells * settings.sequences
+    if options["gpuLayers"] == 0 and options.get("useMmap") is None and _is_worth_copying(path):
+        options = options | {"useMmap": False}
+    layout = Layout(shape.kind, shape.slots, cells_in_all, cell_bytes, ram)
+    whole = EngineEstimate(**estimate, context_size=size, cells=cells_in_all, cache_ram=ram)
+    return Plan(options, shape.options(cells), layout, whole)
+
+
+def _is_worth_copying(path: Path) -> bool:
+    """A mapped file lies on small pages. A copy on huge ones is read faster, if memory is plentiful."""
+    size = sum(map(os.path.getsize, model_file.check(str(path))))
+    return system.has_huge_pages() and size <= system.memory()["free"] // 4
+
+
+class _Shape:
+    """The contexts that suit a model, by their cells: in all if they are shared, or else for a sequence."""
+
+    def __init__(self, planner: Planner, layers: int, settings: Settings) -> None:
+        outline = planner.outline(layers)
+        self.settings, self.kind, facts = settings, outline.memory_kind(), _facts(outline.metadata)
+        self.pools = (
+            facts.get("pooling_type") in ("1", "2", "3", "4") or facts.get("attention.causal") == "false"
+        )
+        self.pools |= outline.metadata.get("general.architecture") == "t5encoder"
+        self.size = size = _size(facts, self.kind, settings)
+        sequences, short = settings.sequences, short_rope(outline.metadata)
+        self._ceiling = short if size <= short else _LARGEST_CONTEXT
+        if max(size * sequences, _BATCH_SIZE) > self._ceiling and size <= short:
+            self.kind = self.kind._replace(shares_cells=False)
+        self.least = size if settings.context_size or not self.kind.has_cells else min(size, _MODEST_SIZE)
+        self.most, self.slots = size, sequences
+        if self.kind.shares_cells and not self.pools:
+            # Windows are not shared, and llama.cpp gives them no more cells than the pool has.
+            windows = (
+                min(size * sequences, self.kind.window * sequences + _BATCH_SIZE) if self.kind.window else 0
+            )
+            self.least = max(self.least, windows)
+            self.most = max(min(size * sequences, _LARGEST_POOL), size, self.least)
+            # A sequence costs nothing more, unless it has a state, or each token would read its cells.
+            is_free = not self.kind.has_state and settings.context_options.get("flashAttention") is not False
+            self.slots = min(sequences + (SCORED_ROWS - 1) * is_free, 255)
+        if outline.metadata.get("general.architecture") == "plamo2":
+            self.slots = 1  # in a batch of several, llama.cpp writes their states to the wrong place
+
+    def share(self, device: str, cells: int) -> float:
+        """Of what is left. A GPU keeps some for a projector, and one request comes before many."""
+        if device == "CPU" and not has_lazy_pages():
+            return 1 / 4
+        return 1 / 2 if cells > self.size else 1 if device == "CPU" else 3 / 4
+
+    def options(self, cells: int) -> ContextOptions:
+        sequences, kind = self.settings.sequences, self.kind
+        options: ContextOptions = {**self.settings.context_options, "unifiedCache": True}
+        batch = max(cells, _BATCH_SIZE)  # for a text that is read in one pass
+        if self.pools:
+            return options | {
+                "contextSize": batch,
+                "batchSize": batch,
+                "sequences": TEXTS_PER_BATCH,
+                "embeddings": True,
+            }
+        if kind.shares_cells:
+            total = min(cells + min(self.size, BLOCK), max(self._ceiling, cells))
+            options |= {"contextSize": max(total, _BATCH_SIZE), "sequences": self.slots + 1}
+        elif kind.has_cells and not kind.has_encoder:
+            options |= {
+                "contextSize": max(cells, 256) * sequences,
+                "sequences": sequences,
+                "unifiedCache": False,
+            }
+        else:
+            total = min(cells * sequences, _LARGEST_CONTEXT)
+            options |= {"contextSize": max(total, _BATCH_SIZE), "sequences": sequences}
+        return options | {
+            "batchSize": batch if kind.has_encoder else _BATCH_SIZE,
+            "maxOutputs": sequences + SCORED_ROWS,
+        }
+
+    def modest_options(self) -> ContextOptions:
+        sequences, size = self.settings.sequences, min(self.size, _MODEST_SIZE)
+        if not self.kind.shares_cells or self.pools:
+            return self.options(self.least)
+        cells = max(size * sequences, self.least, _BATCH_SIZE)
+        return self.options(self.least) | {"contextSize": cells, "sequences": sequences}
+
+
+def short_rope(metadata: Mapping[str, str]) -> int:
+    """Phi's kind of RoPE has other factors when a sequence has room for more tokens than this. 0 if not."""
+    facts = _facts(metadata)
+    is_fixed = facts.get("rope.scaling.type") in ("yarn", "linear")
+    return 0 if is_fixed else int(facts.get("rope.scaling.original_context_length", 0))
+
+
+def _facts(metadata: Mapping[str, str]) -> dict[str, str]:
+    prefix = f"{metadata.get('general.architecture')}."
+    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+
+
+def _size(facts: Mapping[str, str], kind: MemoryKind, settings: Settings) -> int:
+    """The tokens that one request may take, if memory allows."""
+    trained = min(int(facts.get("context_length", 0)), _LARGEST_CONTEXT)
+    original = int(facts.get("rope.scaling.original_context_length", 0))
+    is_scaled = facts.get("rope.scaling.type") in ("yarn", "linear")
+    if settings.context_size is None:
+        # Past its original length, Phi's RoPE changes what even a short prompt gets.
+        return min(trained or _MODEST_SIZE, original if original and not is_scaled else _LARGEST_CONTEXT)
+    longest = trained if trained and kind.has_cells else _LARGEST_CONTEXT
+    if is_scaled:
+        longest = max(longest, int((original or trained) * float(facts.get("rope.scaling.factor", 1))))
+    if settings.context_size > longest and not settings.caps_context_size:
+        raise ValueError(
+            f"context_size is {settings.context_size}, but {settings.model} takes at most {longest} tokens"
+        )
+    return min(settings.context_size, longest)
