@@ -16,7 +16,6 @@ from benchmarks.tunings import tunings
 FASTEST_PEER = "the fastest peer"
 FEWEST_ROUNDS = 6  # with fewer, not even the whole range is a 95% interval of the median
 PRECISION = 0.03
-_ROUNDS_PER_PROCESS = 4  # where its memory happens to lie changes a process's speed by several percent
 _KEPT = ("version", "settings", "system")  # of what a subject says about itself
 _TRIAL_SECONDS = 2  # of each tuning
 _CLOSE_RUNS = 3  # the fewest of each tuning that is in the race, since one run can be unlucky
@@ -46,6 +45,8 @@ class Row:
     contenders: Mapping[str, Contender]  # by label; the first is the one that the targets are about
     targets: Sequence[Target]
     follow: bool = field(default=False, kw_only=True)  # all generate as many tokens as the first chooses to
+    # Where its memory happens to lie changes a process's speed by several percent.
+    rounds_per_process: int = field(default=4, kw_only=True)
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
@@ -101,10 +102,12 @@ def measure(row: Row, pool: Pool, seconds: float, fewest_rounds: int = FEWEST_RO
     answers: dict[str, Message] = {}
     start, rounds = time.monotonic(), 0
     while True:
-        if rounds % _ROUNDS_PER_PROCESS == 0:
+        if rounds % row.rounds_per_process == 0:
             if rounds:
                 pool.keep_only()
-            for setup, job in list(contenders.values())[:: -1 if rounds % (2 * _ROUNDS_PER_PROCESS) else 1]:
+            for setup, job in list(contenders.values())[
+                :: -1 if rounds % (2 * row.rounds_per_process) else 1
+            ]:
                 pool[setup].ask(_warm_up(job))
         # Those that are only shown sit out most rounds. Reversing the order cancels a steady drift.
         order = [label for label in contenders if label in judged or rounds % FEWEST_ROUNDS in (0, 3)]
@@ -169,6 +172,8 @@ def _laggards(values: Mapping[str, Sequence[float]]) -> set[str]:
 
 def _warm_up(job: Message) -> Message:
     """The same kind of work but less of it, which pages the weights in and compiles any grammar."""
+    if job["do"] == "converse":
+        return job | {"chats": [[{"role": "user", "content": "Hello"}]]}
     if job["do"] != "generate":
         return job
     if "depth" in job:

@@ -26,7 +26,7 @@ class Setup:
     subject: str
     model: Path
     threads: int
-    sequences: int = 1
+    sequences: int | None = 1  # None, with no `context_size`, leaves a server as it comes
     context_size: int | None = 2048
     speculate: bool = False  # ours as by default, and a peer with its own drafts from the prompt
     kernels: str | None = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 import llamaaddon
-from benchmarks import texts
+from benchmarks import conversations, texts
 from benchmarks.environments import (
     BARE,
     BINDINGS,
@@ -28,11 +28,13 @@ from benchmarks.environments import (
 from benchmarks.measuring import FASTEST_PEER, Contender, Row, Target
 from benchmarks.processes import Message, Setup
 from benchmarks.workload import DEFAULT_SAMPLING, GREEDY, TOP_K, Workload, field, generate, rate
+from llamaaddon.models import DEFAULT_MODEL
 from llamaaddon.models.projectors import find_projector
 
 _THEIR_KERNELS = "with llama.cpp's kernels"
 _NO_DRAFTS = "`speculate=False`"
 _DEPTH = 3584
+_CACHE, _TALKS = "The cache", "Long conversations"
 _EMBEDDER, _ONNX_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 _VISION_MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -189,6 +191,20 @@ ROWS = {
     "clients": Entry("server", eight_clients),
     "deep-prompt": Entry("depth", deep_prompt),
     "deep-stream": Entry("depth", deep_stream),
+    **{
+        f"{work}:{model}": Entry("cache", partial(conversations.reread, model=model, work=work), table=_CACHE)
+        for model in ("tiny-plain", "tiny-hybrid", "tiny-window")
+        for work in ("users", "agent", "edits")
+    },
+    "parked": Entry("cache", conversations.parked, table=_CACHE),
+    "crowded": Entry("cache", conversations.crowded, table=_CACHE),
+    **{
+        f"{work}:{name}": Entry(
+            "conversations", partial(conversations.replay, model=model, work=work), table=_TALKS
+        )
+        for name, model in {"smollm2": DEFAULT_MODEL, "qwen3.5-0.8b": "qwen3.5-0.8b"}.items()
+        for work in conversations.WORKS
+    },
     "embed": Entry("models", embedding, table="Other models"),
     "image": Entry("models", picture, table="Other models"),
 }

@@ -14,9 +14,9 @@ def tunings(setup: Setup) -> list[Message]:
         return [{"draft_tokens": count} for count in (3, 15, 47)]
     if setup.subject == ONNX:
         return [{"batch": texts} for texts in (1, 4, 16, 64)]
-    if setup.subject in (LLAMA_SERVER, LLAMA_STREAMING) and setup.sequences > 1:
+    if setup.subject in (LLAMA_SERVER, LLAMA_STREAMING) and setup.sequences not in (1, None):
         return [{"kv_unified": "false"}, {"kv_unified": "true"}]
     if setup.subject != BARE or setup.reserved_for:
         return [{}]
     found: list[Message] = [{}, {"flash_attn": "disabled"}]
-    return [*found, {"kv_unified": "false"}] if setup.sequences > 1 else found
+    return [*found, {"kv_unified": "false"}] if setup.sequences != 1 else found

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gguf import LlamaFileType
-from llamaaddon.engine._input.chat import ChatTemplate, Conversation
+from gguf import GGMLQuantizationType, LlamaFileType
 
 import llamaaddon
 from benchmarks import texts
-from benchmarks.environments import OURS
+from benchmarks.environments import OURS, work_folder
 from benchmarks.measuring import Contender
 from benchmarks.processes import Message, Setup
+from llamaaddon._host.files import replacing
+from tests import shapes
 
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1}
 TOP_K = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
@@ -42,7 +45,17 @@ class Workload:
 
     @cached_property
     def path(self) -> Path:
-        return llamaaddon.resolve_model(self._name)
+        name, _, kind = self._name.partition(":")
+        if name not in shapes.SHAPES:
+            return llamaaddon.resolve_model(self._name)
+        recipe = hashlib.sha256(Path(shapes.__file__).read_bytes()).hexdigest()[:8]
+        if not (path := work_folder() / f"{name}-{kind}-{recipe}.gguf").exists():
+            with replacing(path) as partial:
+                shapes.write(shapes.SHAPES[name](), Path(partial), GGMLQuantizationType[kind or "Q4_K"])
+        return path
+
+    def on(self, name: str) -> Workload:
+        return Workload(name, self.threads, self._scale)
 
     @cached_property
     def _vocabulary(self) -> llamaaddon.AddonModel:
@@ -52,13 +65,16 @@ class Workload:
 
     @property
     def label(self) -> str:
+        if self._name.partition(":")[0] in shapes.SHAPES:
+            return f"`{self._name}`"
         metadata = self._vocabulary.getMetadata()
         file_type = LlamaFileType(int(metadata.get("general.file_type", 0))).name
         return f"{metadata.get('general.name', self.path.stem)} {file_type.partition('_')[2]}"
 
     @property
     def can_chat(self) -> bool:
-        return "tokenizer.chat_template" in self._vocabulary.getMetadata()
+        is_random = self._name.partition(":")[0] in shapes.SHAPES
+        return not is_random and "tokenizer.chat_template" in self._vocabulary.getMetadata()
 
     @property
     def is_large(self) -> bool:
@@ -78,13 +94,22 @@ class Workload:
         bos = [self._vocabulary.tokenBos()] if self._vocabulary.shouldPrependBosToken() else []
         return (bos + self._vocabulary.tokenize(text).tolist() * length)[:length]
 
+    def words(self, tokens: int, source: random.Random) -> str:
+        """Random ones, of about that many tokens."""
+        words = texts.PASSAGE.split()
+        count = round(self.count(tokens) * len(words) / len(self._vocabulary.tokenize(texts.PASSAGE)))
+        return " ".join(source.choices(words, k=max(count, 1)))
+
     def short(self, number: int = 0) -> list[int]:
         return self.prompt(texts.OPENINGS[number], 8)
 
     def chat(self, message: str) -> list[int]:
-        """The prompt for a user's message. The Engine evaluates nothing, so it can be a small one."""
+        return self.render([message])[0]
+
+    def render(self, chats: Iterable[Any]) -> list[list[int]]:
+        """The Engine evaluates nothing, so it can be a small one."""
         with llamaaddon.SyncEngine(self.path, sequences=1, context_size=256, gpu_layers=0, mmap=True) as llm:
-            return llm.render(message).tokens
+            return [llm.render(chat).tokens for chat in chats]
 
     def setup(self, subject: str = OURS, **changes: Any) -> Setup:
         return replace(Setup(subject, self.path, self.threads), **changes)

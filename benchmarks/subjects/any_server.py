@@ -19,15 +19,13 @@ from types import SimpleNamespace
 
 from protocol import Message, request_for_llama_server, serve
 
-_FILLERS = range(300, 1000)  # tokens that every vocabulary here has
-
 
 class Reply(asyncio.Protocol):
     """One request on a connection of its own, which the server closes at the end."""
 
-    def __init__(self, body: Message) -> None:
+    def __init__(self, route: str, body: Message) -> None:
         data = json.dumps(body).encode()
-        head = "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+        head = f"POST /v1/{route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         self._request, self._parts = head.encode() + data, list[bytes]()
         self.has_ended = asyncio.Event()
@@ -54,7 +52,7 @@ class Reply(asyncio.Protocol):
 
 class Subject:
     def __init__(self, setup: Message) -> None:
-        peer, self._sequences = sys.argv[1:], setup["sequences"]
+        peer = sys.argv[1:]
         environment = {name: value for name, value in os.environ.items() if name != "LLAMAADDON_API_KEY"}
         child = subprocess.Popen(
             peer or _our_command(setup), stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
@@ -69,24 +67,38 @@ class Subject:
         else:
             self.hello, address = {"version": version("llamaaddon")}, child.stdout.readline().decode()
         self._port = int(address.rpartition(":")[2].partition("/")[0])
-        self._fillers = itertools.cycle(_FILLERS)
+        self._runs = itertools.count()
 
     def generate(self, job: Message) -> Message:
         """Each prompt is a streaming client."""
         return asyncio.run(self._generate(job))
 
-    async def _ask(self, body: Message) -> Reply:
-        reply = Reply(body)
+    def converse(self, job: Message) -> Message:
+        """Each of the `chats` in turn, with a short answer. Counts the prompt tokens `evaluated`."""
+        return asyncio.run(self._converse(job))
+
+    async def _converse(self, job: Message) -> Message:
+        body, start = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}, perf_counter()
+        replies = [await self._ask("chat/completions", body | {"messages": chat}) for chat in job["chats"]]
+        seconds, usages = perf_counter() - start, [reply.events()[0]["usage"] for reply in replies]
+        evaluated = sum(
+            use["prompt_tokens"] - use["prompt_tokens_details"]["cached_tokens"] for use in usages
+        )
+        return {"seconds": seconds, "evaluated": evaluated}
+
+    async def _ask(self, route: str, body: Message) -> Reply:
+        reply = Reply(route, body)
         await asyncio.get_running_loop().create_connection(lambda: reply, "127.0.0.1", self._port)
         await reply.has_ended.wait()
         return reply
 
     async def _generate(self, job: Message) -> Message:
-        fillers = [{"prompt": [next(self._fillers)], "max_tokens": 2} for _ in range(self._sequences)]
-        await asyncio.gather(*map(self._ask, fillers))  # these evict the prefix cache
         body = request_for_llama_server(job) | {"stream": True, "stream_options": {"include_usage": True}}
+        body["cache_salt"] = str(next(self._runs))
         start = perf_counter()
-        replies = await asyncio.gather(*(self._ask(body | {"prompt": prompt}) for prompt in job["prompts"]))
+        replies = await asyncio.gather(
+            *(self._ask("completions", body | {"prompt": prompt}) for prompt in job["prompts"])
+        )
         seconds = perf_counter() - start
         streams = [reply.events() for reply in replies]
         for *_, last in streams:

@@ -14,7 +14,7 @@ from protocol import Message, serve
 import llamaaddon
 from llamaaddon.engine import Result
 
-_LOGGED = ("n_ctx", "n_seq_max", "n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
+_LOGGED = ("n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
 
 
 class Blocking:
@@ -31,10 +31,10 @@ class Blocking:
 
 class Jobs:
     def __init__(self, setup: Message) -> None:
-        self._options = {key: setup[key] for key in ("threads", "sequences", "context_size")}
+        self._options = {key: setup[key] for key in ("threads", "sequences", "context_size") if setup[key]}
         self._options |= setup["engine"]
         self._llm = llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
-        self._fillers = itertools.count()
+        self._runs = itertools.count()
 
     async def open(self) -> Message:
         """Reports the settings that llama.cpp really got, so that the bare loop can take the same."""
@@ -45,18 +45,14 @@ class Jobs:
         log = "".join(fragments)
         settings: Message = {}
         for name in _LOGGED:
-            value = re.findall(rf"llama_context: {name} += (\w+)", log)[0]
+            value = re.findall(rf"llama_context: {name} += (\w+)", log)[-1]
             settings[name] = int(value) if value.isdigit() else value
+        sequences = self._options.get("sequences", 1)  # the Engine has spare ones, and cells, for its cache
+        settings |= {"n_seq_max": sequences, "n_ctx": sequences * self._llm.context_size}
         settings["cache_type"] = [*re.findall(r"K \((\w+)\)", log), "f16"][0]
         settings["load_mode"] = re.findall(r"load_mode = (\w+)", log)[0]
         settings["kernels"] = self._llm.model.getKernels()
         return {"version": version("llamaaddon"), "settings": settings}
-
-    async def _forget(self) -> None:
-        """Fill every sequence with a token that begins no prompt, which evicts the prefix cache."""
-        size = self._llm.model.getVocabularySize()
-        tokens = [size // 2 + next(self._fillers) % (size // 4) for _ in range(self._options["sequences"])]
-        await asyncio.gather(*(self._llm.complete([token], max_tokens=1) for token in tokens))
 
     async def _stream(self, prompt: list[int], **options: Any) -> Result:
         stream = self._llm.complete(prompt, **options)
@@ -68,18 +64,33 @@ class Jobs:
         constraint = {key: job[key] for key in ("grammar", "schema") if key in job}
         options = {"max_tokens": job["tokens"], "min_p": 0, "seed": job.get("seed", 1)}
         options |= job["sampling"] | constraint | {"ignore_eos": not (constraint or job.get("may_end"))}
+        for number, other in enumerate(job.get("beside", ())):
+            await self._llm.complete(other, max_tokens=1, cache_salt=f"beside {number}")
         if depth := job.get("depth", 0):
             await self._llm.complete(job["prompts"][0][:depth], max_tokens=1)
-        else:
-            await self._forget()
+        run = next(self._runs)
+        # After the first `depth` tokens, no run may be served by an earlier one.
+        prompts = [[*prompt[:depth], 300 + run % 700, *prompt[depth + 1 :]] for prompt in job["prompts"]]
+        if not depth:
+            prompts, options["cache_salt"] = job["prompts"], str(run)
         start = perf_counter()
-        results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in job["prompts"]))
+        results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in prompts))
         seconds = perf_counter() - start
         served = max(result.usage.cached_tokens for result in results)
         if not depth <= served <= max(depth, 1):  # 1 is BOS
             raise RuntimeError(f"the prefix cache served {served} tokens of a prompt, not {depth}")
         tokens = sum(result.usage.completion_tokens for result in results)
         return {"seconds": seconds, "tokens": tokens, "text": results[0].text}
+
+    async def resume(self, job: Message) -> Message:
+        """The first token of a conversation, after the other of two has pushed it out of the cells."""
+        turn = [300 + next(self._runs) % 700] * 8
+        for prompt in job["prompts"] * (1 if self._llm.stats().parked_bytes else 2):
+            start = perf_counter()
+            result = await self._llm.complete(prompt + turn, max_tokens=1)
+        if result.usage.cached_tokens < len(prompt) or self._llm.stats().cells_total >= 2 * len(prompt):
+            raise RuntimeError("the conversation did not come back from RAM")
+        return {"seconds": perf_counter() - start}
 
     async def lag(self, job: Message) -> Message:
         """How late a 2 ms timer fires during generation: the 99th percentile."""
@@ -102,7 +113,7 @@ class Jobs:
         from PIL import Image  # here, or it would count in the peak memory
 
         picture = Image.open(job["picture"])
-        picture.putpixel((0, 0), (next(self._fillers) % 256, 0, 0))
+        picture.putpixel((0, 0), (next(self._runs) % 256, 0, 0))
         picture.save(file := io.BytesIO(), "PNG")
         messages = [{"role": "user", "content": [file.getvalue(), job["question"]]}]
         start = perf_counter()

@@ -24,9 +24,11 @@ class Subject:
             self._port = probe.getsockname()[1]
         options = {"--model": setup["model"], "--host": "127.0.0.1", "--port": self._port, "-ngl": 0}
         options |= {"-t": setup["threads"], "-tb": setup["threads"]}
-        options |= {"-np": sequences, "-c": sequences * setup["context_size"]}
         # Forks differ in their flags, so each gets the quick settings that its help offers.
-        offered, wanted = _output(program, "--help"), [["--run-time-repack"], ["--cache-ram", "0"]]
+        offered, wanted = _output(program, "--help"), [["--run-time-repack"]]
+        if sequences:
+            options |= {"-np": sequences, "-c": sequences * setup["context_size"]}
+            wanted += [["--cache-ram", "0"]]
         wanted += [["--kv-unified"]] * (setup.get("kv_unified") == "true")
         if draft_tokens := setup["draft_tokens"]:
             wanted += [["--spec-type", "ngram-simple"]]

@@ -1,16 +1,16 @@
 """The subject's side of the protocol. It uses only the standard library, since peers import it too.
 
 A subject reads one JSON object per line. The first is its setup: `model`, `threads`, `sequences` and
-`context_size` for each sequence, and how many `draft_tokens` a step may verify. It answers with its
-`version`, and perhaps llama.cpp's line about the `system`. Each later one is a job, named by `do`.
-An answer is a line of "= " and a JSON object; other output is ignored. A subject times its own work,
-exits at the end of its input, and reports a failure by dying.
+`context_size` for each sequence (null for its defaults), and how many `draft_tokens` a step may verify. It
+answers with its `version`, and perhaps llama.cpp's line about the `system`. Each later one is a job, named by
+`do`. An answer is a line of "= " and a JSON object; other output is ignored. A subject times its own
+work, exits at the end of its input, and reports a failure by dying.
 
 Every binding has the job `generate`: continue all `prompts` (token ids) at once by `tokens` tokens each,
 with nothing cached and the end of generation ignored. `sampling` holds `temperature`, `top_k` and `top_p`.
 Under a `grammar` or a `schema`, the output may end sooner. The answer has `seconds`, the number of
 `tokens` generated, and the first `text`. llamaaddon and the bare loop also take a `depth`: that many tokens
-of the only prompt are read before the clock starts.
+of the only prompt are read before the clock starts, as are the prompts `beside` it for llamaaddon.
 """
 
 import json
