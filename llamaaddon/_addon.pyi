@@ -150,7 +150,6 @@ class _Load:
     log: str
     refusal: str
     metadata: Any
-    has_labels: bool
     fingerprint: str
     classifies: bool
     offloaded: int
@@ -182,6 +181,8 @@ class AddonModel(_Resource):
     ) -> None: ...
     def abortActiveModelLoad(self) -> None:
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
+    def _correct(self, key: str, value: bool | str) -> None:
+        """An override of our own, which yields to the caller's and shows in no metadata or fingerprint."""
     def _needs_reading(self) -> bool: ...
     def _read(
         self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
@@ -233,6 +234,7 @@ class AddonModel(_Resource):
         """Whether a text should start with BOS. Adding it is up to the caller."""
     def shouldAppendEosToken(self) -> bool:
         """Whether a text should end with EOS. Adding it is up to the caller."""
+    def _adds_separator(self) -> bool: ...
     def getVocabularyType(self) -> int:
         """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""
     def getVocabularySize(self) -> int:
@@ -299,6 +301,8 @@ class AddonModelLora(_Resource):
     @property
     def disposed(self) -> bool:
         """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
+    def _has_invocation_tokens(self) -> bool:
+        """Whether it is an activated LoRA."""
     def _needs_reading(self, model: AddonModel) -> bool: ...
     def _read(self) -> bool:
         """False if llama.cpp refuses the file. Otherwise `_adopt` must follow."""

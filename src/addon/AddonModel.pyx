@@ -17,7 +17,6 @@ cdef class _Load:
     cdef object report
     cdef readonly str log, refusal
     cdef readonly dict metadata
-    cdef readonly bint has_labels
     cdef public str fingerprint
     cdef public bint classifies
     cdef public int offloaded
@@ -108,6 +107,12 @@ cdef class AddonModel(_Resource):
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
         self._load_aborted.store(True)
 
+    def _correct(self, key: str, value: bool | str) -> None:
+        """An override of our own, which yields to the caller's and shows in no metadata or fingerprint."""
+        with self._lease():
+            if key not in self._overridden:
+                self._overrides.insert(self._overrides.begin(), _override([key, value], {}))
+
     def _needs_reading(self) -> bool:
         with self._lease():
             return not (self._ready or self._staged is not None or self._load_aborted.load())
@@ -129,7 +134,6 @@ cdef class AddonModel(_Resource):
                 if load.reports and load.reported < 1:
                     report(1.0)
                 load.metadata = _read_metadata(load.handle.get().model) | self._overridden
-                load.has_labels = llama.llama_model_cls_label(load.handle.get().model, 0) != NULL
             load.report = load.placement = None
             return load
 
@@ -299,6 +303,9 @@ cdef class AddonModel(_Resource):
     def shouldAppendEosToken(self) -> bool:
         """Whether a text should end with EOS. Adding it is up to the caller."""
         return llama.llama_vocab_get_add_eos(self._hold().get().vocab)
+
+    def _adds_separator(self) -> bool:
+        return llama.llama_vocab_get_add_sep(self._hold().get().vocab)
 
     def getVocabularyType(self) -> int:
         """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""

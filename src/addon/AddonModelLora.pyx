@@ -36,6 +36,11 @@ cdef class AddonModelLora(_Resource):
         """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
         return self._disposed or not self._ready
 
+    def _has_invocation_tokens(self) -> bool:
+        """Whether it is an activated LoRA."""
+        self._check_ready()
+        return llama.llama_adapter_get_alora_n_invocation_tokens(self._handle.get().adapter) > 0
+
     def _needs_reading(self, model: AddonModel) -> bool:
         self._model._check_ready()
         if model is not self._model:

@@ -157,6 +157,7 @@ cdef extern from "llama.h" nogil:
     llama_token llama_vocab_fim_suf(const llama_vocab* vocab)
     cbool llama_vocab_get_add_bos(const llama_vocab* vocab)
     cbool llama_vocab_get_add_eos(const llama_vocab* vocab)
+    cbool llama_vocab_get_add_sep(const llama_vocab* vocab)
 
     uint32_t llama_n_ctx(const llama_context* context)
     uint32_t llama_n_ctx_seq(const llama_context* context)
@@ -171,3 +172,6 @@ cdef extern from "llama.h" nogil:
     size_t llama_state_get_size(llama_context* context) except +raise_in_python
     void llama_perf_context_print(const llama_context* context)
     void llama_perf_context_reset(llama_context* context)
+
+    struct llama_adapter_lora
+    uint64_t llama_adapter_get_alora_n_invocation_tokens(const llama_adapter_lora* adapter)

@@ -60,6 +60,7 @@ cdef extern from "model/model.hpp" namespace "addon" nogil:
     cppclass Adapter:
         @staticmethod
         shared_ptr[Adapter] load(shared_ptr[Model] model, string path) except +raise_in_python
+        llama.llama_adapter_lora* adapter
         atomic[cbool] disposed
 
 
