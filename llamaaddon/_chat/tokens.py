@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from llamaaddon._chat.markers import any_of
 from llamaaddon._core.model import Model, tokens_with
+from llamaaddon._core.tokenizer import spaces_only_the_start
 from llamaaddon._host.cancellation import stop_if_cancelled
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 16, 128, 256  # token attributes
@@ -26,6 +27,7 @@ class Tokenizer:
             }
             for kind in (_CONTROL | _UNKNOWN, _USER_DEFINED)
         )
+        self._spaces_only_the_start = spaces_only_the_start(model)
         self._markers = self.user_defined | self.controls
         self._spellings = {token: spelling for spelling, token in self.controls.items()}
 
@@ -45,24 +47,25 @@ class Tokenizer:
                 text = text.lstrip(string.whitespace)
             if attributes[index + 1] & _STRIPS_LEFT:
                 text = text.rstrip(string.whitespace)
-            if text not in known:
-                known[text] = self._plain(text, tuple(user_defined))
+            goes_on = index > 0 and self._spaces_only_the_start
+            if (key := f"{goes_on:d}{text}") not in known:
+                known[key] = self._plain(text, tuple(user_defined), goes_on)
             if text and not text.isspace():
                 boundaries.append(len(tokens))
-            tokens += known[text]
+            tokens += known[key]
             tokens += markers[index : index + 1]
         return tokens, boundaries
 
-    def _plain(self, text: str, avoided: tuple[str, ...]) -> list[int]:
+    def _plain(self, text: str, avoided: tuple[str, ...], goes_on: bool) -> list[int]:
         """llama.cpp finds a user-defined token in any text, so the text is cut inside each spelling."""
         cuts = [found.start() + 1 for found in _starts(avoided).finditer(text)] if avoided else []
         tokens: list[int] = []
         for start, end in itertools.pairwise([0, *cuts, len(text)]):
             stop_if_cancelled()
-            tokens += self._going_on(text[start:end]) if start else self._tokens(text[:end])
+            tokens += self._going_on(text[start:end]) if start or goes_on else self._tokens(text[:end])
         # Its merges can also arrive at a control token.
         merged = {self._spellings[token] for token in self._spellings.keys() & tokens} - set(avoided)
-        return self._plain(text, (*avoided, *sorted(merged))) if merged else tokens
+        return self._plain(text, (*avoided, *sorted(merged)), goes_on) if merged else tokens
 
     def _tokens(self, text: str) -> list[int]:
         tokens: list[int] = self._model.tokenize(text, False).tolist()

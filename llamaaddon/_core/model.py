@@ -12,7 +12,7 @@ from llamaaddon import _addon
 from llamaaddon._addon import AddonModel as Model
 from llamaaddon._addon import AddonModelLora as Lora
 from llamaaddon._addon import _Load as Outline
-from llamaaddon._core import devices, runtime
+from llamaaddon._core import devices, runtime, tokenizer
 from llamaaddon._host import backends, digests, llama_log, model_file, system
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
@@ -26,7 +26,9 @@ _POOLS_TO_RANK = "4"
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 has_lazy_pages = _addon._has_lazy_pages
+has_invocation_tokens = Lora._has_invocation_tokens
 memory_kind = Model._memory_kind
+adds_separator = Model._adds_separator
 end_tokens = Model._end_tokens
 tokens_with = Model._tokens_with
 
@@ -41,6 +43,8 @@ def read(model: Model, report: Callable[[float], object] | None = None) -> _addo
         return model._staged
     parts = model_file.check(model._file)
     digests.note(model, parts)
+    for key, value in tokenizer.corrections(model_file.read_head(parts[0])):
+        model._correct(key, value)
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
     with contextlib.closing(place(model)) as placement:
@@ -62,9 +66,9 @@ def read(model: Model, report: Callable[[float], object] | None = None) -> _addo
 
 
 def _classifies(loaded: _addon._Load, tensors: dict[str, int]) -> bool:
-    """llama.cpp counts one classifier output on every model, so the file has to tell."""
+    """llama.cpp counts one output on every model, and its converter gives some embedders a label."""
     architecture = loaded.metadata.get("general.architecture")
-    if loaded.has_labels or loaded.metadata.get(f"{architecture}.pooling_type") == _POOLS_TO_RANK:
+    if loaded.metadata.get(f"{architecture}.pooling_type") == _POOLS_TO_RANK:
         return True
     is_encoder: bool = loaded.metadata.get(f"{architecture}.attention.causal") == "false"
     return is_encoder and ("cls.weight" in tensors or "cls.output.weight" in tensors)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import importlib
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
+from llamaaddon._core import arguments
 from llamaaddon._core.model import load_lora, read, warn_of_an_unused_gpu
+from llamaaddon._core.tokenizer import tokenizer_for
 from llamaaddon._core.worker import worker_of
 from llamaaddon._host import rpc
 from llamaaddon.binding.lifetime import dispose_of
@@ -17,6 +20,8 @@ from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ModelOptions, StrPath
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from typing_extensions import Self, Unpack
 
 
@@ -68,6 +73,17 @@ class AddonModel(_addon.AddonModel):
         if ready and loaded is not None:
             warn_of_an_unused_gpu(self)
         return ready
+
+    def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
+        """The tokens of `text`, with no BOS or EOS added.
+
+        With `specialTokens`, the spelling of a control token becomes that token; otherwise it stays text.
+        """
+        if isinstance(text, str) and text:
+            return self._tokenizer(self, text, arguments.flag(specialTokens, "specialTokens"))
+        return super().tokenize(text, specialTokens)
+
+    _tokenizer = functools.cached_property(tokenizer_for)
 
     async def loadLora(self, lora: _addon.AddonModelLora) -> None:
         """Read an adapter that was created for this model. It applies to no context until `setLoras`."""

@@ -99,7 +99,7 @@ def write_folder(folder, name, config=None, files=None):
 
     random = np.random.RandomState(0)  # whose numbers, unlike a Generator's, never change
     tensors = {}
-    for key, shape in _shapes(name, settings).items():
+    for key, shape in _shapes(name, settings, contents["config.json"].get("vocab_size")).items():
         is_gain = len(shape) == 1 and key.endswith("weight") and "gemma" not in name
         spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.2
         tensors[key] = random.normal(is_gain, spread, shape).astype(np.float32)
@@ -107,7 +107,7 @@ def write_folder(folder, name, config=None, files=None):
     return folder
 
 
-def _shapes(name, config):
+def _shapes(name, config, words):
     if "bert" not in name:
         shapes = _decoder_shapes(name, config.get("text_config", config))
         if "vision" in name:
@@ -115,7 +115,7 @@ def _shapes(name, config):
             return shapes | {"vision_tower.vision_model.post_layernorm.bias": (8,)}
         return {key.removeprefix("model." * (name in EMBEDDERS)): shape for key, shape in shapes.items()}
 
-    tables = {"word": 272, "position": config["max_position_embeddings"]}
+    tables = {"word": words, "position": config["max_position_embeddings"]}
     if name == "distilbert":
         stack, square = "transformer", [f"attention.{part}_lin" for part in ("q", "k", "v", "out")]
         norms, up, down = ["sa_layer_norm", "output_layer_norm"], "ffn.lin1", "ffn.lin2"

@@ -4,6 +4,7 @@ import io
 import json
 import struct
 
+import gguf
 import numpy as np
 from models import tiny_llama
 from models.families import added_token, template
@@ -66,7 +67,7 @@ def source(form):
 
 def tokenizer(form, vocabulary=None):
     """`vocabulary` has the "tokens", their "token_type", and their "merges" or "scores"."""
-    vocabulary = vocabulary or _read(source(form))
+    vocabulary = vocabulary or read(FORMS[form][0])
     ids = {text: index for index, text in enumerate(vocabulary["tokens"])}
     added = [
         added_token(ids[text], text, kind != _USER_DEFINED)
@@ -114,6 +115,17 @@ def write_llama_2(folder):
     return tiny_llama.write_folder(folder, {"vocab_size": size}, tensors=tensors, files=files)
 
 
+def write_gguf(folder, name, texts):
+    """One of llama.cpp's vocabularies, with other `texts` under `tokenizer.ggml`."""
+    vocabulary, writer = read(name), gguf.GGUFWriter(path := folder / "vocabulary.gguf", "llama")
+    for key, text in ({"model": vocabulary["model"]} | texts).items():
+        writer.add_string(f"tokenizer.ggml.{key}", text)
+    for key in "tokens", "token_type", "merges", "scores":
+        writer.add_array(f"tokenizer.ggml.{key}", vocabulary.get(key, []))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.close()
+    return path
+
+
 def _merges(ids, scores):
     """Every way to join two pieces into a third, the likeliest result first."""
     pairs = [
@@ -126,9 +138,9 @@ def _merges(ids, scores):
     return [" ".join(pair) for pair in pairs]
 
 
-def _read(path):
-    """A GGUF file's keys by their last word. `gguf.GGUFReader` takes ten times as long."""
-    file = io.BytesIO(path.read_bytes())
+def read(name):
+    """A vocabulary's keys by their last word. `gguf.GGUFReader` takes ten times as long."""
+    file = io.BytesIO((pinned_source() / f"models/ggml-vocab-{name}.gguf").read_bytes())
 
     def number(code):
         return struct.unpack(code, file.read(struct.calcsize(code)))[0]
