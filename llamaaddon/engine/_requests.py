@@ -249,6 +249,7 @@ class Pool(NamedTuple):
     size: int
     width: int | None  # of a unit vector; None for a reranker's score
     is_one: bool = False  # the caller gave a text, not a list
+    weights: Sequence[float] = ()  # of a reranker's outputs in its score
 
 
 R = TypeVar("R")

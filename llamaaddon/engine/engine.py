@@ -210,7 +210,8 @@ class Engine(_Base):
     ) -> Request[NDArray[np.float32]]:
         """The relevance score of each document, in the order given. `truncate` cuts long documents.
 
-        It is the model's raw logit; for Qwen3's rerankers, which end in a softmax, the probability of "yes".
+        It is the model's raw logit, or with two labels the log-odds of the relevant one. For Qwen3's
+        rerankers, which end in a softmax, it is the probability of "yes".
         """
         preparation = self._inputs(Pooled, "rank", "reranker").rank(query, documents, truncate)
         return Request(self._pending(preparation))

@@ -32,13 +32,14 @@ class Output:
 class Vectors(Output):
     def __init__(self, request: Pool) -> None:
         super().__init__()
-        self._width, self._is_one = request.width, request.is_one
+        self._is_one, self._weights = request.is_one, np.array(request.weights, np.float32)
         self._rows = np.empty((request.size, request.width) if request.width else request.size, np.float32)
         self._filled = 0
         self.outcome = None if request.size else self._rows
 
     def take(self, row: NDArray[np.float32]) -> None:
-        self._rows[self._filled] = row / max(float(np.linalg.norm(row)), 1e-12) if self._width else row[0]
+        value = row @ self._weights if self._weights.size else row / max(float(np.linalg.norm(row)), 1e-12)
+        self._rows[self._filled] = value
         self._filled += 1
         if self._filled == len(self._rows):
             self.outcome = self._rows[0] if self._is_one else self._rows
