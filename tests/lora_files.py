@@ -21,13 +21,16 @@ def lora_tensors(model_path, seed=0):
     return pairs
 
 
-def write_lora(path, model_path, seed=0):
+def write_lora(path, model_path, seed=0, invocation=()):
     """Write an adapter that visibly changes the model's logits. Returns `path`."""
     architecture = gguf.GGUFReader(model_path).get_field("general.architecture").contents()
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, RANK)
+    if invocation:
+        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
+        writer.add_key_value("adapter.alora.invocation_tokens", invocation, *kinds)
     for name, (a, b) in lora_tensors(model_path, seed).items():
         writer.add_tensor(f"{name}.lora_a", a)
         writer.add_tensor(f"{name}.lora_b", b)

@@ -23,9 +23,8 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     parser.add_argument(
         "--type",
-        default="q8_0",
         metavar="TYPE",
-        help=f"one of {', '.join(FILE_TYPE_NAMES)} (default: %(default)s)",
+        help=f"one of {', '.join(FILE_TYPE_NAMES)} (default: what loading it by name gives, or q8_0)",
     )
     parser.set_defaults(run=_run)
 

@@ -29,9 +29,8 @@ from llamaaddon.engine._loop.runner import Runner
 from llamaaddon.engine._loop.speculation import Speculator
 from llamaaddon.engine._planning import Settings, plan, short_rope
 from llamaaddon.errors import DisposedError
-from llamaaddon.models import resolve_model
+from llamaaddon.models import resolve_model, text_length
 from llamaaddon.models.projectors import find_projector, named_projector
-from llamaaddon.models.resolve import source_of
 from llamaaddon.types import ContextOptions, ModelOptions
 
 Kind = Literal["generative", "embedding", "reranker"]
@@ -69,10 +68,8 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
         if not context.pools:
             raise ValueError(f"{path} cannot generate text, and does not say how to pool its embeddings")
         from llamaaddon.models.segments import load_segment_embeddings
-        from llamaaddon.models.text_length import text_length
 
-        usual = text_length(source_of(settings.model, path), model.getMetadata())
-        cut = None if settings.context_size else usual
+        cut = None if settings.context_size else text_length.in_metadata(model.getMetadata())
         inputs = Pooled(model, size, load_segment_embeddings(path) if ranks else None, cut)
         return Loaded(model, "reranker" if ranks else "embedding", size, inputs, Pooling(context))
 

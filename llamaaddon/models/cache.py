@@ -16,8 +16,9 @@ from llamaaddon._host.files import replacing
 from llamaaddon.models.file_types import FLOAT_TYPES
 from llamaaddon.models.files import source_files
 
-# Raise this when a converter's output changes, so that users' cached files are made again.
-_CONVERTER_VERSION = 1
+_FORMAT = 1  # of the names of files and records
+# Raise this when a converter's metadata changes. Each cached file is then checked once more.
+_CONVERTER_VERSION = 2
 # The model's name, the type, and digests of the source's place and of its state.
 _CONVERSION = re.compile(r"(?s)(?P<stem>.*-(?P<type>\w+)-(?P<source>[0-9a-f]{12}))-[0-9a-f]{12}\.gguf")
 _PROJECTOR = "MMPROJ_"  # before the type
@@ -57,20 +58,42 @@ def model_name(source: Path) -> str:
     return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
 
 
-def converted(source: Path, file_type: str, convert: Callable[[Path], None]) -> Path:
+def converted(
+    source: Path, file_type: str, convert: Callable[[Path], None], is_right: Callable[[Path], bool]
+) -> Path:
     """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically."""
     stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source_files(source)]
     stem = f"{model_name(source)[:100]}-{file_type.upper()}-{source_id(source)}"
-    target = directory() / f"{stem}-{_digest([_CONVERTER_VERSION, stats])}.gguf"
-    if target.exists():
+    target = directory() / f"{stem}-{_digest([_FORMAT, stats])}.gguf"
+    if is_usable(target, is_right):
         return target
 
     with _holding(stem):
-        if not target.exists():
+        if not (target.exists() and _check_mark(target).exists()):  # or else another process has made it
             convert(target)
             _remove_others(stem, target)
             remember(f"source {source.resolve()}", source, [])
+            _check_mark(target).touch()
     return target
+
+
+def is_usable(path: Path, is_right: Callable[[Path], bool]) -> bool:
+    """A conversion that another version made, or whose size has changed, is put to `is_right` once."""
+    if not path.is_file():
+        return False
+    mark = _check_mark(path)
+    if mark.exists() or not os.access(mark.parent, os.W_OK):  # a read-only cache can only be used as it is
+        return True
+    if is_usable := is_right(path):
+        mark.touch()
+    return is_usable
+
+
+def _check_mark(path: Path) -> Path:
+    folder = directory() / "checked"
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+    return folder / _digest([_CONVERTER_VERSION, path.name, path.stat().st_size])
 
 
 def source_id(source: Path) -> str:
@@ -162,15 +185,6 @@ def records() -> dict[str, Record]:
     return {record.key: record for record in sorted(found)}
 
 
-def downloaded_source(path: Path) -> Path | None:
-    """Where the download lay that the cached file `path` was converted from. It may have gone since."""
-    if path.parent == directory():
-        for record in records().values():
-            if f"-{source_id(record.path)}-" in path.name:
-                return record.path
-    return None
-
-
 def _read(file: Path) -> Record | None:
     try:
         content = json.loads(file.read_bytes())
@@ -182,7 +196,7 @@ def _read(file: Path) -> Record | None:
 
 
 def _record(key: str) -> Path:
-    return directory() / "names" / f"{_digest([_CONVERTER_VERSION, key])}.json"
+    return directory() / "names" / f"{_digest([_FORMAT, key])}.json"
 
 
 def _digest(value: object) -> str:

@@ -12,23 +12,26 @@ from llamaaddon.models.quantizer import quantize
 
 
 def convert_model(
-    source: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, type: str = "q8_0"
+    source: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, type: str | None = None
 ) -> Path:
     """Write `source` as a GGUF file of the given `type`, such as "f16" or "q4_k_m", and return its path.
 
-    `source` is any name that `resolve_model` takes; a GGUF source is quantized. With no `output`, the
-    file goes to the model cache, where an earlier conversion is reused. An existing `output` is replaced
-    only by a complete file. The call blocks. A model that reads images also gets its projector, which is
-    written beside `output`, with "mmproj-" before the name.
+    `source` is any name that `resolve_model` takes, and the default type is the one that it would give. A
+    GGUF source is quantized, by default to "q8_0". With no `output`, the file goes to the model cache,
+    where an earlier conversion is reused. An existing `output` is replaced only by a complete file. The
+    call blocks. A model that reads images also gets its projector, which is written beside `output`, with
+    "mmproj-" before the name.
 
     Raises `ValueError` for an unknown type or an `output` that is part of the source,
     `FileNotFoundError` for a missing source or output folder, `OSError` when the file cannot be written,
     and `ModelLoadError` when the model cannot be converted exactly.
     """
-    file_type = file_type_name(type)
+    file_type = None if type is None else file_type_name(type)
     target = None if output is None else _output_path(output)
     reference = hub.parse(source)
     path = locate(source) if reference is None else hub.fetch(reference, prefer_weights=True)
+    named = reference.quantization if reference and not is_gguf(path) else None
+    file_type = file_type_name(file_type or named or _default_type(path))
     if target is None:
         return convert_once(path, file_type)
     if target.exists() and any(target.samefile(file) for file in source_files(path)):
@@ -47,7 +50,22 @@ def convert_once(source: Path, type: str | None) -> Path:
         projector_once(source, file_type)  # first, so that an interruption leaves no model without it
         _convert(source, target, file_type)
 
-    return cache.converted(source, file_type, convert)
+    return cache.converted(source, file_type, convert, lambda path: is_right(source, path))
+
+
+def is_right(source: Path | None, conversion: Path) -> bool:
+    """Whether a conversion is whole, and is what its source, if that is known, would give today."""
+    if not is_whole(conversion):
+        return False
+    from llamaaddon.models.conversion.converters import has_todays_settings
+
+    return source is None or not source.is_dir() or has_todays_settings(source, conversion)
+
+
+def is_whole(conversion: Path) -> bool:
+    from llamaaddon.models import gguf_reader
+
+    return gguf_reader.is_whole(conversion)
 
 
 def projector_once(source: Path, file_type: str) -> Path | None:
@@ -55,7 +73,9 @@ def projector_once(source: Path, file_type: str) -> Path | None:
     if not _has_projector(source):
         return None
     kind = cache.projector_type(file_type)
-    return cache.converted(source, kind, lambda target: _convert_projector(source, target, file_type))
+    return cache.converted(
+        source, kind, lambda target: _convert_projector(source, target, file_type), is_whole
+    )
 
 
 def _output_path(output: str | os.PathLike[str]) -> Path:

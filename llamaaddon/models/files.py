@@ -10,13 +10,15 @@ from llamaaddon._host.model_file import parts, read_head
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
-    r"|preprocessor_config|sentence_bert_config|config_sentence_transformers|\d+_Pooling/config)\.json"
+    r"|(pre)?processor_config|sentence_[\w-]+_config|config_sentence_transformers|\d+_Pooling/config"
+    r"|added_tokens|adapter_config|embedding_config)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 _SIDE_FILE = re.compile(r"(mtp|eagle3|dflash|dspark)-|imatrix")  # drafts, and importance matrices
 _QUANTIZED = re.compile(r"(?i)[-_.]i?q\d")
 _PREFERRED_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
-_NOT_THE_NAME = re.compile(r"mmproj|model|projector|(ud-)?(i?q\d\w*|b?fp?(16|32))|\d{5}-of-\d{5}|gguf")
+_ENDING = re.compile(r"(?i)(-\d{5}-of-\d{5})?\.gguf$")
+_NOT_THE_NAME = re.compile(r"mmproj|mtp-|model|projector|(ud-)?([it]?q\d|(b|mx|nv)?fp?(4|8|16|32))\w*")
 
 
 def is_gguf(path: Path) -> bool:
@@ -40,10 +42,16 @@ def weight_files(names: Iterable[str]) -> list[str]:
 def gguf_models(names: Iterable[str]) -> list[str]:
     """One name per GGUF model: the first part of a split one, and no projectors or other side files."""
     files = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    found = sorted({parts(name)[0] for name in files})
+    firsts = {parts(name)[0] for name in files if Path(name).parent.name.upper() != "MTP"}
+    # Of a whole and a split copy, the whole one serves.
+    found = sorted(name for name in firsts if name == _whole(name) or _whole(name) not in firsts)
     models = [name for name in found if not _SIDE_FILE.search(Path(name).name)]
     # Some publishers put such a word in the name of every model, as in "model-Q4_K_M-imatrix.gguf".
     return models or [name for name in found if _may_be_a_model(Path(name).name)]
+
+
+def _whole(name: str) -> str:
+    return name if len(parts(name)) == 1 else _ENDING.sub(".gguf", name)
 
 
 def _may_be_a_model(name: str) -> bool:
@@ -70,28 +78,56 @@ def choose_gguf(models: list[str], quantization: str | None, where: str) -> str:
     return matches[0]
 
 
-def choose_projector(names: list[str], model: str, where: str) -> str | None:
-    """The projector among `names` that belongs to the model with this file name, if there is one."""
-    offered = sorted(name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower())
-    matches = [name for name in offered if Path(name).name == f"mmproj-{model}"]
-    matches = matches or [name for name in offered if _family(name) == _family(model) != ""]
+def published_side_file(names: list[str], model: str, keyword: str, tag: str | None = None) -> str | None:
+    """A repository's file for `model` with `keyword` in its name, such as "mmproj". `tag` is a wanted type.
+
+    As in llama.cpp, it is in the model's folder or the nearest above, with the type or else the nearest.
+    """
+    folders, bits = Path(model).parents, _bits(f"-{tag}" if tag else model)
+    others = {*map(_family, gguf_models(names))} - {_family(model), ""}
+    offered = [name for name in _side_files(names, model, keyword) if Path(name).parent in folders]
+    offered = [name for name in offered if _family(name) not in others]
+
+    def distance(name: str) -> tuple[int, bool, int]:
+        is_exact = bool(tag) and f"-{tag}.".upper() in name.upper()
+        return folders.index(Path(name).parent), not is_exact, abs(_bits(name) - bits)
+
+    return min(_of_the_family(offered, model) or offered, key=distance, default=None)
+
+
+def local_side_file(names: list[str], model: str, keyword: str, where: str) -> str | None:
+    """The same among a user's own files, which may be those of many models."""
+    offered = _side_files(names, model, keyword)
+    matches = _of_the_family(offered, model)
     if not matches and {*map(_family, gguf_models(names))} <= {_family(model)}:
         matches = offered
     if len({*map(_family, matches)}) > 1 or (not matches and "" in map(_family, offered)):
-        raise ValueError(
-            f"{where} may have a projector for {model}: give one of {', '.join(offered)} as projector="
-        )
-    preferred = (name for kind in ("Q8_0", "F16", "BF16") for name in matches if _has_type(name, kind))
-    return next(preferred, matches[0] if matches else None)
+        raise ValueError(f"{where} has files that may or may not be for {model}: {', '.join(offered)}")
+    return min(
+        matches, key=lambda name: (abs(_bits(name) - _bits(model)), "BF16" in name.upper()), default=None
+    )
+
+
+def _side_files(names: list[str], model: str, keyword: str) -> list[str]:
+    """Those with the keyword. One that a conversion has named after the model is the only one."""
+    files = (name for name in sorted(names) if name.lower().endswith(".gguf") and name != model)
+    offered = [name for name in files if keyword in (name.lower() if keyword == "mmproj" else name)]
+    return [name for name in offered if Path(name).name == f"{keyword.strip('-')}-{model}"] or offered
+
+
+def _of_the_family(names: list[str], model: str) -> list[str]:
+    return [name for name in names if _family(name) == _family(model) != ""]
 
 
 def _family(name: str) -> str:
     """What the names of one model's files have in common."""
-    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", Path(name).name.lower()))
+    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", _ENDING.sub("", Path(name).name.lower())))
 
 
-def _has_type(name: str, kind: str) -> bool:
-    return bool(with_quantization([name], kind))
+def _bits(name: str) -> int:
+    """The first number in a name's last word: 4 for "m-IQ4_XS.gguf"."""
+    number = re.search(r"[-.][^\W\d]*(\d+)\w*$", _ENDING.sub("", name))
+    return int(number[1]) if number else 0
 
 
 def listing(folder: Path) -> list[str]:

@@ -30,6 +30,19 @@ class QuickReader(gguf.GGUFReader):
         return end - orig_offs, [np.frombuffer(data[orig_offs:end], np.uint8)], [], [gguf.GGUFValueType.ARRAY]
 
 
+def is_whole(path: Path) -> bool:
+    """Whether the file has a header, and the bytes of every tensor that it lists."""
+    try:
+        return bool(QuickReader(path).tensors)
+    except (OSError, OverflowError, *DAMAGE):
+        return False
+
+
+def raw_metadata(path: Path) -> dict[str, bytes]:
+    fields = QuickReader(path).fields.items()
+    return {key: b"".join(map(bytes, field.parts)) for key, field in fields if not key.startswith("GGUF.")}
+
+
 def kind_and_type(path: Path) -> tuple[str, str]:
     """What `Engine.kind` would be, and the file's type, such as "Q4_K_M". Either may be "unknown"."""
     try:

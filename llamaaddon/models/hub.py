@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llamaaddon._host import model_file
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, files
 from llamaaddon.models.downloads import interruptibly, watched_bar
 from llamaaddon.models.file_types import file_type_name
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.(?i:gguf|pth)))?")
 _LISTING_TIMEOUT_SECONDS = 30
@@ -35,6 +37,7 @@ class _Revision(NamedTuple):
 
     names: list[str]
     download: Callable[[str], Path]
+    is_complete: bool = True
 
 
 def parse(name: str | os.PathLike[str]) -> Reference | None:
@@ -57,43 +60,80 @@ def fetch(reference: Reference, prefer_weights: bool = False, update: bool = Fal
     key = f"{'weights' if prefer_weights else 'files'} {reference}"
     if not update and (known := cache.recall(key)):
         return known
+    if update:
+        return _fetch_from(_revision(reference.repository), reference, prefer_weights, key)
+    return _online_or_cached(
+        reference, lambda revision: _fetch_from(revision, reference, prefer_weights, key)
+    )
+
+
+def _fetch_from(revision: _Revision, reference: Reference, prefer_weights: bool, key: str) -> Path:
+    path, downloaded = _download_model(reference, revision, prefer_weights)
+    if revision.is_complete:  # a choice among some of the files is not remembered
+        cache.remember(key, path, downloaded)
+        if not prefer_weights:
+            _note_projector(reference, revision, path)
+    return path
+
+
+def _online_or_cached(reference: Reference, find: Callable[[_Revision], T]) -> T:
+    """Offline, `find` gets what is in the hub's cache, and raises `FileNotFoundError` if it needs more."""
     try:
-        revision = _latest_revision(reference.repository)
+        revision = _revision(reference.repository)
     except ModelLoadError as unreachable:
-        if update:
-            raise
-        # The cache may hold only some of the repository, so a choice made from it is not remembered.
         try:
-            return _download_model(reference, _cached_revision(reference.repository), prefer_weights)[0]
+            return find(_cached_revision(reference.repository))
         except FileNotFoundError:
             raise unreachable from unreachable.__cause__
-    path, downloaded = _download_model(reference, revision, prefer_weights)
-    cache.remember(key, path, downloaded)
-    if not prefer_weights:
-        _note_projector(reference, revision, path)
-    return path
+    return find(revision)
+
+
+def restore_settings(reference: Reference) -> Path | None:
+    """The folder that a name was converted from, with the settings that it lacks if the hub has them."""
+    record = cache.records().get(f"files {reference}")
+    if record is None or reference.file:
+        return None
+    with contextlib.suppress(ModelLoadError, FileNotFoundError):
+        revision = _revision(reference.repository, record.path.name)
+        for name in files.settings_files(revision.names):
+            revision.download(name)
+    settings = files.settings_files(file.name for file in record.files)
+    return record.path if all(file.exists() for file in record.files if file.name in settings) else None
 
 
 def _note_projector(reference: Reference, revision: _Revision, model: Path) -> None:
     """Remember where the model's projector will lie once it has been fetched."""
     cache.forget(key := f"projector {reference}")
-    with contextlib.suppress(ValueError):
-        if files.is_gguf(model) and (name := files.choose_projector(revision.names, model.name, "")):
-            own = next(each for each in revision.names if model.as_posix().endswith(f"/{each}"))
-            path = model.parents[own.count("/")] / name
-            cache.remember(key, path, [path])
+    if files.is_gguf(model) and (own := _name_of(model, revision)) and (name := _projector(own, revision)):
+        path = model.parents[own.count("/")] / name
+        cache.remember(key, path, [path])
 
 
 def fetch_projector(reference: Reference, model: Path) -> Path | None:
     """Download once the projector that the repository has for its file `model`, if it has one."""
     if known := cache.recall(key := f"projector {reference}"):
         return known
-    revision = _latest_revision(reference.repository)
-    if (name := files.choose_projector(revision.names, model.name, f"hf:{reference.repository}")) is None:
-        cache.forget(key)
-        return None
-    cache.remember(key, path := revision.download(name), [path])
-    return path
+
+    def find(revision: _Revision) -> Path | None:
+        if (name := _projector(_name_of(model, revision), revision)) is None:
+            if not revision.is_complete:
+                raise FileNotFoundError
+            cache.forget(key)
+            return None
+        cache.remember(key, path := revision.download(name), [path])
+        return path
+
+    return _online_or_cached(reference, find)
+
+
+def _projector(model: str, revision: _Revision) -> str | None:
+    return files.published_side_file(revision.names, model, "mmproj")
+
+
+def _name_of(download: Path, revision: _Revision) -> str:
+    """A file's name in its repository, with the folders."""
+    names = (name for name in revision.names if download.as_posix().endswith(f"/{name}"))
+    return max(names, key=len, default=download.name)
 
 
 def _download_model(
@@ -139,7 +179,8 @@ def _offer(revision: _Revision) -> str:
     return f"; it has {', '.join(names)}" if names else ""
 
 
-def _latest_revision(repository: str) -> _Revision:
+def _revision(repository: str, commit: str | None = None) -> _Revision:
+    """By default the newest."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -147,7 +188,7 @@ def _latest_revision(repository: str) -> _Revision:
 
     def describe(check: Callable[[], None]) -> Any:
         try:
-            return api.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+            return api.model_info(repository, revision=commit, timeout=_LISTING_TIMEOUT_SECONDS)
         except Exception as error:
             raise _explain(error, f"hf:{repository}") from error
 
@@ -171,7 +212,7 @@ def _cached_revision(repository: str) -> _Revision:
     if not revisions:
         raise FileNotFoundError(repository)
     folder = max(revisions, key=lambda revision: revision.last_modified).snapshot_path
-    return _Revision(files.listing(folder), folder.joinpath)
+    return _Revision(files.listing(folder), folder.joinpath, is_complete=False)
 
 
 def shared_size(repository: str) -> int:

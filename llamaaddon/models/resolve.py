@@ -1,11 +1,12 @@
 """From any name of a model to a GGUF file on this machine."""
 
-import contextlib
 import os
 from pathlib import Path
 
+from llamaaddon._host.logger import logger
+from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, hub
-from llamaaddon.models.convert import convert_once
+from llamaaddon.models.convert import convert_once, is_right, is_whole
 from llamaaddon.models.files import is_gguf, locate
 
 
@@ -25,9 +26,24 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
         return path if is_gguf(path) else convert_once(path, None)
 
     # The result is remembered apart from its source, so the downloaded weights may be deleted.
-    if known := cache.recall(f"converted {reference}"):
+    known = cache.recall(f"converted {reference}")
+    if known is None:
+        return finish(reference, hub.fetch(reference), reference.quantization)
+    if cache.is_usable(known, lambda path: is_right(hub.restore_settings(reference), path)):
         return known
-    return finish(reference, hub.fetch(reference), reference.quantization)
+    return _converted_again(reference, known)
+
+
+def _converted_again(reference: hub.Reference, old: Path) -> Path:
+    try:
+        download = hub.fetch(reference)
+    except (ModelLoadError, FileNotFoundError) as error:
+        if not is_whole(old):
+            raise
+        logger.warning("%s needs converting again, but its old file has to serve: %s", reference, error)
+        return old
+    had = next((each.type for each in cache.conversions() if each.path == old), None)
+    return finish(reference, download, reference.quantization or had)
 
 
 def finish(reference: hub.Reference, download: Path, file_type: str | None) -> Path:
@@ -39,10 +55,3 @@ def finish(reference: hub.Reference, download: Path, file_type: str | None) -> P
     converted = convert_once(download, file_type)
     cache.remember(key, converted, [converted])
     return converted
-
-
-def source_of(name: str | os.PathLike[str], path: Path) -> Path | None:
-    """What the GGUF file that `name` came to was made from, if that is still there."""
-    with contextlib.suppress(OSError, ValueError):
-        return cache.downloaded_source(path) or (None if hub.parse(name) else locate(name))
-    return None

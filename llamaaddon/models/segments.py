@@ -50,12 +50,19 @@ def _tensors(path: Path) -> list[gguf.ReaderTensor]:
 def load_segment_embeddings(path: str | os.PathLike[str]) -> SegmentEmbeddings | None:
     """Open the embeddings of a GGUF model, or return None if it has no second segment.
 
-    The result does not depend on the file. Raises `ModelLoadError` if the file is not valid GGUF.
+    The result does not depend on the file. Raises `ModelLoadError` if the file is not valid GGUF, or is
+    a BERT reranker without its pooler.
     """
     try:
         tensors = {tensor.name: tensor for part in source_files(Path(path)) for tensor in _tensors(part)}
     except DAMAGE as error:
         raise ModelLoadError(f"cannot read the embeddings of {os.fspath(path)}: {error}") from error
+    is_bert = "position_embd.weight" in tensors and "token_embd_norm.bias" in tensors
+    if is_bert and "cls.output.weight" in tensors and "cls.weight" not in tensors:
+        raise ModelLoadError(
+            f"{os.fspath(path)} would give wrong scores: llama.cpp's converter has left out its pooler. "
+            "Name the original repository or folder instead, which is converted with it"
+        )
     segments = tensors.get("token_types.weight")
     if segments is None or segments.data.ndim < 2 or len(segments.data) < 2:
         return None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, hub
 from llamaaddon.models.files import is_gguf, locate
+from llamaaddon.models.projectors import find_projector
 from llamaaddon.models.resolve import finish, resolve_model
 
 _DOWNLOADS = ("weights", "files")  # the first words of their records' keys
@@ -62,8 +63,8 @@ def pull_model(name: str | os.PathLike[str], *, update: bool = False) -> Path:
     """
     reference = hub.parse(name)
     path = _updated(reference) if reference and update else resolve_model(name)
-    if reference and f"projector {reference}" in cache.records():
-        hub.fetch_projector(reference, path)
+    if path.parent == cache.directory() or f"projector {reference}" in cache.records():
+        find_projector(name, path)
     return path
 
 

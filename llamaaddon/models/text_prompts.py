@@ -37,7 +37,7 @@ def in_settings(settings: Mapping[str, Any]) -> Prompts:
 
 
 def in_metadata(metadata: Mapping[str, str]) -> Prompts | None:
-    """The prompts in a GGUF file; None if it does not say, as files from elsewhere and older ones do not."""
+    """The prompts in a GGUF file; None if it does not say, as files from elsewhere do not."""
     try:
         return in_settings(json.loads(metadata[KEY])) if KEY in metadata else None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

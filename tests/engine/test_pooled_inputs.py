@@ -5,14 +5,15 @@ import itertools
 import gguf
 import numpy as np
 import pytest
-from models import tiny_bert, tiny_llama
+from models import families, tiny_bert, tiny_llama
+from models.families import QUERY, TEXTS
+from models.tiny_llama import END, START
 from support import run_python
 from tiny_swa import HEAD_SIZE, HEADS, HIDDEN, WIDTH, write_gguf
 
-from llamaaddon import ContextFullError, SyncEngine, resolve_model
+from llamaaddon import ContextFullError, ModelLoadError, SyncEngine, resolve_model
 from llamaaddon.engine._input.pooled import MAX_TEXT_BYTES, Pooled
-from llamaaddon.models import convert_model, hub, text_length
-from llamaaddon.models.cache import remember
+from llamaaddon.models import convert_model
 
 TEMPLATE = "<start>Judge.\nQuery: {query}\nDocument: {document}.<end>ok"
 
@@ -132,21 +133,58 @@ def test_the_texts_are_counted_and_copied_when_the_call_is_made(embedder):
     assert list(preparation.build().texts) == [[2, tiny_bert.WORDS.index("a"), 3]]
 
 
-@pytest.mark.parametrize("name", ["folder", "hf:org/m", "cached file"])
-def test_max_seq_length_applies_to_a_conversion_that_does_not_store_it(tmp_path, monkeypatch, name):
-    monkeypatch.setenv("LLAMAADDON_CACHE", str(tmp_path / "cache"))
-    folder = tiny_bert.write_folder(tmp_path / "bert")
-    if name != "folder":
-        remember(f"files {hub.parse('hf:org/m')}", folder, [])
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(text_length, "in_settings", lambda read: None)
-        path = resolve_model(folder if name == "folder" else "hf:org/m")
-    if name != "folder":
-        (folder / "model.safetensors").unlink()
-    with SyncEngine({"folder": folder, "cached file": path}.get(name, name)) as engine:
-        assert text_length.KEY not in engine.model.getMetadata()
-        cut = engine.embed("a " * 14 + "b " * 30, truncate=True)
-        assert np.array_equal(cut, engine.embed("a " * 14))
+def classifier(tmp_path, labels=None, metadata=None, dropped=()):
+    """A RoBERTa reranker whose file has been changed. With two labels, the second's logit is the first's
+    negative."""
+    source = families.write_folder(tmp_path / "m", "roberta reranker")
+    reader = gguf.GGUFReader(convert_model(source, tmp_path / "plain.gguf", "f32"))
+    tensors = {each.name: each.data for each in reader.tensors if not each.name.startswith(dropped)}
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values |= metadata or {}
+    if labels:
+        values["bert.classifier.output_labels"] = labels
+        for name in "cls.output.weight", "cls.output.bias":
+            tensors[name] = np.concatenate([tensors[name] * (-1) ** index for index in range(len(labels))])
+    writer = gguf.GGUFWriter(tmp_path / "changed.gguf", values.pop("general.architecture"))
+    for key, value in values.items():
+        writer.add_key_value(key, value, reader.fields[key].types[0])
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    return tmp_path / "changed.gguf"
+
+
+@pytest.mark.parametrize(
+    ("labels", "sign"),
+    [(["LABEL_0", "LABEL_1"], -1), (["irrelevant", "relevant"], -1), (["Relevant", "Other"], 1)],
+)
+def test_two_labels_give_the_log_odds_of_the_relevant_one(tmp_path, labels, sign):
+    with SyncEngine(classifier(tmp_path, labels)) as two, SyncEngine(tmp_path / "plain.gguf") as one:
+        assert two.rank(QUERY, TEXTS) == pytest.approx(2 * sign * one.rank(QUERY, TEXTS), abs=1e-4)
+
+
+def test_more_labels_are_no_ranking(tmp_path):
+    path = classifier(tmp_path, ["contradiction", "neutral", "entailment"])
+    with SyncEngine(path) as engine, pytest.raises(ValueError, match="has contradiction, neutral, entail"):
+        engine.rank(QUERY, TEXTS)
+
+
+def test_an_embedder_with_a_label_but_no_head_is_an_embedder(tmp_path):
+    path = classifier(tmp_path, metadata={"bert.pooling_type": int(gguf.PoolingType.CLS)}, dropped=("cls.",))
+    with SyncEngine(path) as engine:
+        assert (engine.kind, engine.embed("a").shape) == ("embedding", (32,))
+
+
+def test_a_bert_reranker_that_has_lost_its_pooler_is_refused(tmp_path):
+    with pytest.raises(ModelLoadError, match="left out its pooler"):
+        SyncEngine(classifier(tmp_path, dropped=("cls.weight", "cls.bias"))).open()
+
+
+@pytest.mark.parametrize(("adds", "between"), [(True, [END, END]), (False, [END])])
+def test_a_pair_has_a_separator_only_if_the_file_asks_for_one(tmp_path, adds, between):
+    with SyncEngine(classifier(tmp_path, metadata={"tokenizer.ggml.add_sep_token": adds})) as engine:
+        assert pair(engine, "q", "d") == [START, *b"q", *between, *b"d", END]
 
 
 @pytest.mark.parametrize("damage", ["file.truncate(0)", "file.write(bytes(os.path.getsize(path)))"])

@@ -13,7 +13,8 @@ from images.tiny_vision import VISION, write_projector
 from llamaaddon import SyncEngine
 from llamaaddon._core.projector import Projector
 from llamaaddon.errors import LlamaError, ModelLoadError
-from llamaaddon.models.files import choose_projector
+from llamaaddon.models.files import local_side_file
+from llamaaddon.models.projectors import find_projector
 
 DAMAGE = [
     {"clip.vision.patch_size": 0},
@@ -109,9 +110,11 @@ def test_the_encoder_computes_with_the_models_kernels(models, monkeypatch):
 )
 def test_the_projector_is_matched_by_name(names, expected):
     files = [f"{name}.gguf" for name in names.split()]
-    assert choose_projector(files, files[0], "here") == (expected and f"{expected}.gguf")
+    assert local_side_file(files, files[0], "mmproj", "here") == (expected and f"{expected}.gguf")
 
 
-def test_a_nameless_projector_among_several_models_is_not_guessed_at():
-    with pytest.raises(ValueError, match=r"mmproj-F16\.gguf as projector="):
-        choose_projector(["a.gguf", "b.gguf", "mmproj-F16.gguf"], "a.gguf", "here")
+def test_a_nameless_projector_among_several_models_is_not_guessed_at(tmp_path):
+    for name in "a-Q8_0", "b-Q8_0", "mmproj-F16":
+        (tmp_path / f"{name}.gguf").touch()
+    with pytest.raises(ValueError, match=r"mmproj-F16\.gguf; give one as projector="):
+        find_projector(tmp_path / "a-Q8_0.gguf", tmp_path / "a-Q8_0.gguf")

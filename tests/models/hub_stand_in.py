@@ -45,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(/revision/.+)?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         if match is None or match[1] not in hub.repositories:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})

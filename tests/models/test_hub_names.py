@@ -197,3 +197,13 @@ def test_a_cancel_does_not_wait_for_the_server_and_ends_the_transfer(hub, tmp_pa
     transfer.join(60)
     assert not transfer.is_alive() and not list((tmp_path / "hub").rglob("m.gguf"))
     assert resolve_model("hf:org/m").stat().st_size == 4 + 2**20
+
+
+def test_of_a_whole_and_a_split_copy_the_whole_one_is_taken(hub):
+    publish(hub, ["m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf", "m-q4_k_m.gguf"])
+    assert resolve_model("hf:org/m").name == resolve_model("hf:org/m:Q4_K_M").name == "m-q4_k_m.gguf"
+
+
+def test_a_draft_in_its_own_folder_is_not_the_model(hub):
+    publish(hub, ["m-UD-TQ1_0.gguf", "MTP/m-Q8_0-MTP.gguf"])
+    assert resolve_model("hf:org/m").name == "m-UD-TQ1_0.gguf"

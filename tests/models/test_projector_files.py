@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from huggingface_hub import constants, hf_hub_download
 from images.drawing import asking, noise
 from models import tiny_llama
 from models.evaluation import tensor_types
@@ -40,6 +41,32 @@ def test_pull_fetches_the_projector_too(hub):
     assert hub.downloads == [FILES[0], FILES[2]]
     remove_model("hf:org/m")
     assert list_models() == []
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("m-MXFP4_MOE m-UD-TQ1_0 m-NEW3 mmproj-BF16 mmproj-F16 mmproj-F32", "mmproj-BF16"),
+        ("m-F16 mmproj-m-Q8_0 mmproj-m-f16", "mmproj-m-f16"),
+        ("m-Q4_K_M mmproj-m-f16 mmproj-m-Q8_0", "mmproj-m-Q8_0"),
+        ("Q6/m-Q6_K Q4/mmproj-Q8_0 Q6/mmproj-F32 mmproj-Q8_0", "Q6/mmproj-F32"),
+        ("a-Q8_0 b-Q8_0 mmproj-a-F32 mmproj-b-Q8_0", "mmproj-a-F32"),
+        ("a-Q8_0 b-Q8_0 mmproj-b-Q8_0", None),
+    ],
+)
+def test_a_published_projector_is_the_nearest_in_folder_and_in_bits(hub, names, expected):
+    publish(hub, files := [f"{name}.gguf" for name in names.split()])
+    projector = find_projector(name := f"hf:org/m/{files[0]}", resolve_model(name))
+    assert (projector and projector.read_bytes()) == (expected and f"GGUF{expected}.gguf".encode())
+
+
+def test_offline_a_projector_in_the_hubs_cache_is_used(hub, monkeypatch):
+    publish(hub, FILES)
+    model, projector = (hf_hub_download("org/m", name, endpoint=hub.url) for name in FILES[::2])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    path = resolve_model("hf:org/m")
+    assert (str(path), str(find_projector("hf:org/m", path)), hub.requests) == (model, projector, [])
 
 
 @pytest.fixture
@@ -83,6 +110,13 @@ def test_a_converted_projector_stays_while_a_conversion_needs_it(hub, folder):
     remove_model("hf:org/m:Q4_0")
     assert projector.exists()
     assert remove_model("hf:org/m").freed == first.size and not projector.exists()
+
+
+def test_pull_repairs_a_projector_that_is_cut(folder):
+    projector = find_projector(folder, pull_model(folder))
+    projector.write_bytes((whole := projector.read_bytes())[: len(whole) // 2])
+    pull_model(folder)
+    assert projector.read_bytes() == whole
 
 
 def test_an_output_has_its_projector_beside_it(folder, tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import families
+from models import families, tiny_bert
 from prometheus_client.parser import text_string_to_metric_families
 
 import llamaaddon
@@ -34,6 +34,13 @@ def test_a_text_to_embed_gets_the_prompt_that_is_asked_for(tmp_path):
             return address.post("/v1/embeddings", input=text, **wish).json()["data"][0]["embedding"]
 
         assert embedded("a", prompt_name="query") == embedded("query, a", prompt="") != embedded("a")
+
+
+def test_naming_a_prompt_of_a_file_that_has_none_is_refused(tmp_path):
+    path = convert_model(tiny_bert.write_folder(tmp_path / "m"), tmp_path / "m.gguf", "f32")
+    with in_a_thread(llamaaddon.server.create_app({"m": llamaaddon.Engine(path, threads=1)})) as address:
+        reply = address.post("/v1/embeddings", input="a", prompt_name="query")
+    assert reply.status_code == 400 and "as prompt=" in reply.json()["error"]["message"]
 
 
 async def test_documents_come_back_best_first(server, engines):

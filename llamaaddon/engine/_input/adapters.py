@@ -6,7 +6,7 @@ import math
 import os
 
 from llamaaddon._core import arguments
-from llamaaddon._core.model import Lora, Model, belongs_to, load_lora
+from llamaaddon._core.model import Lora, Model, belongs_to, has_invocation_tokens, load_lora
 from llamaaddon._core.worker import worker_of
 from llamaaddon.engine._requests import Adapter
 
@@ -28,6 +28,11 @@ class Adapters:
         loaded = self._known(source) or worker_of(self._model).call(
             lambda: self._known(source) or self._load(source), [self._model]
         )
+        if has_invocation_tokens(loaded):
+            raise ValueError(
+                f"{loaded.filePath} is an activated LoRA, which applies only from its invocation tokens on. "
+                "An Engine applies an adapter to the whole prompt, so use AddonContext.setLoras"
+            )
         return Adapter(loaded, scale)
 
     def _known(self, source: Lora | str) -> Lora | None:

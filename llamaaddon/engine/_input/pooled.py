@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaaddon._core.model import Model
+from llamaaddon._core.model import Model, adds_separator
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._requests import Pool, Preparation, Span, Text
 from llamaaddon.errors import ContextFullError
@@ -24,6 +23,8 @@ MAX_TEXT_BYTES = 4 * 2**20
 
 _WORDPIECE = 3
 _IS_SPECIAL, _STRIPS_LEFT, _STRIPS_RIGHT = 1 | 8, 128, 256  # token attributes
+_RELEVANT = {"yes", "true", "relevant", "positive", "entailment", "1", "label_1"}
+_SOFTMAXED = ("qwen3", "qwen3vl")  # whose outputs llama.cpp turns into probabilities
 _FIRST_READ = 2**14  # characters
 _UNSETTLED = 256  # tokens before a cut, which the text after it may yet change
 
@@ -54,7 +55,7 @@ class Pooled:
         else:
             self._open = _present(model.tokenBos()) if model.shouldPrependBosToken() else []
             self._close = _present(model.tokenEos()) if model.shouldAppendEosToken() else []
-            self._between = self._close + _present(model.sepToken())
+            self._between = self._close + (_present(model.sepToken()) if adds_separator(model) else [])
 
     def embed(
         self,
@@ -73,7 +74,10 @@ class Pooled:
         if not isinstance(query, str):
             raise TypeError(f"query must be a str, not {type(query).__name__}")
         texts = _texts(given, "document")
-        return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None))
+        weights = _relevance(self._model)
+        return Preparation(
+            lambda: self._pool(self._around_document(query), texts, truncate, None)._replace(weights=weights)
+        )
 
     def _prompt(self, name: str | None, given: str | None) -> str:
         """What goes before each text: the prompt that is given, or the model's own."""
@@ -84,13 +88,9 @@ class Pooled:
             if name is not None:
                 raise ValueError("give prompt or prompt_name, not both")
             return _readable(given, "prompt", False, self._limit)
-        prompt = (self._prompts or text_prompts.Prompts({}, None)).choose(name)
         if self._prompts is None and name is not None:
-            advice = "pass its text as prompt=, or convert the model again"
-            warnings.warn(
-                f"the model's file names no prompts, so no {name} prompt is used: {advice}", stacklevel=4
-            )
-        return prompt
+            raise ValueError(f"the model's file has no prompts: pass the text of {name!r:.60} as prompt=")
+        return self._prompts.choose(name) if self._prompts else ""
 
     def _around_document(self, query: str) -> _Frame:
         tokens, is_whole = self._beginning("", _readable(query, "query", False, self._limit), "")
@@ -168,6 +168,17 @@ class Pooled:
             return first + second
         key, size = (tuple(first), tuple(second)), len(first) + len(second)
         return Span(key, size, size, lambda: np.concatenate([*map(segments.rows, key, (0, 1))]))
+
+
+def _relevance(model: Model) -> list[float]:
+    """The weight of each of a classifier's outputs in the score. Two logits give the odds' logarithm."""
+    count, labels = model.getClassifierOutputCount(), model.getClassifierLabels()
+    if count == 1:
+        return [1]
+    if count > 2:
+        raise ValueError(f"rank needs a model with one or two labels, and this one has {', '.join(labels)}")
+    other = 0 if model.getMetadata()["general.architecture"] in _SOFTMAXED else -1
+    return [1, other] if labels and labels[0].lower() in _RELEVANT else [other, 1]
 
 
 def _texts(given: str | Iterable[str], noun: str) -> list[str]:

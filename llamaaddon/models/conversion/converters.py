@@ -6,6 +6,7 @@ a few lines over `decoder` or `encoder`.
 
 import contextlib
 import struct
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -35,6 +36,7 @@ from llamaaddon.models.conversion.pth import open_checkpoint
 from llamaaddon.models.conversion.refusal import Unsupported, require
 from llamaaddon.models.conversion.tensors import Tensor, Weights
 from llamaaddon.models.conversion.writer import write
+from llamaaddon.models.gguf_reader import raw_metadata
 
 
 class _Converter(Protocol):
@@ -83,6 +85,16 @@ def check_settings(source: Path) -> None:
         _converter(folder).metadata(folder)
 
 
+def has_todays_settings(source: Path, conversion: Path) -> bool:
+    """Whether a folder's conversion has all the metadata that a new one would. Needs no weights."""
+    with _explaining(source), tempfile.TemporaryDirectory() as scratch:
+        folder = Folder(source)
+        write(_converter(folder).metadata(folder), {}, fresh := Path(scratch, "m.gguf"), "f16", "fresh")
+        expected = raw_metadata(fresh)
+    del expected["general.name"], expected["general.file_type"]
+    return expected.items() <= raw_metadata(conversion).items()
+
+
 def write_gguf(source: Path, target: Path, file_type: str) -> None:
     """Convert a folder or a `.pth` file to one of the float types, or raise `ModelLoadError`."""
     with _explaining(source), contextlib.ExitStack() as stack:
@@ -119,6 +131,16 @@ def _converter(folder: Folder) -> _Converter:
     require("the architecture", architecture, *_CONVERTERS)
     if "quantization_config" in folder.config:
         raise Unsupported(f"the quantization {folder.config['quantization_config'].get('quant_method')!r}")
+    require("transformers_weights", folder.config.get("transformers_weights"), None)
+    if (folder.path / "adapter_config.json").exists():
+        raise ValueError(
+            "transformers would apply its adapter_config.json: move that adapter out of the folder"
+        )
+    if (folder.path / "embedding_config.json").exists():
+        raise Unsupported("embedding_config.json")
+    for name, settings in ("config.json", folder.config), ("tokenizer_config.json", folder.tokenizer_config):
+        if set(settings.get("auto_map") or ()) - {"AutoConfig"}:
+            raise Unsupported(f"code of its own (auto_map in {name})")
     check_numbers(folder)
     return _CONVERTERS[architecture]
 

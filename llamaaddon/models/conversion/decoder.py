@@ -40,8 +40,8 @@ def metadata(folder: Folder, architecture: MODEL_ARCH, config: Json, *scalings: 
         writer.add_rope_scaling_factor(rotation["factor"])
     add_tokenizer(writer, folder, config["vocab_size"], "byte-level BPE", "SentencePiece BPE")
     if pooling_settings(folder) is not None:
-        if "AutoModel" in config.get("auto_map", {}) or not config.get("is_causal", True):
-            raise Unsupported("an embedder whose attention is its own (auto_map or is_causal)")
+        if not config.get("is_causal", True):
+            raise Unsupported("an embedder whose attention is its own (is_causal)")
         add_embedder_settings(writer, folder)
     elif _is_headless(config):
         raise Unsupported(f"{config['architectures'][0]} with no Pooling module")

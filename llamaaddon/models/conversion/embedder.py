@@ -48,6 +48,6 @@ def add_embedder_settings(writer: GGUFWriter, folder: Folder) -> None:
 
 def add_text_length(writer: GGUFWriter, folder: Folder) -> None:
     for key in ("query_length", "document_length", "processing_kwargs"):
-        require(key, folder.json("sentence_bert_config.json", {}).get(key) or None, None)
-    if length := text_length.in_settings(lambda name: folder.json(name, {})):
+        require(key, folder.sentence_config.get(key) or None, None)
+    if length := text_length.in_settings(folder.sentence_config, folder.tokenizer_config):
         writer.add_uint32(text_length.KEY, length)

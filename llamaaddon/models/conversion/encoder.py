@@ -32,6 +32,8 @@ def metadata(folder: Folder, config: Json, first_position: int = 0) -> GGUFWrite
     writer.add_token_type_count(_segments(folder, config))
     if names := labels(config):
         require("a classifier with the pooling", pooling_settings(folder), None)
+        prompt = folder.json("config_sentence_transformers.json", {}).get("default_prompt_name")
+        require("a classifier with the default_prompt_name", prompt, None)
         writer.add_pooling_type(PoolingType.RANK)
         writer.add_classifier_output_labels(names)
         add_text_length(writer, folder)

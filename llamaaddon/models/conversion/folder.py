@@ -35,11 +35,30 @@ class Folder:
 
     @cached_property
     def tokenizer(self) -> Json:
-        """tokenizer.json."""
+        """tokenizer.json, with the tokens that other files add to it."""
         tokenizer: Json = self.json("tokenizer.json", {})
         if not tokenizer:
             raise Unsupported("a tokenizer without tokenizer.json")
-        return tokenizer
+        listed = self.tokenizer_config.get("added_tokens_decoder")
+        if listed is None:
+            listed = {index: {"content": text} for text, index in self.json("added_tokens.json", {}).items()}
+        added = tokenizer.get("added_tokens", [])
+        known = {token["id"] for token in added}
+        more = [{"special": False, **token, "id": int(index)} for index, token in listed.items()]
+        return tokenizer | {"added_tokens": added + [token for token in more if token["id"] not in known]}
+
+    @cached_property
+    def tokenizer_config(self) -> Json:
+        """tokenizer_config.json."""
+        settings: Json = self.json("tokenizer_config.json", {})
+        return settings
+
+    @cached_property
+    def sentence_config(self) -> Json:
+        """sentence_bert_config.json, which older models name after their own family."""
+        names = sorted(path.name for path in self.path.glob("sentence_*_config.json"))
+        settings: Json = self.json("sentence_bert_config.json", self.json(names[0]) if names else {})
+        return settings
 
     def text(self, name: str) -> str | None:
         """A file's text without a byte-order mark or carriage returns, or None if it is absent."""

@@ -28,7 +28,7 @@ def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
 def _chat_templates(folder: Folder) -> dict[str, str]:
     """The templates by name, such as "default" and "tool_use". A file of its own wins over the settings."""
     given = folder.json("chat_template.json", {}).get("chat_template")
-    given = given or folder.json("tokenizer_config.json", {}).get("chat_template")
+    given = given or folder.tokenizer_config.get("chat_template")
     if isinstance(given, list):
         given = {each["name"]: each["template"] for each in given}
     templates = given if isinstance(given, dict) else {"default": given}

@@ -25,7 +25,6 @@ async def embed(service: Service, body: Fields) -> Json:
     if body.get("dimensions", int) not in (None, width):
         raise body.refusal("dimensions", f"must be {width}, the length of this model's vectors")
     is_packed = body.one_of("encoding_format", "float", "base64") == "base64"
-    # Every model has these two. For a file without prompts, each other name would be a new warning.
     name = body.one_of("prompt_name", "query", "document") if "prompt_name" in body.given else None
     request = model.engine.embed(
         texts, truncate=bool(body.get("truncate", bool)), prompt_name=name, prompt=body.get("prompt", str)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -151,15 +150,41 @@ def test_a_wrong_choice_of_prompt_is_explained(convert):
                 llm.embed("a", **options)
 
 
-def test_a_file_that_does_not_say_its_prompts_warns_when_one_is_named(tmp_path):
+def test_naming_a_prompt_of_a_file_that_has_none_is_an_error(tmp_path):
     path = convert_model(tiny_bert.write_folder(tmp_path / "m"), tmp_path / "m.gguf", "f32")
     with SyncEngine(path, gpu_layers=0) as llm:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            plain = llm.embed("a")
-        with pytest.warns(UserWarning, match="no query prompt is used: pass its text as prompt=") as caught:
-            np.testing.assert_array_equal(llm.embed("a", prompt_name="query"), plain)
-        assert caught[0].filename == __file__
+        np.testing.assert_array_equal(llm.embed("b", prompt="a "), llm.embed("a b"))
+        with pytest.raises(ValueError, match="has no prompts: pass the text of 'query' as prompt="):
+            llm.embed("a", prompt_name="query")
+
+
+LISTED = {"added_tokens_decoder": {"264": {"content": "<new>", "special": False}}}
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "text", "expected"),
+    [
+        ("qwen3", {"added_tokens.json": {"<new>": 264}}, "a<new>", [*b"a", 264]),
+        ("qwen3", {"tokenizer_config.json": LISTED}, "a<new>", [*b"a", 264]),
+        ("distilbert", {"tokenizer_config.json": {"do_lower_case": False}}, "a A", [5, 1]),
+        ("distilbert", {"tokenizer_config.json": {"strip_accents": False}}, "A á", [5, 1]),
+    ],
+)
+async def test_a_file_that_changes_the_tokenizer_is_used(convert, name, files, text, expected):
+    async with AddonModel(convert(name, files=files), vocabOnly=True) as model:
+        assert model.tokenize(text).tolist() == expected
+
+
+def test_the_length_is_also_read_from_an_older_file_name(tmp_path):
+    folder = tiny_bert.write_folder(tmp_path / "m")
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_distilbert_config.json")
+    assert metadata(convert_model(folder, tmp_path / "m.gguf"))["llamaaddon.max_seq_length"] == 16
+
+
+def test_convert_gives_the_type_that_loading_by_name_does(capsys):
+    assert main(["convert", f"hf:{GPT2}"]) == main(["convert", f"hf:{GPT2}:F32"]) == 0
+    paths = [resolve_model(f"hf:{GPT2}{suffix}") for suffix in ("", ":F32")]
+    assert capsys.readouterr().out.split() == [*map(str, paths)] and "-F16-" in paths[0].name
 
 
 @pytest.mark.parametrize(("config", "size"), [({"sliding_window": 64}, 64), ({"sliding_window": None}, 256)])
@@ -227,6 +252,13 @@ ONE_SEPARATOR = {"type": "BertProcessing", "cls": ["<start>", 260], "sep": ["<en
             sentence_piece(normalizer=vocabularies.FORMS["gemma"][1], merges=["a \n"]),
             "line break",
         ),
+        ("qwen3", {}, {"adapter_config.json": {"peft_type": "LORA"}}, "would apply its adapter_config.json"),
+        ("qwen3", {}, {"embedding_config.json": {"pooling": "last_token"}}, "embedding_config.json is not"),
+        ("qwen3", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, {}, r"its own \(auto_map in config"),
+        ("qwen3", {}, {"tokenizer_config.json": {"auto_map": ["own.Words"]}}, "auto_map in tokenizer_config"),
+        ("qwen3", {"transformers_weights": "other.safetensors"}, {}, "transformers_weights 'other"),
+        ("roberta", {}, {"tokenizer_config.json": {"add_prefix_space": True}}, "add_prefix_space in"),
+        ("roberta reranker", {}, {"config_sentence_transformers.json": {"default_prompt_name": "q"}}, "'q'"),
         ("roberta", {"pad_token_id": 70}, {}, "pad_token_id in config.json must be"),
         ("roberta", {}, {"1_Pooling/config.json": EXCLUDING}, "include_prompt"),
         ("roberta", {}, {"config_sentence_transformers.json": {"truncate_dim": 8}}, "truncate_dim 8 is not"),

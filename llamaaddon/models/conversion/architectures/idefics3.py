@@ -35,7 +35,8 @@ def tensors(folder: Folder, weights: Weights) -> Named:
 
 
 def projector_metadata(folder: Folder) -> GGUFWriter:
-    vision, processor = _vision(folder), folder.json("preprocessor_config.json")
+    vision, processor = _vision(folder), folder.json("processor_config.json", {}).get("image_processor")
+    processor = processor or folder.json("preprocessor_config.json")
     require("the encoder's activation", vision.get("hidden_act", "gelu_pytorch_tanh"), "gelu_pytorch_tanh")
     require("num_channels", vision["num_channels"], 3)
     require("the resampling filter", processor.get("resample", _LANCZOS), _LANCZOS)

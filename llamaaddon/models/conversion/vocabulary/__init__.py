@@ -27,7 +27,7 @@ def add_tokenizer(writer: GGUFWriter, folder: Folder, size: int, *supported: str
     check_token_ids(tokenizer)
     tokens = _KINDS[kind](writer, folder, size)
     if kind != "WordPiece":
-        if folder.json("sentence_bert_config.json", {}).get("do_lower_case"):
+        if folder.sentence_config.get("do_lower_case"):
             raise Unsupported(f"do_lower_case with a {kind} tokenizer")
         add_generation_tokens(writer, folder, tokens)
 

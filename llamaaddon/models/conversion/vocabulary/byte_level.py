@@ -36,16 +36,20 @@ def add(writer: GGUFWriter, folder: Folder, size: int) -> list[str]:
     tokenizer = folder.tokenizer
     model = tokenizer["model"]
     for kind in kinds(tokenizer, "normalizer"):
-        if kind != "NFC":  # which leaves text as keyboards type it unchanged
+        if kind != "NFC":
             raise Unsupported(f"the normalizer {kind}")
-        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     splits = tuple(_describe_split(step) for step in steps(tokenizer, "pre_tokenizer"))
     ignore_merges = bool(model.get("ignore_merges"))
     if (splits, ignore_merges) not in _PIPELINES:
         raise Unsupported(f"the pre-tokenizer [{', '.join(splits)}] with ignore_merges={ignore_merges}")
+    if splits == ("ByteLevel",) and folder.tokenizer_config.get("add_prefix_space"):
+        raise Unsupported("add_prefix_space in tokenizer_config.json")
 
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_PIPELINES[splits, ignore_merges])
+    composes = bool(kinds(tokenizer, "normalizer"))
+    if composes or _PIPELINES[splits, ignore_merges] == "qwen2":  # for which it is the default
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", composes)
     writer.add_token_merges(merges(tokenizer))
     # Otherwise some pipelines detokenize " ." as ".".
     writer.add_bool("tokenizer.ggml.clean_spaces", False)

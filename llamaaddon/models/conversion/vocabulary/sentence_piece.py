@@ -2,6 +2,7 @@
 
 from gguf import GGUFWriter, TokenType
 
+from llamaaddon._core.tokenizer import PREPEND_SCHEME
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.refusal import Unsupported, require
 from llamaaddon.models.conversion.vocabulary.pipeline import WORD_START, kinds, merges, steps
@@ -31,6 +32,8 @@ def add(writer: GGUFWriter, folder: Folder, size: int) -> list[str]:
     writer.add_add_space_prefix(scheme != "never")
     if scheme == "always":
         writer.add_tokenizer_model("llama")
+        if kinds(tokenizer, "pre_tokenizer") == ["Metaspace"]:  # which, unlike Prepend, adds no second space
+            writer.add_string(PREPEND_SCHEME, scheme)
         ranks = _ranks(tokenizer, pairs)
         writer.add_token_scores([-float(ranks.get(text, 0)) for text in tokens])
         return tokens
@@ -41,7 +44,7 @@ def add(writer: GGUFWriter, folder: Folder, size: int) -> list[str]:
             raise Unsupported(f"the merge {pair!r}, which joins a line break to text,")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("sarvam-moe")
-    writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", scheme)
+    writer.add_string(PREPEND_SCHEME, scheme)
     writer.add_token_merges(pairs)
     return tokens
 

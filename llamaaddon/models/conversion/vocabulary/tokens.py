@@ -56,7 +56,7 @@ def add_tokens(
 
 def named_tokens(folder: Folder, tokens: list[str]) -> dict[str, int]:
     """The ids of the tokens that the tokenizer's settings give a role, such as {"eos": 2}."""
-    settings = folder.json("special_tokens_map.json", {}) | folder.json("tokenizer_config.json", {})
+    settings = folder.json("special_tokens_map.json", {}) | folder.tokenizer_config
     named = {}
     for role in ("bos", "eos", "unk", "pad", "mask"):
         token = settings.get(f"{role}_token")
