@@ -12,7 +12,7 @@ from llamaaddon import _addon
 from llamaaddon._addon import AddonModel as Model
 from llamaaddon._addon import AddonModelLora as Lora
 from llamaaddon._addon import _Load as Outline
-from llamaaddon._core import devices, runtime, tokenizer
+from llamaaddon._core import devices, runtime
 from llamaaddon._host import backends, digests, llama_log, model_file, system
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.errors import ModelLoadError
@@ -39,6 +39,8 @@ def load(model: Model) -> None:
 
 def read(model: Model, report: Callable[[float], object] | None = None) -> _addon._Load | None:
     """The first half of `load`, for a caller that may yet drop the result. None if there is none."""
+    from llamaaddon._core import tokenizer  # here, so that importing llamaaddon stays quick
+
     if not model._needs_reading():
         return model._staged
     parts = model_file.check(model._file)
@@ -106,6 +108,10 @@ def warn_of_an_unused_gpu(model: Model) -> None:
     if model._expects_gpu and not model.getOffloadedLayers():
         reason = backends.why_no_gpu(devices.statuses())
         warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+
+
+def file_of(model: Model) -> str:
+    return model._file
 
 
 def belongs_to(lora: Lora, model: Model) -> bool:

@@ -31,6 +31,11 @@ _SENTENCE_PIECE, _BPE, _WORD_PIECE, _UNIGRAM = 1, 2, 3, 4
 _UNKNOWN, _NORMAL, _CONTROL, _USER_DEFINED, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 4, 8, 16, 128, 256  # attributes
 _QWEN = ("qwen2", "qwen35", "deepseek-r1-qwen")  # llama.cpp's names for pre-tokenizers
 _O200K = ("gpt-4o", "llama4", "kanana2", "minimax-m2")
+# llama.cpp has the right pipeline for these under another model's name.
+_MISNAMED = {
+    **dict.fromkeys(_O200K, "granite-embed-multi-97m"),  # or a word would end at each vowel sign
+    "smaug-bpe": "glm4",  # Llama 3's with no BOS, as in SmolLM3; or whole words would not be looked up
+}
 _NO_TOKEN = "\uffff"  # not a character, so no vocabulary has it
 _DELETED = "\x01"  # by SentencePiece's normalizer
 _BETWEEN_WIDE = re.compile(r"(?<=[^\0-\u07ff])(?=[^\0-\u07ff])")  # letters of three bytes or more
@@ -44,10 +49,9 @@ def corrections(head: bytes) -> Iterator[tuple[str, bool | str]]:
     """The metadata to load a file with, given its start."""
     # llama.cpp takes vowel signs for accents, and keeps one letter of a Korean syllable.
     yield "tokenizer.ggml.normalizer.strip_accents", False
-    # Its copy of o200k's pattern ends a word at each vowel sign. It has the right one under another name.
-    for name in _O200K:
+    for name, right in _MISNAMED.items():
         if b"tokenizer.ggml.pre" + struct.pack("<IQ", 8, len(name)) + name.encode() in head:
-            yield "tokenizer.ggml.pre", "granite-embed-multi-97m"
+            yield "tokenizer.ggml.pre", right
 
 
 def tokenizer_for(model: Model) -> Tokenize:

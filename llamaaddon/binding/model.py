@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from llamaaddon import _addon
 from llamaaddon._core import arguments
 from llamaaddon._core.model import load_lora, read, warn_of_an_unused_gpu
-from llamaaddon._core.tokenizer import tokenizer_for
 from llamaaddon._core.worker import worker_of
 from llamaaddon._host import rpc
 from llamaaddon.binding.lifetime import dispose_of
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from typing_extensions import Self, Unpack
+
+    from llamaaddon._core.tokenizer import Tokenize
 
 
 class AddonModel(_addon.AddonModel):
@@ -83,7 +84,11 @@ class AddonModel(_addon.AddonModel):
             return self._tokenizer(self, text, arguments.flag(specialTokens, "specialTokens"))
         return super().tokenize(text, specialTokens)
 
-    _tokenizer = functools.cached_property(tokenizer_for)
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenize:
+        from llamaaddon._core.tokenizer import tokenizer_for
+
+        return tokenizer_for(self)
 
     async def loadLora(self, lora: _addon.AddonModelLora) -> None:
         """Read an adapter that was created for this model. It applies to no context until `setLoras`."""

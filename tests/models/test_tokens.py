@@ -165,6 +165,12 @@ async def test_gpt_oss_pattern_keeps_vowel_signs_in_their_words(tmp_path):
     await assert_same(vocabularies.write_gguf(tmp_path, "qwen35", {"pre": "gpt-4o"}), tokenizer, TEXTS)
 
 
+@pytest.mark.slow
+async def test_smollm3_as_llama_cpp_converts_it_looks_up_whole_words(tmp_path):
+    path = vocabularies.write_gguf(tmp_path, "llama-bpe", {"pre": "smaug-bpe"})
+    await assert_same(path, published("HuggingFaceTB/SmolLM3-3B"), TEXTS)
+
+
 @pytest.mark.parametrize("kind", ["WordPiece", "NFC"])
 async def test_a_run_of_accents_takes_time_in_proportion(tmp_path, kind):
     if kind == "NFC":
