@@ -29,7 +29,7 @@ from benchmarks.measuring import FASTEST_PEER, Contender, Row, Target
 from benchmarks.processes import Message, Setup
 from benchmarks.workload import DEFAULT_SAMPLING, GREEDY, TOP_K, Workload, field, generate, rate
 from llamaaddon.models import DEFAULT_MODEL
-from llamaaddon.models.projectors import find_projector
+from llamaaddon.models.side_files import find_projector
 
 _THEIR_KERNELS = "with llama.cpp's kernels"
 _NO_DRAFTS = "`speculate=False`"

@@ -46,7 +46,9 @@ def check(path: str, adapter: bool = False) -> list[str]:
     """Raise if `path` is plainly not a GGUF model (or adapter). Returns the files that make it up."""
     head = read_head(path)
     if _ADAPTER_KEY in head and not adapter:
-        raise ModelLoadError(f"{path} is a LoRA adapter, not a model: load it with AddonModelLora")
+        raise ModelLoadError(
+            f"{path} is a LoRA adapter, not a model: load it with AddonModelLora, or pass it as lora="
+        )
     files = [path] if adapter else parts(path)
     if path != files[0]:
         raise ModelLoadError(f"{path} is a later part of a split model: give the first, {files[0]}")

@@ -30,7 +30,7 @@ from llamaaddon.engine._loop.speculation import Speculator
 from llamaaddon.engine._planning import Settings, plan, short_rope
 from llamaaddon.errors import DisposedError
 from llamaaddon.models import resolve_model, text_length
-from llamaaddon.models.projectors import find_projector, named_projector
+from llamaaddon.models.side_files import find_projector, named_projector
 from llamaaddon.types import ContextOptions, ModelOptions
 
 Kind = Literal["generative", "embedding", "reranker"]

@@ -7,28 +7,29 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.files import replacing
 from llamaaddon.models.file_types import FLOAT_TYPES
-from llamaaddon.models.files import source_files
+from llamaaddon.models.files import SideFile, source_files
 
 _FORMAT = 1  # of the names of files and records
 # Raise this when a converter's metadata changes. Each cached file is then checked once more.
 _CONVERTER_VERSION = 2
 # The model's name, the type, and digests of the source's place and of its state.
 _CONVERSION = re.compile(r"(?s)(?P<stem>.*-(?P<type>\w+)-(?P<source>[0-9a-f]{12}))-[0-9a-f]{12}\.gguf")
-_PROJECTOR = "MMPROJ_"  # before the type
+_SIDE_FILES = ("MMPROJ_", "MTP_")  # before the type
 
 
 class Record(NamedTuple):
     """What `remember` was given. A key is a word, a space and a name.
 
     "files" and "weights" have an `hf:` name's download, and "converted" its conversion. "source" has the
-    place that a conversion was made from. "projector" has where a download's projector is, or will be.
+    place that a conversion was made from. "projector" and "mtp" have where a download's side file is, or
+    will be, and the download itself if it has no draft head.
     """
 
     key: str
@@ -59,10 +60,19 @@ def model_name(source: Path) -> str:
 
 
 def converted(
-    source: Path, file_type: str, convert: Callable[[Path], None], is_right: Callable[[Path], bool]
+    source: Path,
+    file_type: str,
+    convert: Callable[[Path], None],
+    is_right: Callable[[Path], bool],
+    also: Sequence[Path] = (),
 ) -> Path:
-    """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically."""
-    stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source_files(source)]
+    """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically.
+
+    `also` are the files outside `source` that it reads.
+    """
+    stats = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in [*source_files(source), *also]
+    ]
     stem = f"{model_name(source)[:100]}-{file_type.upper()}-{source_id(source)}"
     target = directory() / f"{stem}-{_digest([_FORMAT, stats])}.gguf"
     if is_usable(target, is_right):
@@ -103,22 +113,30 @@ def source_id(source: Path) -> str:
 
 def conversions() -> list[Conversion]:
     """The models that `converted` made, and no other files that a user may keep beside them."""
-    return [each for each in _made() if not each.type.startswith(_PROJECTOR)]
+    return [each for each in _made() if not each.type.startswith(_SIDE_FILES)]
 
 
-def projector_type(file_type: str) -> str:
-    """What the projector of a model of this type is stored as."""
-    return _PROJECTOR + (file_type.upper() if file_type.lower() in FLOAT_TYPES else "Q8_0")
+def source_folder(conversion: Path) -> Path | None:
+    """The folder that a cached file was converted from, if it is still there."""
+    source = next((each.source for each in conversions() if each.path == conversion), None)
+    folders = (record.path for record in records().values() if record.path.is_dir())
+    return next((folder for folder in folders if source_id(folder) == source), None)
 
 
-def projector_of(model: Conversion) -> Path | None:
-    wanted = projector_type(model.type), model.source
+def side_type(file_type: str) -> str:
+    """What the side files of a model of this type are stored as."""
+    return file_type.lower() if file_type.lower() in FLOAT_TYPES else "q8_0"
+
+
+def side_file_of(model: Conversion, kind: SideFile) -> Path | None:
+    wanted = f"{kind}_{side_type(model.type)}".upper(), model.source
     return next((each.path for each in _made() if each[1:] == wanted), None)
 
 
-def unused_projectors(source: str) -> list[Path]:
-    used = {projector_of(each) for each in conversions() if each.source == source}
-    theirs = (each for each in _made() if each.source == source and each.type.startswith(_PROJECTOR))
+def unused_side_files(source: str) -> list[Path]:
+    models = [each for each in conversions() if each.source == source]
+    used = {side_file_of(model, kind) for model in models for kind in get_args(SideFile)}
+    theirs = (each for each in _made() if each.source == source and each.type.startswith(_SIDE_FILES))
     return [each.path for each in theirs if each.path not in used]
 
 

@@ -2,12 +2,27 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Literal
 
 from llamaaddon._host.model_file import parts, read_head
 
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+SideFile = Literal["mmproj", "mtp"]  # a projector, or a draft head
+
+# Each way of storing weights: what shows that a folder has them, and all their files. The first found serves.
+_WEIGHTS = [
+    (
+        r"model\.safetensors\.index\.json",
+        r"(?!consolidated|adapter_)[^/]+\.safetensors|model\.safetensors\.index\.json",
+    ),
+    (r"model(-\d+-of-\d+)?\.safetensors",) * 2,
+    (r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",) * 2,
+    (r"adapter_model\.safetensors",) * 2,
+    (r"adapter_model\.bin",) * 2,
+]
+_VOCABULARY = re.compile(r"[^/]+\.(model|tiktoken)|vocab\.(txt|json)|merges\.txt")
+_DATA = re.compile(r"([^/]+|\d+_Dense/config)\.(jsonl?|txt|model(\.v\d+)?|tiktoken)|README\.md")
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
     r"|(pre)?processor_config|sentence_[\w-]+_config|config_sentence_transformers|\d+_Pooling/config"
@@ -29,14 +44,39 @@ def is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def settings_files(names: Iterable[str]) -> list[str]:
-    """The small files that a conversion reads."""
-    return sorted(name for name in names if _SETTINGS.fullmatch(name))
+def settings_files(names: Collection[str]) -> list[str]:
+    """The small files that our own converters read."""
+    found = [name for name in names if _SETTINGS.fullmatch(name)]
+    return sorted(found if "tokenizer.json" in names else found + vocabulary_files(names))
 
 
-def weight_files(names: Iterable[str]) -> list[str]:
-    """The safetensors files and their index."""
-    return sorted(name for name in names if _WEIGHTS.fullmatch(name))
+def vocabulary_files(names: Collection[str]) -> list[str]:
+    """Those that transformers can make a tokenizer.json of."""
+    return [name for name in names if _VOCABULARY.fullmatch(name)]
+
+
+def data_files(names: Collection[str]) -> list[str]:
+    """The small files that llama.cpp's converters may read. None is code, or an index of weights."""
+    found = {name for name in names if _DATA.fullmatch(name) and not name.endswith(".index.json")}
+    return sorted(found.union(settings_files(names)))
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    """A model's weights and their index, or else an adapter's."""
+    for sign, pattern in _WEIGHTS:
+        if any(re.fullmatch(sign, name) for name in names):
+            return sorted(
+                name for name in names if re.fullmatch(rf"{pattern}|\d+_Dense/model\.safetensors", name)
+            )
+    return []
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether it is a PEFT folder, whose weights may be yet to come."""
+    if not (folder / "adapter_config.json").is_file():
+        return False
+    weights = weight_files(listing(folder))
+    return weights[0].startswith("adapter_") if weights else not (folder / "config.json").exists()
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
@@ -78,15 +118,15 @@ def choose_gguf(models: list[str], quantization: str | None, where: str) -> str:
     return matches[0]
 
 
-def published_side_file(names: list[str], model: str, keyword: str, tag: str | None = None) -> str | None:
-    """A repository's file for `model` with `keyword` in its name, such as "mmproj". `tag` is a wanted type.
+def published_side_file(names: list[str], model: str, kind: SideFile, tag: str | None = None) -> str | None:
+    """A repository's side file for `model`. `tag` is a wanted type.
 
     As in llama.cpp, it is in the model's folder or the nearest above, with the type or else the nearest.
     """
     folders, bits = Path(model).parents, _bits(f"-{tag}" if tag else model)
     others = {*map(_family, gguf_models(names))} - {_family(model), ""}
-    offered = [name for name in _side_files(names, model, keyword) if Path(name).parent in folders]
-    offered = [name for name in offered if _family(name) not in others]
+    near = [name for name in names if Path(name).parent in folders]
+    offered = [name for name in _side_files(near, model, kind) if _family(name) not in others]
 
     def distance(name: str) -> tuple[int, bool, int]:
         is_exact = bool(tag) and f"-{tag}.".upper() in name.upper()
@@ -95,9 +135,9 @@ def published_side_file(names: list[str], model: str, keyword: str, tag: str | N
     return min(_of_the_family(offered, model) or offered, key=distance, default=None)
 
 
-def local_side_file(names: list[str], model: str, keyword: str, where: str) -> str | None:
+def local_side_file(names: list[str], model: str, kind: SideFile, where: str) -> str | None:
     """The same among a user's own files, which may be those of many models."""
-    offered = _side_files(names, model, keyword)
+    offered = _side_files(names, model, kind)
     matches = _of_the_family(offered, model)
     if not matches and {*map(_family, gguf_models(names))} <= {_family(model)}:
         matches = offered
@@ -108,11 +148,11 @@ def local_side_file(names: list[str], model: str, keyword: str, where: str) -> s
     )
 
 
-def _side_files(names: list[str], model: str, keyword: str) -> list[str]:
-    """Those with the keyword. One that a conversion has named after the model is the only one."""
+def _side_files(names: list[str], model: str, kind: SideFile) -> list[str]:
+    """Those of a kind. One that a conversion has named after the model is the only one."""
     files = (name for name in sorted(names) if name.lower().endswith(".gguf") and name != model)
-    offered = [name for name in files if keyword in (name.lower() if keyword == "mmproj" else name)]
-    return [name for name in offered if Path(name).name == f"{keyword.strip('-')}-{model}"] or offered
+    offered = [name for name in files if re.search("(?i:mmproj)" if kind == "mmproj" else "mtp-", name)]
+    return [name for name in offered if Path(name).name == f"{kind}-{model}"] or offered
 
 
 def _of_the_family(names: list[str], model: str) -> list[str]:
@@ -145,7 +185,7 @@ def source_files(source: Path) -> list[Path]:
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """Check a local name. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder."""
+    """Check a local name. Returns a GGUF file (the first part), a `.pth` file or a folder of weights."""
     text = os.fspath(name)
     if not text:
         raise ValueError("the model name is empty")

@@ -52,10 +52,13 @@ def kind_and_type(path: Path) -> tuple[str, str]:
             return reader.fields[key].contents() if key in reader.fields else None
 
         architecture, file_type = value("general.architecture"), value("general.file_type")
+        is_adapter = value("general.type") == "adapter"
         pooling, is_causal = value(f"{architecture}.pooling_type"), value(f"{architecture}.attention.causal")
     except (OSError, OverflowError, *DAMAGE):
         return "unknown", "unknown"
     name = next((each.name.split("_", 1)[-1] for each in gguf.LlamaFileType if each == file_type), "unknown")
+    if is_adapter:
+        return "adapter", name
     if pooling == gguf.PoolingType.RANK or any(tensor.name.startswith("cls.") for tensor in reader.tensors):
         return "reranker", name
     return "embedding" if pooling or is_causal is False or architecture == "t5encoder" else "generative", name

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.(?i:gguf|pth)))?")
 _LISTING_TIMEOUT_SECONDS = 30
+_SIDE_FILES: dict[files.SideFile, str] = {"mmproj": "projector", "mtp": "mtp"}  # their records' first words
 
 
 class Reference(NamedTuple):
@@ -52,7 +53,7 @@ def parse(name: str | os.PathLike[str]) -> Reference | None:
 
 
 def fetch(reference: Reference, prefer_weights: bool = False, update: bool = False) -> Path:
-    """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder.
+    """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a folder of weights.
 
     A repository that has both GGUF files and safetensors gives the former, unless `prefer_weights`.
     With `update` it is the hub's newest revision, or an error.
@@ -72,14 +73,14 @@ def _fetch_from(revision: _Revision, reference: Reference, prefer_weights: bool,
     if revision.is_complete:  # a choice among some of the files is not remembered
         cache.remember(key, path, downloaded)
         if not prefer_weights:
-            _note_projector(reference, revision, path)
+            _note_side_files(reference, revision, path)
     return path
 
 
-def _online_or_cached(reference: Reference, find: Callable[[_Revision], T]) -> T:
+def _online_or_cached(reference: Reference, find: Callable[[_Revision], T], commit: str | None = None) -> T:
     """Offline, `find` gets what is in the hub's cache, and raises `FileNotFoundError` if it needs more."""
     try:
-        revision = _revision(reference.repository)
+        revision = _revision(reference.repository, commit)
     except ModelLoadError as unreachable:
         try:
             return find(_cached_revision(reference.repository))
@@ -97,37 +98,53 @@ def restore_settings(reference: Reference) -> Path | None:
         revision = _revision(reference.repository, record.path.name)
         for name in files.settings_files(revision.names):
             revision.download(name)
-    settings = files.settings_files(file.name for file in record.files)
+    settings = files.settings_files([file.name for file in record.files])
     return record.path if all(file.exists() for file in record.files if file.name in settings) else None
 
 
-def _note_projector(reference: Reference, revision: _Revision, model: Path) -> None:
-    """Remember where the model's projector will lie once it has been fetched."""
-    cache.forget(key := f"projector {reference}")
-    if files.is_gguf(model) and (own := _name_of(model, revision)) and (name := _projector(own, revision)):
-        path = model.parents[own.count("/")] / name
-        cache.remember(key, path, [path])
+def _note_side_files(reference: Reference, revision: _Revision, model: Path) -> None:
+    """Remember where the model's side files will lie once they have been fetched."""
+    own = _name_of(model, revision)
+    for kind, word in _SIDE_FILES.items():
+        cache.forget(key := f"{word} {reference}")
+        if files.is_gguf(model) and (name := _side_file(reference, revision, model, kind)):
+            path = model.parents[own.count("/")] / name
+            cache.remember(key, path, [path])
+        elif files.is_gguf(model) and kind == "mtp":  # every Engine asks for one
+            cache.remember(key, model, [model])
 
 
-def fetch_projector(reference: Reference, model: Path) -> Path | None:
-    """Download once the projector that the repository has for its file `model`, if it has one."""
-    if known := cache.recall(key := f"projector {reference}"):
-        return known
+def fetch_side_file(reference: Reference, model: Path, kind: files.SideFile) -> Path | None:
+    """Download once the side file that the repository has for its file `model`, if it has one."""
+    if known := cache.recall(f"{_SIDE_FILES[kind]} {reference}"):
+        return None if known == model else known
 
     def find(revision: _Revision) -> Path | None:
-        if (name := _projector(_name_of(model, revision), revision)) is None:
-            if not revision.is_complete:
-                raise FileNotFoundError
-            cache.forget(key)
-            return None
-        cache.remember(key, path := revision.download(name), [path])
-        return path
+        name = _side_file(reference, revision, model, kind)
+        if revision.is_complete:
+            _note_side_files(reference, revision, model)
+        elif name is None:
+            raise FileNotFoundError
+        return revision.download(name) if name else None
 
-    return _online_or_cached(reference, find)
+    commit = next((folder.name for folder in model.parents if folder.parent.name == "snapshots"), None)
+    return _online_or_cached(reference, find, commit)
 
 
-def _projector(model: str, revision: _Revision) -> str | None:
-    return files.published_side_file(revision.names, model, "mmproj")
+def _side_file(reference: Reference, revision: _Revision, model: Path, kind: files.SideFile) -> str | None:
+    tag = reference.quantization if kind == "mtp" else None
+    return files.published_side_file(revision.names, _name_of(model, revision), kind, tag)
+
+
+def fetch_config(repository: str) -> Path:
+    """A folder with the repository's config.json."""
+
+    def find(revision: _Revision) -> Path:
+        if "config.json" not in revision.names:
+            raise FileNotFoundError(f"hf:{repository} has no config.json")
+        return revision.download("config.json").parent
+
+    return _online_or_cached(Reference(repository, None, None), find)
 
 
 def _name_of(download: Path, revision: _Revision) -> str:
@@ -164,14 +181,20 @@ def _download_model(
 def _download_weights(where: str, revision: _Revision) -> tuple[Path, list[Path]]:
     from llamaaddon.models.conversion.converters import check_settings
 
-    if "config.json" not in revision.names:
-        raise FileNotFoundError(f"{where} has no config.json")
-    settings = {name: revision.download(name) for name in files.settings_files(revision.names)}
-    folder = settings["config.json"].parent
+    weights = files.weight_files(revision.names)
+    config = "adapter_config.json" if weights[0].startswith("adapter_") else "config.json"
+    if config not in revision.names:
+        raise FileNotFoundError(f"{where} has no {config}")
+    names = [config] if config != "config.json" else files.settings_files(revision.names)
+    downloaded = {name: revision.download(name) for name in names}
+    folder = downloaded[config].parent
+
+    def fetch_more() -> None:
+        downloaded.update({name: revision.download(name) for name in files.data_files(revision.names)})
+
     # A refusal should come before gigabytes of weights, not after.
-    check_settings(folder)
-    weights = [revision.download(name) for name in files.weight_files(revision.names)]
-    return folder, [*settings.values(), *weights]
+    check_settings(folder, fetch_more)
+    return folder, [*downloaded.values(), *map(revision.download, weights)]
 
 
 def _offer(revision: _Revision) -> str:

@@ -6,21 +6,23 @@ from pathlib import Path
 from llamaaddon._host.logger import logger
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, hub
-from llamaaddon.models.convert import convert_once, is_right, is_whole
+from llamaaddon.models.convert import UnknownBaseError, convert_once, is_right, is_whole
 from llamaaddon.models.files import is_gguf, locate
+from llamaaddon.models.short_names import full_name
 
 
 def resolve_model(name: str | os.PathLike[str]) -> Path:
     """Return the local GGUF file of a model, downloading or converting it the first time.
 
-    `name` is a GGUF file, a folder, an RWKV `.pth` checkpoint, `hf:org/repo`, `hf:org/repo:QUANT` or
-    `hf:org/repo/file.gguf`. Of a split model, the first part is returned. The call blocks. A name that
-    has been resolved before makes no network request.
+    `name` is a GGUF file, a folder, an RWKV `.pth` checkpoint, `hf:org/repo`, `hf:org/repo:QUANT`,
+    `hf:org/repo/file.gguf`, or the short name of a pulled model. A PEFT adapter gives a GGUF adapter. Of a
+    split model, the first part is returned. The call blocks. A name that has been resolved before makes
+    no network request.
 
     Raises `ValueError` for a malformed or ambiguous name, `FileNotFoundError` when there is no such
     model, and `ModelLoadError` when it cannot be downloaded or converted exactly.
     """
-    reference = hub.parse(name)
+    reference = hub.parse(name := full_name(name))
     if reference is None:
         path = locate(name)
         return path if is_gguf(path) else convert_once(path, None)
@@ -32,6 +34,17 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
     if cache.is_usable(known, lambda path: is_right(hub.restore_settings(reference), path)):
         return known
     return _converted_again(reference, known)
+
+
+def resolve_adapter(name: str, model: Path) -> Path:
+    """An adapter may name its base by a path on another machine. The source of `model` then stands in."""
+    try:
+        return resolve_model(name)
+    except UnknownBaseError:
+        if (base := cache.source_folder(model)) is None:
+            raise
+    reference = hub.parse(name := os.fspath(full_name(name)))
+    return convert_once(hub.fetch(reference) if reference else locate(name), None, base)
 
 
 def _converted_again(reference: hub.Reference, old: Path) -> Path:

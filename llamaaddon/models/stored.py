@@ -10,8 +10,9 @@ from typing import NamedTuple
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, hub
 from llamaaddon.models.files import is_gguf, locate
-from llamaaddon.models.projectors import find_projector
 from llamaaddon.models.resolve import finish, resolve_model
+from llamaaddon.models.short_names import full_name
+from llamaaddon.models.side_files import find_draft_head, find_projector
 
 _DOWNLOADS = ("weights", "files")  # the first words of their records' keys
 
@@ -22,7 +23,7 @@ class StoredModel:
 
     name: str
     kind: str
-    """As `Engine.kind`; or "unconverted" for a download alone, and "unknown" for a damaged file."""
+    """As `Engine.kind`; or "adapter", "unconverted" for a download alone, or "unknown" for a damaged file."""
     type: str
     """Such as "Q8_0"."""
     size: int
@@ -57,14 +58,18 @@ class _Entry(NamedTuple):
 def pull_model(name: str | os.PathLike[str], *, update: bool = False) -> Path:
     """Download and convert a model as `resolve_model` does, and return its GGUF file. The call blocks.
 
-    The projector of a model that reads images is fetched too.
+    Its projector and its draft head are fetched too, if it has them.
     With `update`, an `hf:` name moves to the repository's newest revision, in the type that it had, and its
     older conversions are deleted. If that fails, as without a network, the name keeps its conversion.
     """
-    reference = hub.parse(name)
+    reference = hub.parse(name := full_name(name))
     path = _updated(reference) if reference and update else resolve_model(name)
-    if path.parent == cache.directory() or f"projector {reference}" in cache.records():
+    if f"projector {reference}" in cache.records():
         find_projector(name, path)
+    elif path.parent == cache.directory():
+        with contextlib.suppress(ModelLoadError):  # the conversion has logged why it has none
+            find_projector(name, path)
+    find_draft_head(name, path)
     return path
 
 
@@ -97,10 +102,12 @@ def list_models() -> list[StoredModel]:
         downloads = [records[key] for word in _DOWNLOADS if (key := f"{word} {name}") in records]
         ours, theirs = [path] * is_ours, {file for record in downloads for file in record.files}
         if file_type and source:
-            projector = cache.projector_of(cache.Conversion(path, file_type, source))
-            ours += filter(None, [projector])
-        elif projector := cache.recall(f"projector {name}"):
-            theirs.add(projector)
+            conversion = cache.Conversion(path, file_type, source)
+            projector = cache.side_file_of(conversion, "mmproj")
+            ours += filter(None, [projector, cache.side_file_of(conversion, "mtp")])
+        else:
+            projector = cache.recall(f"projector {name}")
+            theirs.update(filter(None, [projector, cache.recall(f"mtp {name}")]))
         models.append(
             StoredModel(name, kind, file_type or stated, _size(ours), _size(theirs), path, projector)
         )
@@ -136,6 +143,7 @@ def remove_model(name: str | os.PathLike[str]) -> Removal:
             ]
         if f"files {reference}" in keys:
             cache.forget(f"projector {reference}")
+            cache.forget(f"mtp {reference}")
 
     unfinished = sum(map(cache.remove_unfinished, sources))
     if not (chosen or keys or unfinished):
@@ -143,7 +151,7 @@ def remove_model(name: str | os.PathLike[str]) -> Removal:
     for key in keys:
         cache.forget(key)
     freed, kept_for = _delete(chosen)
-    freed += _delete_projectors(sources)  # also of a conversion that was interrupted
+    freed += _delete_side_files(sources)  # also of a conversion that was interrupted
     references = [reference, *(hub.parse(entry.name) for entry in chosen)]
     repository = next((each.repository for each in references if each), None)
     return Removal(freed + unfinished, kept_for, repository, hub.shared_size(repository) if repository else 0)
@@ -195,7 +203,7 @@ def _delete(entries: Iterable[_Entry]) -> tuple[int, list[str]]:
         if not users:
             freed += _size([path])
             path.unlink(missing_ok=True)
-    freed += _delete_projectors(filter(None, ours.values()))
+    freed += _delete_side_files(filter(None, ours.values()))
     in_use = {each.source for each in cache.conversions()}
     for key, record in cache.records().items():
         if key.startswith("source ") and cache.source_id(record.path) not in in_use:
@@ -203,9 +211,9 @@ def _delete(entries: Iterable[_Entry]) -> tuple[int, list[str]]:
     return freed, sorted(kept_for)
 
 
-def _delete_projectors(sources: Iterable[str]) -> int:
+def _delete_side_files(sources: Iterable[str]) -> int:
     """Delete those that no conversion needs any more. Returns the bytes."""
-    unused = {path for source in sources for path in cache.unused_projectors(source)}
+    unused = {path for source in sources for path in cache.unused_side_files(source)}
     freed = _size(unused)
     for path in unused:
         path.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from llamaaddon import SyncEngine
 from llamaaddon._core.projector import Projector
 from llamaaddon.errors import LlamaError, ModelLoadError
 from llamaaddon.models.files import local_side_file
-from llamaaddon.models.projectors import find_projector
+from llamaaddon.models.side_files import find_projector
 
 DAMAGE = [
     {"clip.vision.patch_size": 0},

@@ -1,6 +1,13 @@
+import sys
+
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
 from models.hub_stand_in import HubStandIn
+
+
+@pytest.fixture
+def without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
 
 
 @pytest.fixture

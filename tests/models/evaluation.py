@@ -6,11 +6,11 @@ import numpy as np
 import llamaaddon
 
 
-async def logits(path, tokens):
+async def logits(path, tokens, **options):
     """One row of logits per token."""
     async with (
         llamaaddon.AddonModel(path, gpuLayers=0) as model,
-        llamaaddon.AddonContext(model, contextSize=256, threads=1) as context,
+        llamaaddon.AddonContext(model, contextSize=256, threads=1, **options) as context,
     ):
         context.initBatch(len(tokens))
         indexes = context.addToBatch(0, 0, tokens, list(range(len(tokens))))

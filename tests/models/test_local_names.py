@@ -113,5 +113,6 @@ def test_a_terminal_gets_a_progress_bar(folder):
 
 
 def test_importing_loads_no_heavy_library():
-    script = "import sys, llamaaddon.models; print({'gguf', 'huggingface_hub', 'rich'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    script = "import sys, llamaaddon.models; print({*sys.argv[1:]} & set(sys.modules))"
+    heavy = "gguf", "huggingface_hub", "rich", "torch", "transformers"
+    assert subprocess.check_output([sys.executable, "-c", script, *heavy], text=True) == "set()\n"

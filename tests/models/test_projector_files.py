@@ -12,7 +12,7 @@ from models.hub_stand_in import publish
 
 from llamaaddon import ModelLoadError, SyncEngine, resolve_model
 from llamaaddon.models import convert_model, list_models, pull_model, remove_model
-from llamaaddon.models.projectors import find_projector, named_projector
+from llamaaddon.models.side_files import find_projector, named_projector
 
 pytestmark = pytest.mark.usefixtures("hub")
 FILES = ["Q8_0/m-Q8_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"]

@@ -1,19 +1,20 @@
 """Choosing the converter for a source, and running it.
 
 A converter for Hugging Face folders is a module that fits `_Converter`, listed in `_CONVERTERS`. Most are
-a few lines over `decoder` or `encoder`.
+a few lines over `decoder` or `encoder`. What they do not cover goes to llama.cpp's own, in `bundled`.
 """
 
 import contextlib
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
 from gguf import GGUFWriter
 
 from llamaaddon.errors import ModelLoadError
+from llamaaddon.models import files
 from llamaaddon.models.cache import model_name
 from llamaaddon.models.conversion.architectures import (
     bert,
@@ -30,12 +31,15 @@ from llamaaddon.models.conversion.architectures import (
     smollm3,
     t5,
 )
+from llamaaddon.models.conversion.bundled import adapters, jobs
+from llamaaddon.models.conversion.bundled import models as bundled
 from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.numbers import check_numbers
 from llamaaddon.models.conversion.pth import open_checkpoint
-from llamaaddon.models.conversion.refusal import Unsupported, require
+from llamaaddon.models.conversion.refusal import Uncovered, Unsupported, require
 from llamaaddon.models.conversion.tensors import Tensor, Weights
 from llamaaddon.models.conversion.writer import write
+from llamaaddon.models.file_types import FLOAT_TYPES
 from llamaaddon.models.gguf_reader import raw_metadata
 
 
@@ -74,75 +78,137 @@ _CONVERTERS: dict[str, _Converter] = {
 def default_type(source: Path) -> str:
     """The file type that suits the model in a folder."""
     with _explaining(source):
+        if files.is_adapter(source):
+            return "f16"
         folder = Folder(source)
-        return _converter(folder).default_type(folder)
+        _check(folder)
+        own = _CONVERTERS.get(folder.architecture)
+        return own.default_type(folder) if own else bundled.default_type(folder)
 
 
-def check_settings(source: Path) -> None:
-    """Raise `ModelLoadError` if a folder's settings, without its weights, already rule out conversion."""
+def check_settings(source: Path, fetch_more: Callable[[], None] = lambda: None) -> None:
+    """Raise `ModelLoadError` if a folder's settings, without its weights, already rule out conversion.
+
+    `fetch_more` is called if the files that only llama.cpp's converters read are needed.
+    """
     with _explaining(source):
         folder = Folder(source)
-        _converter(folder).metadata(folder)
+        if files.is_adapter(source):
+            adapters.settings(folder)
+        elif _own_metadata(folder) is None:
+            fetch_more()
+            bundled.check_tokenizer(folder)
 
 
 def has_todays_settings(source: Path, conversion: Path) -> bool:
-    """Whether a folder's conversion has all the metadata that a new one would. Needs no weights."""
+    """Whether a folder's conversion has all the metadata that we would write. Needs no weights."""
     with _explaining(source), tempfile.TemporaryDirectory() as scratch:
+        if files.is_adapter(source) or not (source / "tokenizer.json").exists():
+            return True
         folder = Folder(source)
-        write(_converter(folder).metadata(folder), {}, fresh := Path(scratch, "m.gguf"), "f16", "fresh")
+        try:
+            writer = _converter(folder).metadata(folder)
+        except Uncovered:
+            return True
+        write(writer, {}, fresh := Path(scratch, "m.gguf"), "f16", "fresh")
         expected = raw_metadata(fresh)
     del expected["general.name"], expected["general.file_type"]
     return expected.items() <= raw_metadata(conversion).items()
 
 
-def write_gguf(source: Path, target: Path, file_type: str) -> None:
-    """Convert a folder or a `.pth` file to one of the float types, or raise `ModelLoadError`."""
+def write_gguf(source: Path, target: Path, file_type: str) -> str:
+    """Convert a folder or a `.pth` file, or raise `ModelLoadError`.
+
+    Returns the type that was written: `file_type`, or "f16" if that is left to the quantizer.
+    """
+    written = file_type if file_type in FLOAT_TYPES else "f16"
     with _explaining(source), contextlib.ExitStack() as stack:
-        if source.is_dir():
-            folder = Folder(source)
-            converter = _converter(folder)
-            writer, weights = converter.metadata(folder), folder.weights()
-            tensors = dict(converter.tensors(folder, weights))
-        else:
+        folder = Folder(source)
+        if not source.is_dir():
             weights = stack.enter_context(open_checkpoint(source))
             writer, tensors = rwkv.convert(weights)
+        elif own := _own_metadata(folder):
+            writer, weights = own, stack.enter_context(folder.weights())
+            tensors = dict(_CONVERTERS[folder.architecture].tensors(folder, weights))
+        else:
+            # Unlike the quantizer, it keeps weights that have four bits already, such as gpt-oss's.
+            written = "q8_0" if file_type == "q8_0" else written
+            bundled.write(folder, target, written)
+            return written
         weights.refuse_remaining()
-        write(writer, tensors, target, file_type, model_name(source))
+        write(writer, tensors, target, written, model_name(source))
+    return written
 
 
-def has_projector(source: Path) -> bool:
-    """Whether the model has an encoder for images that `write_projector` converts."""
+def write_adapter(source: Path, base: Path, target: Path, file_type: str) -> None:
+    """`base` is a folder with the config.json of the model that it adapts."""
     with _explaining(source):
-        return source.is_dir() and _converter(Folder(source)) is idefics3
+        require("an adapter of the type", file_type, *FLOAT_TYPES, "q8_0")
+        adapters.write(Folder(source), Folder(base), target, file_type)
 
 
-def write_projector(source: Path, target: Path, file_type: str) -> None:
+def base_of(source: Path) -> str:
+    """The model that an adapter names, once its settings have been checked."""
+    with _explaining(source):
+        return str(adapters.settings(Folder(source)).get("base_model_name_or_path") or "")
+
+
+def side_files(source: Path) -> list[files.SideFile]:
+    """Those that `write_side_file` converts for a folder."""
+    with _explaining(source):
+        if files.is_adapter(source):
+            return []
+        folder = Folder(source)
+        return ["mmproj"] if _CONVERTERS.get(folder.architecture) is idefics3 else bundled.side_files(folder)
+
+
+def write_side_file(source: Path, target: Path, file_type: str, kind: files.SideFile) -> None:
     """As one of the float types or "q8_0"."""
     with _explaining(source):
         folder = Folder(source)
-        writer, weights = idefics3.projector_metadata(folder), folder.weights()
-        tensors = dict(idefics3.projector_tensors(folder, weights))
-        weights.refuse_remaining()
-        write(writer, tensors, target, file_type, f"{model_name(source)} projector")
+        if _CONVERTERS.get(folder.architecture) is not idefics3:
+            jobs.require_extra("its projector" if kind == "mmproj" else "its draft head")
+            return bundled.write(folder, target, file_type, kind)
+        with folder.weights() as weights:
+            writer = idefics3.projector_metadata(folder)
+            tensors = dict(idefics3.projector_tensors(folder, weights))
+            return write(writer, tensors, target, file_type, f"{model_name(source)} projector")
+
+
+def _own_metadata(folder: Folder) -> GGUFWriter | None:
+    """None if llama.cpp's converters have to take the folder, and can be run."""
+    try:
+        return _converter(folder).metadata(folder)
+    except Uncovered as reason:
+        bundled.require_converter(folder, reason)
+        return None
 
 
 def _converter(folder: Folder) -> _Converter:
-    [architecture, *_] = folder.config.get("architectures") or [folder.config.get("model_type")]
-    require("the architecture", architecture, *_CONVERTERS)
+    _check(folder)
+    if folder.architecture not in _CONVERTERS:
+        raise Uncovered(f"the architecture {folder.architecture!r}")
+    if (folder.path / "embedding_config.json").exists():
+        raise Unsupported("embedding_config.json")
+    for name, settings in ("config.json", folder.config), ("tokenizer_config.json", folder.tokenizer_config):
+        if set(settings.get("auto_map") or ()) - {"AutoConfig"}:
+            # llama.cpp knows Jina's changes to XLM-RoBERTa, and would ignore any others.
+            refusal = Uncovered if folder.architecture.startswith("XLMRoberta") else Unsupported
+            raise refusal(f"code of its own (auto_map in {name})")
     if "quantization_config" in folder.config:
-        raise Unsupported(f"the quantization {folder.config['quantization_config'].get('quant_method')!r}")
+        raise Uncovered(f"the quantization {folder.config['quantization_config'].get('quant_method')!r}")
+    return _CONVERTERS[folder.architecture]
+
+
+def _check(folder: Folder) -> None:
+    """For what neither converter would notice."""
     require("transformers_weights", folder.config.get("transformers_weights"), None)
     if (folder.path / "adapter_config.json").exists():
         raise ValueError(
             "transformers would apply its adapter_config.json: move that adapter out of the folder"
         )
-    if (folder.path / "embedding_config.json").exists():
-        raise Unsupported("embedding_config.json")
-    for name, settings in ("config.json", folder.config), ("tokenizer_config.json", folder.tokenizer_config):
-        if set(settings.get("auto_map") or ()) - {"AutoConfig"}:
-            raise Unsupported(f"code of its own (auto_map in {name})")
-    check_numbers(folder)
-    return _CONVERTERS[architecture]
+    if folder.architecture in _CONVERTERS:
+        check_numbers(folder)
 
 
 @contextlib.contextmanager
@@ -152,7 +218,7 @@ def _explaining(source: Path) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
-        advice = "; use a published GGUF, or llama.cpp's convert_hf_to_gguf.py" if source.is_dir() else ""
+        advice = "; use a published GGUF file" if source.is_dir() and not files.is_adapter(source) else ""
         raise ModelLoadError(f"{failure}: {error} is not supported{advice}") from None
     except KeyError as error:
         raise ModelLoadError(f"{failure}: its settings lack {error}") from error

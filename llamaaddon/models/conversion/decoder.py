@@ -6,7 +6,7 @@ from llamaaddon.models.conversion.embedder import add_embedder_settings, pooling
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.generation import add_generation_settings
 from llamaaddon.models.conversion.modules import Named, Shapes, take_modules
-from llamaaddon.models.conversion.refusal import Unsupported, require
+from llamaaddon.models.conversion.refusal import Uncovered, Unsupported, require
 from llamaaddon.models.conversion.tensors import Weights
 from llamaaddon.models.conversion.vocabulary import add_tokenizer
 
@@ -18,6 +18,8 @@ def default_type(folder: Folder) -> str:
 def metadata(folder: Folder, architecture: MODEL_ARCH, config: Json, *scalings: str) -> GGUFWriter:
     """`config` is the folder's, over the family's defaults. `scalings` are RoPE's that the caller applies."""
     rotation, (heads, shared_heads, head_size) = rope(config), attention_heads(config)
+    if rotation["rope_type"] in ("yarn", "longrope"):
+        raise Uncovered(f"the RoPE scaling {rotation['rope_type']!r}")
     require("the RoPE scaling", rotation["rope_type"], "default", "linear", *scalings)
     require("partial_rotary_factor", rotation["partial_rotary_factor"], 1)
     require("rope_interleaved", config.get("rope_interleaved", False), False)

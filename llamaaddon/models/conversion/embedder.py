@@ -15,22 +15,22 @@ _POOLING = {
 }
 
 
-def pooling_settings(folder: Folder) -> Json | None:
-    """The Pooling module's settings, if there is one. Refuses the modules that a conversion would lose."""
+def pooling_settings(folder: Folder, *kept: str) -> Json | None:
+    """The Pooling module's settings, if there is one. Refuses the other modules that are not `kept`."""
     settings = None
     for module in folder.json("modules.json", []):
         kind = module["type"]
         if kind.startswith("sentence_transformers."):  # any other is the repository's own code
             kind = kind.rpartition(".")[2]
-        require("the sentence-transformers module", kind, "Transformer", "Pooling", "Normalize")
+        require("the sentence-transformers module", kind, "Transformer", "Pooling", "Normalize", *kept)
         if kind == "Pooling":
             settings = folder.json(f"{module['path']}/config.json")
     return settings
 
 
-def add_embedder_settings(writer: GGUFWriter, folder: Folder) -> None:
+def add_embedder_settings(writer: GGUFWriter, folder: Folder, *kept: str) -> None:
     """Add the pooling, which is the mean if the folder does not say, the length and the prompts."""
-    settings = pooling_settings(folder) or {"pooling_mode": "mean"}
+    settings = pooling_settings(folder, *kept) or {"pooling_mode": "mean"}
     flags = [key for key, chosen in settings.items() if key.startswith("pooling_mode_") and chosen]
     modes = settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags]
     mode = modes if isinstance(modes, str) else " + ".join(modes)

@@ -1,8 +1,10 @@
-"""Reading a Hugging Face model folder: its JSON settings and its safetensors."""
+"""Reading a Hugging Face model folder: its JSON settings and its weights."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ import numpy as np
 
 from llamaaddon._host import model_file, text_files
 from llamaaddon._host.cancellation import stop_if_cancelled
+from llamaaddon.models import files
+from llamaaddon.models.conversion.bundled import jobs
+from llamaaddon.models.conversion.pth import open_checkpoint
 from llamaaddon.models.conversion.refusal import Unsupported
 from llamaaddon.models.conversion.tensors import STORAGE_TYPES, Floats, Tensor, Weights, are_sizes, to_floats
 
@@ -33,12 +38,18 @@ class Folder:
         text = _without_nulls(whole.get("text_config", {}))
         return whole | {key: value for key, value in text.items() if key != "architectures"}
 
+    @property
+    def architecture(self) -> str:
+        [name, *_] = self.config.get("architectures") or [self.config.get("model_type")]
+        return str(name)
+
     @cached_property
     def tokenizer(self) -> Json:
         """tokenizer.json, with the tokens that other files add to it."""
         tokenizer: Json = self.json("tokenizer.json", {})
-        if not tokenizer:
-            raise Unsupported("a tokenizer without tokenizer.json")
+        if not tokenizer and not files.vocabulary_files(files.listing(self.path)):
+            raise ValueError("it has neither tokenizer.json nor a vocabulary")
+        tokenizer = tokenizer or jobs.tokenizer_json(self.path)
         listed = self.tokenizer_config.get("added_tokens_decoder")
         if listed is None:
             listed = {index: {"content": text} for text, index in self.json("added_tokens.json", {}).items()}
@@ -82,19 +93,27 @@ class Folder:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from error
 
-    def weights(self) -> Weights:
-        """The tensors of model.safetensors, or of the shards in its index. Only headers are read."""
-        if (self.path / "model.safetensors").is_file():
+    @contextlib.contextmanager
+    def weights(self) -> Iterator[Weights]:
+        """The tensors of the one file of weights, or of the shards in an index. Only headers are read."""
+        shards = [name for name in files.weight_files(files.listing(self.path)) if "/" not in name]
+        if "model.safetensors" in shards:
             shards = ["model.safetensors"]
-        else:
-            shards = sorted(set(self.json("model.safetensors.index.json")["weight_map"].values()))
-        tensors: dict[str, Tensor] = {}
-        for shard in shards:
-            if Path(shard).name != shard or not os.path.isfile(self.path / shard):
-                raise FileNotFoundError(f"{self.path} has no {shard}")
-            model_file.check_download(self.path / shard)
-            tensors |= _safetensors(self.path / shard)
-        return Weights(tensors)
+        elif index := next((name for name in shards if name.endswith(".index.json")), None):
+            shards = sorted(set(self.json(index)["weight_map"].values()))
+        elif len(shards) != 1 or "-of-" in shards[0]:
+            raise FileNotFoundError(f"{self.path} has no model.safetensors.index.json")
+        with contextlib.ExitStack() as stack:
+            weights = Weights({})
+            for shard in shards:
+                if Path(shard).name != shard or not os.path.isfile(path := self.path / shard):
+                    raise FileNotFoundError(f"{self.path} has no {shard}")
+                model_file.check_download(path)
+                is_pickled = path.suffix == ".bin"
+                weights.update(
+                    stack.enter_context(open_checkpoint(path)) if is_pickled else Weights(_safetensors(path))
+                )
+            yield weights
 
 
 def _without_nulls(settings: Json) -> Json:

@@ -6,10 +6,13 @@ from llamaaddon.models.conversion.folder import Folder
 
 
 def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
-    """Add the chat templates, and generation_config.json's sampling settings as `general.sampling.*`."""
     if templates := _chat_templates(folder):
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+    add_sampling_defaults(writer, folder)
 
+
+def add_sampling_defaults(writer: GGUFWriter, folder: Folder) -> None:
+    """generation_config.json's, as `general.sampling.*`."""
     settings = folder.json("generation_config.json", {})
     if settings.get("do_sample") is False:
         settings["temperature"] = 0

@@ -8,6 +8,10 @@ class Unsupported(Exception):
     """
 
 
+class Uncovered(Unsupported):
+    """A feature that our converters lack, and llama.cpp's may have. What those would ignore is not one."""
+
+
 def require(setting: str, value: object, *supported: object) -> None:
     """Refuse a setting unless it has one of the `supported` values."""
     if value not in supported:

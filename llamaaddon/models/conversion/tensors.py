@@ -69,6 +69,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def update(self, other: "Weights") -> None:
+        self._tensors |= other._tensors
+
     def matching(self, pattern: str) -> list[str]:
         """The remaining names that fit a shell-style pattern."""
         return [name for name in self._tensors if fnmatch.fnmatchcase(name, pattern)]

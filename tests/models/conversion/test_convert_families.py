@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from images.drawing import asking, noise
 from models import families, tiny_bert, tiny_llama, vocabularies
 from models.evaluation import log_softmax, logits, metadata
 from models.families import QUERY, TEXTS
@@ -54,7 +55,7 @@ def assert_tokens(model, texts, recorded):
 
 
 @pytest.mark.parametrize("name", families.DECODERS)
-async def test_a_decoder_predicts_as_in_transformers(convert, name):
+async def test_a_decoder_predicts_as_in_transformers(convert, without_the_extra, name):
     await assert_predicts(convert(name), families.TOKENS, RECORDED[name])
 
 
@@ -192,6 +193,16 @@ def test_mistrals_context_ends_at_its_window(convert, config, size):
     assert metadata(convert("mistral", config=config))["llama.context_length"] == size
 
 
+def test_without_the_extra_gemma_3_reads_text_and_says_what_pictures_need(
+    hub, tmp_path, without_the_extra, caplog
+):
+    folder = families.write_folder(tmp_path / "m", "gemma3 with a vision tower")
+    with SyncEngine(folder, chat_template="{{ messages[0].content }}") as llm:
+        assert llm.chat("a", max_tokens=1).tokens and "its projector needs the `convert` extra" in caplog.text
+        with pytest.raises(ModelLoadError, match="its projector needs the `convert` extra"):
+            llm.chat(asking(noise(9, 9)))
+
+
 def test_a_control_token_with_no_embedding_is_left_out(convert):
     tokenizer = tiny_llama.tokenizer()
     tokenizer["added_tokens"].append(families.added_token(272, "<image_soft_token>"))
@@ -233,9 +244,15 @@ ONE_SEPARATOR = {"type": "BertProcessing", "cls": ["<start>", 260], "sep": ["<en
     [
         ("qwen2", {"use_sliding_window": True}, {}, "use_sliding_window True is not"),
         ("qwen2", {"head_dim": 32}, {}, "head_dim 32 is not"),
-        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, {}, "RoPE scaling 'yarn' is not"),
+        ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 4}}, {}, "scaling 'dynamic' is not"),
         ("qwen3", {"attention_bias": True}, {}, "attention_bias True is not"),
-        ("qwen3", {"architectures": ["Qwen3MoeForCausalLM"]}, {}, "'Qwen3MoeForCausalLM' is not"),
+        ("distilbert", {"architectures": ["DistilBertForSequenceClassification"]}, {}, "cation' is not"),
+        (
+            "qwen3 embedder",
+            {"architectures": ["ModernBertModel"]},
+            {"modules.json": MODULES},
+            "'Dense' is not",
+        ),
         ("qwen3", {"architectures": ["Qwen3Model"]}, {}, "Qwen3Model with no Pooling module is not"),
         ("qwen3 embedder", {"is_causal": False}, {}, "attention is its own"),
         ("qwen3 embedder", {}, {"modules.json": MODULES}, "module 'Dense' is not"),

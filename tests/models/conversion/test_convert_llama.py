@@ -150,23 +150,35 @@ def test_byte_order_marks_and_crlf_change_nothing(convert, tmp_path):
     ("changes", "name"),
     [
         ({"config": {"architectures": ["OPTForCausalLM"]}}, "architecture 'OPTForCausalLM'"),
-        ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 2}}}, "RoPE scaling 'yarn'"),
+        ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}}, "RoPE scaling 'dynamic'"),
         ({"config": {"hidden_act": "relu"}}, "activation 'relu'"),
-        ({"config": {"quantization_config": {"quant_method": "awq"}}}, "quantization 'awq'"),
         ({"tokenizer_changes": {"model": BPE | {"byte_fallback": True}}}, "SentencePiece"),
         ({"tokenizer_changes": {"model": {"type": "WordLevel"}}}, "tokenizer 'WordLevel'"),
         ({"tokenizer_changes": {"normalizer": {"type": "NFKC"}}}, "normalizer NFKC"),
-        ({"tokenizer_changes": {"pre_tokenizer": split("x+")}}, r"pre-tokenizer \[Split x\+"),
-        (
-            {"tokenizer_changes": {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}},
-            "add_prefix_space",
-        ),
         ({"tensors": tiny_llama.weights() | {"model.q_norm": np.ones(2, np.float32)}}, "tensor model.q_norm"),
         ({"dtype": "I32"}, "data type I32"),
     ],
 )
 def test_what_has_no_exact_conversion_is_refused_by_name(convert, changes, name):
-    with pytest.raises(ModelLoadError, match=f"{name}.* is not supported.*convert_hf_to_gguf.py"):
+    with pytest.raises(ModelLoadError, match=f"{name}.* is not supported; use a published GGUF"):
+        convert(**changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"config": {"architectures": ["Qwen3MoeForCausalLM"]}}, "architecture 'Qwen3MoeForCausalLM'"),
+        ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 2}}}, "RoPE scaling 'yarn'"),
+        ({"config": {"quantization_config": {"quant_method": "gptq"}}}, "quantization 'gptq'"),
+        ({"tokenizer_changes": {"pre_tokenizer": split("x+")}}, r"pre-tokenizer \[Split x\+"),
+        (
+            {"tokenizer_changes": {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}},
+            "add_prefix_space",
+        ),
+    ],
+)
+def test_what_is_left_to_llama_cpp_asks_for_the_extra(convert, without_the_extra, changes, name):
+    with pytest.raises(ModelLoadError, match=rf"{name}.* pip install 'llamaaddon\[convert\]'$"):
         convert(**changes)
 
 

@@ -29,6 +29,9 @@ def metadata(folder: Folder) -> GGUFWriter:
 
 
 def tensors(folder: Folder, weights: Weights) -> Named:
+    with folder.weights() as encoder:  # so that a model whose encoder is refused is refused as a whole
+        dict(projector_tensors(folder, encoder))
+        encoder.refuse_remaining()
     weights.drop("model.vision_model.*", "model.connector.*")
     weights.rename(lambda name: name.replace("model.text_model.", "model."))
     return llama.tensors(folder, weights)

@@ -3,7 +3,7 @@
 from gguf import GGUFWriter
 
 from llamaaddon.models.conversion.folder import Folder, Json
-from llamaaddon.models.conversion.refusal import Unsupported
+from llamaaddon.models.conversion.refusal import Uncovered, Unsupported
 from llamaaddon.models.conversion.vocabulary.pipeline import kinds, merges, steps
 from llamaaddon.models.conversion.vocabulary.tokens import add_tokens
 
@@ -41,7 +41,7 @@ def add(writer: GGUFWriter, folder: Folder, size: int) -> list[str]:
     splits = tuple(_describe_split(step) for step in steps(tokenizer, "pre_tokenizer"))
     ignore_merges = bool(model.get("ignore_merges"))
     if (splits, ignore_merges) not in _PIPELINES:
-        raise Unsupported(f"the pre-tokenizer [{', '.join(splits)}] with ignore_merges={ignore_merges}")
+        raise Uncovered(f"the pre-tokenizer [{', '.join(splits)}] with ignore_merges={ignore_merges}")
     if splits == ("ByteLevel",) and folder.tokenizer_config.get("add_prefix_space"):
         raise Unsupported("add_prefix_space in tokenizer_config.json")
 

@@ -1,0 +1,1 @@
+"""Runs llama.cpp's own converters, which need the `convert` extra. They are bundled at build time."""
