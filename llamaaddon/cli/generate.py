@@ -44,6 +44,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
         add("--max-tokens", type=int, metavar="N")
         add("--seed", type=int, metavar="N")
+        add("--lora", metavar="ADAPTER", help="a GGUF adapter, a PEFT folder or hf:org/repo")
         add(
             "--speculate",
             action=argparse.BooleanOptionalAction,
@@ -98,7 +99,7 @@ def _prompt(args: argparse.Namespace, separator: str) -> str:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "regex")}
+    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "regex", "lora")}
     if args.grammar is not None:
         options["grammar"] = AddonGrammar(args.grammar)
     if args.schema is not None:
