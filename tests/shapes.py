@@ -33,7 +33,7 @@ _FLOATS = {
     r"_[qk]_norm": (0.3, 0.02),
     r"norm|rope_freqs|\.scale": (1, 0.05),
     r"ssm_a$": (-0.03, 0.005),
-    r"ssm_conv1d|sinks": (0, 0.5),
+    r"ssm_conv1d|ssm_d$|sinks": (0, 0.5),
     r"ffn_gate_inp": (0, 0.05),
     r"\.bias": (0, 0.02),
 }
@@ -171,6 +171,25 @@ def gpt_oss(vocabulary: int, width: int, heads: int, experts: int, window: int =
     return Shape("gpt-oss", vocabulary, facts, [layer] * 2)
 
 
+def mamba2(vocabulary: int, layers: int, width: int, groups: int, state: int = 128) -> Shape:
+    inner, heads = 2 * width, width // 32
+    mixed = inner + 2 * groups * state
+    facts = _facts(width, 0, 0, 0, 0) | {
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+    }
+    facts |= {"ssm.time_step_rank": heads, "ssm.group_count": groups}
+    layer: Sizes = {
+        "ssm_in": (inner + mixed + heads, width),
+        "ssm_out": (width, inner),
+        "ssm_conv1d": (mixed, 4),
+    }
+    layer |= {"ssm_conv1d.bias": (mixed,), "ssm_dt.bias": (heads,), "ssm_a": (heads, 1), "ssm_d": (heads, 1)}
+    layer |= {"attn_norm": (width,), "ssm_norm": (groups, inner // groups)}
+    return Shape("mamba2", vocabulary, facts, [layer] * layers)
+
+
 SHAPES: dict[str, Callable[[], Shape]] = {
     "llama-8b": lambda: llama(16384, 4, 4096, 14336, 32, 8),  # 4 layers of 32
     "qwen3.5-0.8b": lambda: qwen35(248320, 24, 1024, 3584, (8, 2), (16, 16)),  # whole
@@ -178,6 +197,7 @@ SHAPES: dict[str, Callable[[], Shape]] = {
     "qwen3.6-35b-a3b": lambda: qwen35(24832, 4, 2048, 512, (16, 2), (32, 16), 256),  # 4 of 40
     "gemma4-26b-a4b": lambda: gemma4(52416, 2816, 2112, 16, 128, 704),  # 6 of 30
     "gpt-oss-20b": lambda: gpt_oss(16768, 2880, 64, 32),  # 2 of 24
+    "mamba2-2.7b": lambda: mamba2(6272, 8, 2560, 1),  # 8 of 64
     "tiny-plain": lambda: llama(2048, 2, 256, 512, 2, 1),
     "tiny-hybrid": lambda: qwen35(2048, 4, 256, 512, (2, 1), (2, 2)),
     "tiny-window": lambda: gemma4(2048, 256, 256, 2, 8, 256),
@@ -198,7 +218,7 @@ def write(shape: Shape, path: Path, kind: Type = Type.Q4_K, seed: int = 0) -> Pa
         f"blk.{at}.{name}": size for at, layer in enumerate(shape.layers) for name, size in layer.items()
     }
     for name, size in tensors.items():
-        name += "" if re.search(r"ssm_a$|\.(bias|scale)$", name) else ".weight"
+        name += "" if re.search(r"ssm_[ad]$|\.(bias|scale)$", name) else ".weight"
         if moments := next((pair for pattern, pair in _FLOATS.items() if re.search(pattern, name)), None):
             writer.add_tensor(name, random.normal(*moments, size).astype(np.float32))
             continue
@@ -237,12 +257,14 @@ def _blocks(kind: Type, spread: float) -> NDArray[np.uint8]:
     return quantize(values, kind).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
 
 
-def quantize(rows: NDArray[np.float32], kind: Type) -> NDArray[np.uint8]:
+def quantize(values: NDArray[np.floating[Any]], kind: Type) -> NDArray[np.uint8]:
     """By ggml itself, since the `gguf` package cannot write most types."""
     ggml = ctypes.CDLL(str(next(Path(llamaaddon._addon.__file__).with_name("lib").glob("*ggml-base.*"))))
-    result, importance = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8), rows[0] * 0 + 1
-    counts = map(ctypes.c_int64, (0, *rows.shape))
-    ggml.ggml_quantize_chunk(int(kind), rows.ctypes, result.ctypes, *counts, importance.ctypes)
+    rows, columns = np.ascontiguousarray(values, np.float32), values.shape[-1]
+    result = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    importance = np.ones(columns, np.float32).ctypes if "IQ2" in kind.name or "IQ1" in kind.name else None
+    counts = map(ctypes.c_int64, (0, rows.size // columns, columns))
+    ggml.ggml_quantize_chunk(int(kind), rows.ctypes, result.ctypes, *counts, importance)
     return result
 
 

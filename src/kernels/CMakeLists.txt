@@ -20,7 +20,8 @@ if(absent)
   return()
 endif()
 
-target_sources(kernels PRIVATE attention.cpp hooks.cpp plan.cpp products.cpp rows.cpp team.cpp weights.cpp)
+target_sources(kernels PRIVATE attention.cpp graph.cpp hooks.cpp plan.cpp products.cpp recurrent.cpp rows.cpp small.cpp
+  stages.cpp team.cpp weights.cpp)
 target_include_directories(kernels SYSTEM PRIVATE "${private_headers}")
 target_compile_options(kernels PRIVATE -Wall -Wextra)
 

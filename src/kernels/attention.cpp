@@ -144,11 +144,11 @@ std::shared_ptr<MaskIndex> Plan::mask_index(const ggml_tensor& node) {
         if (*known == wanted) return known;
     }
     const auto made = mask_indexes_.emplace_back(std::make_shared<MaskIndex>(wanted));
-    add_step(1, [made](size_t) { made->find_runs(); });
+    add_step(Uses().read(made->mask).write(made.get()), 1, [made](size_t) { made->find_runs(); });
     const auto list = [made, tile_rows = set_.tile_rows](size_t run, int) {
         made->list_cells(made->runs[run], tile_rows);
     };
-    add_step({[made](int) { return made->runs.size(); }, list});
+    add_step({Uses().read(made->mask, lists).write(made.get()), [made](int) { return made->runs.size(); }, list});
     return made;
 }
 
@@ -168,7 +168,7 @@ public:
     }
 
     bool may_have_parts() const { return has_few_tokens() && parts_for(index_->columns) > 1; }
-    size_t merge_count() const { return parts() > 1 ? index_->runs.size() : 0; }
+    size_t merge_count() const { return parts() > 1 ? index_->runs.size() * heads_ : 0; }
     size_t task_count(int threads) const {
         const int parts = this->parts();
         return index_->runs.size() * parts * divide_up(heads_, heads_in_a_task(threads, parts));
@@ -179,7 +179,7 @@ public:
         const int begin = int(task % sets) * each, end = std::min(begin + each, heads_), part = int(task / sets % parts);
         const Run& run = index_->runs[task / sets / parts];
         const int rows = run.tokens * index_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
-        float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * rows * result_size_);
+        float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * GGML_PAD(rows, set_.tile_rows) * result_size_);
         for (int head = begin; head < end; head += at_once) {
             Attention job = describe(run, head, part);
             job.heads = at_once;
@@ -190,8 +190,10 @@ public:
         }
     }
 
-    void merge(size_t index) const {
-        deliver(index_->runs[index], 0, heads_, partial_results(index_->runs[index], 0, 0), parts());
+    void merge(size_t task) const {
+        const Run& run = index_->runs[task / heads_];
+        const int head = int(task % heads_);
+        deliver(run, head, 1, partial_results(run, head, 0), parts());
     }
 
 private:
@@ -238,7 +240,7 @@ private:
         job.scale = ggml_get_op_params_f32(&node_, 0);
         job.cap = ggml_get_op_params_f32(&node_, 2);
         job.slopes = &slopes_[head * job.group];
-        job.row_by_row = (has_few_tokens() ? 1 : run.tokens) * job.group <= set_.few_rows;
+        job.row_by_row = has_few_tokens() || run.tokens * job.group <= set_.few_rows;
 
         const size_t count = run.cells.size();
         const int begin = int(std::min(start_of_part(part), count));
@@ -295,11 +297,15 @@ private:
 
 bool Plan::add_attention(const ggml_tensor& node) {
     if (node.op != GGML_OP_FLASH_ATTN_EXT || !is_covered(node)) return false;
-    const auto work = std::make_shared<Attending>(set_, node, mask_index(node), workspace_.partial_attention);
-    add_step({[work](int threads) { return work->task_count(threads); },
+    const auto index = mask_index(node);
+    const auto work = std::make_shared<Attending>(set_, node, index, workspace_.partial_attention);
+    Uses uses;
+    uses.read(node.src[0], &base_of(*node.src[1]), &base_of(*node.src[2]), node.src[4], index.get());
+    uses.write(&node, &workspace_.partial_attention);
+    add_step({uses, [work](int threads) { return work->task_count(threads); },
               [work](size_t task, int threads) { work->attend(task, threads); }});
     if (work->may_have_parts())
-        add_step({[work](int) { return work->merge_count(); }, [work](size_t run, int) { work->merge(run); }});
+        add_step({uses, [work](int) { return work->merge_count(); }, [work](size_t task, int) { work->merge(task); }});
     return true;
 }
 

@@ -19,17 +19,24 @@ constexpr const char* kListBufferTypes = "ggml_backend_dev_get_extra_bufts";
 constexpr const char* kSetAbortCallback = "ggml_backend_set_abort_callback";
 ggml_backend_dev_get_extra_bufts_t list_ggml_buffer_types;
 ggml_backend_set_abort_callback_t set_ggml_abort_callback;
+ggml_backend_set_n_threads_t set_ggml_threads;
 
 // ggml's CPU back end, given a rewritten graph. Sharing its identity and context keeps ggml's setters working.
 struct Backend : ggml_backend {
-    Backend(ggml_backend_t own, const InstructionSet& set) : ggml_backend(*own), inner(own), workspace{set} {
+    Backend(ggml_backend_t own, const InstructionSet& set)
+        : ggml_backend(*own), inner(own), workspace{set, cpu.init_backend(own->device, nullptr)} {
+        set_ggml_threads(workspace.lone_cpu, 1);
         iface.free = [](ggml_backend_t self) { delete static_cast<Backend*>(self); };
         iface.graph_compute = compute;
         iface.graph_plan_create = nullptr;  // it would bypass the rewriting
         set_ggml_abort_callback(
             inner, [](void* outcome) { return !static_cast<Outcome*>(outcome)->poll(); }, &workspace.outcome);
     }
-    ~Backend() { ggml_backend_free(inner); }
+    ~Backend() {
+        plan.reset();
+        ggml_backend_free(workspace.lone_cpu);
+        ggml_backend_free(inner);
+    }
 
     // llama.cpp computes one graph over and over while only the token changes.
     static ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
@@ -107,6 +114,7 @@ void install() {
             decltype(list_ggml_buffer_types)(registry.get_proc_address(device->reg, kListBufferTypes));
         set_ggml_abort_callback =
             decltype(set_ggml_abort_callback)(registry.get_proc_address(device->reg, kSetAbortCallback));
+        set_ggml_threads = decltype(set_ggml_threads)(registry.get_proc_address(device->reg, "ggml_backend_set_n_threads"));
         device->iface.init_backend = init_backend;
         device->iface.supports_buft = supports_buffer_type;
         device->iface.supports_op = supports_op;

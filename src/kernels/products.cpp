@@ -13,6 +13,8 @@ struct PreparedTokens {
     struct Batch {
         int matrix, first, count;
     };
+    const ggml_tensor* input;  // null once that has changed
+    Scratch& scratch;
     decltype(Product::prepare) prepare;
     const ggml_tensor* experts;  // chosen for each token; null in a plain product
     int64_t matrices;
@@ -62,25 +64,27 @@ struct PreparedTokens {
 std::shared_ptr<PreparedTokens> Plan::prepare(const ggml_tensor& node, const Product& product) {
     constexpr size_t kBatchBytes = 256 << 10;  // stays in the second-level cache while the weights pass
     const ggml_tensor &weights = *node.src[0], &input = *node.src[1], *experts = node.src[2];
-    if (prepared_from_ == &input && prepared_->prepare == product.prepare && prepared_->experts == experts &&
-        prepared_->matrices == weights.ne[2]) {
-        return prepared_;
+    for (const auto& known : prepared_) {
+        if (known && known->input == &input && known->prepare == product.prepare && known->experts == experts &&
+            known->matrices == weights.ne[2])
+            return known;
     }
     const size_t columns = input.ne[0], token_bytes = product.prepared_bytes(int(columns)), rows = ggml_nrows(&node);
     // Weights that are not packed are converted again for each batch, which outweighs that.
     const int most =
         std::clamp(int(kBatchBytes / token_bytes), is_packed(weights) ? kMostTokens / 2 : kMostTokens, kMostTokens);
-    const auto tokens =
-        std::make_shared<PreparedTokens>(PreparedTokens{product.prepare, experts, weights.ne[2], token_bytes, most});
+    const size_t slot = prepared_count_++ % prepared_.size();
+    Scratch& scratch = workspace_.prepared[slot];
+    const auto tokens = std::make_shared<PreparedTokens>(
+        PreparedTokens{&input, scratch, product.prepare, experts, weights.ne[2], token_bytes, most});
     if (experts) {
-        add_step(1, [tokens](size_t) { tokens->sort_by_expert(); });
+        add_step(Uses().read(experts).write(tokens.get()), 1, [tokens](size_t) { tokens->sort_by_expert(); });
     } else {
         const int matrices = int(weights.ne[2]), turns = matrices > 1 ? matrices * int(input.ne[3]) : 1;
         const int each = int(rows / turns);
         for (int turn = 0; turn < turns; ++turn) tokens->add_batches(turn % matrices, turn * each, each);
     }
 
-    Scratch& scratch = workspace_.prepared;
     scratch.reserve(rows * token_bytes);
     const size_t run = columns > 2048 ? 4 : 8, runs = divide_up(std::min<size_t>(rows, most), run);
     const auto convert = [=, &input, &scratch](size_t task, int) {
@@ -90,9 +94,16 @@ std::shared_ptr<PreparedTokens> Plan::prepare(const ggml_tensor& node, const Pro
             tokens->prepare(tokens->source_row(input, batch.first + i), int(columns), i, batch.count, prepared);
         }
     };
-    add_step({[=](int) { return tokens->batches.size() * runs; }, convert});
-    prepared_from_ = &input;
-    return prepared_ = tokens;
+    Step step{Uses().read(&input, tokens.get()).write(&scratch), nullptr, convert};
+    if (experts || tokens->batches.size() * runs != 1) step.count = [=](int) { return tokens->batches.size() * runs; };
+    add_step(std::move(step));
+    return prepared_[slot] = tokens;
+}
+
+void Plan::forget_prepared(const ggml_tensor& written) {
+    for (const auto& known : prepared_) {
+        if (known && known->input && overlap(written, *known->input)) known->input = nullptr;
+    }
 }
 
 bool Plan::add_product(const ggml_tensor& node) {
@@ -105,34 +116,34 @@ bool Plan::add_product(const ggml_tensor& node) {
     if (!is_packed(weights)) {
         const bool is_constant = ggml_backend_buffer_get_usage(weights.buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
         const size_t tokens_each = divide_up(ggml_nrows(&node), weights.ne[2]);
-        if (!is_constant || !ggml_backend_buffer_is_host(weights.buffer) ||
+        if (!is_constant || !ggml_backend_buffer_is_host(weights.buffer) || weights.ne[1] < set_.tile_rows ||
             tokens_each < size_t(product->fewest_tokens))
             return false;
     }
 
     const auto tokens = prepare(node, *product);
-    Output output{static_cast<float*>(node.data), size_t(node.ne[0]), 0, {}};
+    Fusion fusion(node, node.ne[0], nullptr);
+    fusion.experts = experts;
     // The two tiles that share a ragged matrix's last rows would race for an operand that is also the result.
-    if (!experts && weights.ne[1] % set_.tile_rows == 0) output = fuse(node, output, {});
+    if (weights.ne[1] % set_.tile_rows == 0) fuse(fusion);
 
     constexpr size_t kTaskWeights = 32 << 10;
     const size_t tiles = tile_count(set_, weights), run = divide_up(kTaskWeights, set_.tile_rows * weights.ne[0]);
     const size_t runs = divide_up(tiles, run);
-    const auto multiply = [=, &weights, &set = set_, &scratch = workspace_.prepared](size_t task, int) {
+    const auto multiply = [=, &weights, &set = set_, output = fusion.output](size_t task, int) {
+        if (const size_t products = tokens->batches.size() * runs; task >= products) {
+            std::fill_n(output.data + tokens->skipped[task - products] * output.stride, output.stride, 0.f);
+            return;
+        }
         const PreparedTokens::Batch& batch = tokens->batches[task / runs];
-        const int* places = experts ? &tokens->places[batch.first] : nullptr;
-        const Tokens some{scratch.as<char>() + batch.first * tokens->token_bytes, batch.count, batch.first, places};
+        const Places places{batch.first, experts ? &tokens->places[batch.first] : nullptr, batch.matrix};
+        const Tokens some{tokens->scratch.as<char>() + batch.first * tokens->token_bytes, batch.count, places};
         const size_t first = task % runs * run;
         product->multiply(matrix_of(set, weights, batch.matrix), int(first), int(std::min(first + run, tiles)), some,
                           output);
     };
-    add_step({[=](int) { return tokens->batches.size() * runs; }, multiply});
-    if (experts) {
-        const auto clear = [=](size_t task, int) {
-            std::fill_n(output.data + tokens->skipped[task] * output.stride, output.stride, 0.f);
-        };
-        add_step({[=](int) { return tokens->skipped.size(); }, clear});
-    }
+    add_step({fusion.uses().read(tokens.get(), &tokens->scratch),
+              [=](int) { return tokens->batches.size() * runs + tokens->skipped.size(); }, multiply});
     return true;
 }
 
@@ -142,7 +153,7 @@ bool Plan::add_lookup(const ggml_tensor& node) {
     if (!is_packed(table) || table.view_src || !ggml_is_vector(&indexes) || !has_float_rows(node)) return false;
     const Matrix matrix = matrix_of(set_, table, 0);
     const auto unpack = product_for(set_, table)->unpack;
-    add_row_step(indexes.ne[0], table.ne[0], [=, &node, &table, &indexes](size_t row) {
+    add_row_step(Uses().read(&indexes).write(&node), indexes.ne[0], table.ne[0], [=, &node, &table, &indexes](size_t row) {
         const int32_t index =
             *reinterpret_cast<const int32_t*>(static_cast<const char*>(indexes.data) + row * indexes.nb[0]);
         GGML_ASSERT(index >= 0 && index < matrix.rows);

@@ -7,58 +7,47 @@
 #include "plan.hpp"
 
 namespace kernels {
-namespace {
 
-bool is_plain(const ggml_tensor& tensor) { return tensor.type == GGML_TYPE_F32 && ggml_is_contiguous(&tensor); }
-
-}  // namespace
-
-bool as_stage(const ggml_tensor& node, const ggml_tensor& input, Stage& stage, const ggml_tensor*& operand) {
-    if (!is_plain(node) || !ggml_are_same_shape(&node, &input)) return false;
-    const bool is_first = node.src[0] == &input;
-    operand = node.src[is_first];
-    if (!is_first && node.src[1] != &input) return false;
-    if (node.op == GGML_OP_ADD || node.op == GGML_OP_MUL) {
-        stage.kind = node.op == GGML_OP_ADD ? Stage::kAdd : Stage::kMultiply;
-    } else if (node.op == GGML_OP_UNARY) {
-        const ggml_unary_op function = ggml_get_unary_op(&node);
-        if (function != GGML_UNARY_OP_GELU && function != GGML_UNARY_OP_SILU) return false;
-        stage = {function == GGML_UNARY_OP_GELU ? Stage::kGelu : Stage::kSilu, nullptr, 0};
-        return true;
-    } else if (node.op == GGML_OP_GLU && !is_first) {
-        const ggml_glu_op function = ggml_get_glu_op(&node);
-        if (function != GGML_GLU_OP_GEGLU && function != GGML_GLU_OP_SWIGLU) return false;
-        stage.kind = function == GGML_GLU_OP_GEGLU ? Stage::kGeluGate : Stage::kSiluGate;
-    } else {
-        return false;
-    }
-    const bool is_shared = ggml_nrows(operand) == 1;
-    if (!is_plain(*operand) || operand->ne[0] != node.ne[0] || !(is_shared || ggml_are_same_shape(operand, &node)))
-        return false;
-    stage.operand = static_cast<const float*>(operand->data);
-    stage.stride = is_shared ? 0 : size_t(node.ne[0]);
-    return true;
-}
-
-// A norm or a stage, and the stages after it.
+// A norm, a copy or a stage, and the stages after it.
 bool Plan::add_transform(const ggml_tensor& node) {
-    const ggml_tensor *input = node.src[node.op == GGML_OP_GLU], *operand = nullptr;
-    const int width = int(node.ne[0]);
-    if (!input || !has_float_rows(*input) || !is_plain(node) || node.ne[0] % InstructionSet::kRowStep ||
-        node.ne[0] > 1 << 20)
-        return false;
+    const ggml_tensor* input = node.src[node.op == GGML_OP_GLU];
+    if (!input || !has_float_rows(*input) || !is_plain(node)) return false;
     const auto norm = node.op == GGML_OP_RMS_NORM ? InstructionSet::kRootMeanSquare
                       : node.op == GGML_OP_NORM   ? InstructionSet::kStandard
                                                   : InstructionSet::kNone;
-    Output output{static_cast<float*>(node.data), size_t(width), 0, {}};
-    if (norm == InstructionSet::kNone) {
-        if (!as_stage(node, *input, output.stages[output.stage_count++], operand)) return false;
-    }
-    output = fuse(node, output, {input, operand});
+    const bool is_flat = is_plain(*input), joins_rows = is_flat && input->ne[0] == 1 && norm == InstructionSet::kNone;
+    const int64_t width = input->ne[joins_rows];
+    if (width % InstructionSet::kRowStep || width > 1 << 20) return false;
+    Fusion fusion(node, width, input);
+    if (norm == InstructionSet::kNone && node.op != GGML_OP_CONT && !fusion.add(node, *input)) return false;
+    fuse(fusion);
     const float epsilon = norm == InstructionSet::kNone ? 0 : ggml_get_op_params_f32(&node, 0);
-    add_row_step(ggml_nrows(&node), width, [=, transform = set_.transform](size_t row) {
-        transform(reinterpret_cast<const float*>(row_of(*input, row)), width, norm, epsilon, int(row), output,
-                  Scratch::of_thread(width));
+    add_row_step(fusion.uses(), ggml_nelements(&node) / width, width, [=, &set = set_, output = fusion.output](size_t row) {
+        const void* own = is_flat ? static_cast<const char*>(input->data) + row * width * sizeof(float) : row_of(*input, row);
+        set.transform(static_cast<const float*>(own), int(width), norm, epsilon, int(row), output, Scratch::of_thread(width));
+    });
+    return true;
+}
+
+// A router sorts all the experts, and looks only at the first few.
+bool Plan::add_choice(const ggml_tensor& node) {
+    constexpr int64_t kMostChosen = 32;
+    if (node.op != GGML_OP_ARGSORT || ggml_get_op_params_i32(&node, 0) != GGML_SORT_ORDER_DESC) return false;
+    if (current_ + 1 == graph_.n_nodes || !ggml_node_has_n_uses(&graph_, current_, 1)) return false;
+    const ggml_tensor &scores = *node.src[0], &view = *graph_.nodes[current_ + 1];
+    if (view.op != GGML_OP_VIEW || view.src[0] != &node || view.view_offs || view.ne[0] > kMostChosen ||
+        !std::equal(view.nb, view.nb + GGML_MAX_DIMS, node.nb) || !has_float_rows(scores))
+        return false;
+    const int count = int(node.ne[0]), wanted = int(view.ne[0]);
+    add_row_step(Uses().read(&scores).write(&node), ggml_nrows(&node), 8 * count, [=, &node, &scores](size_t row) {
+        const float* own = reinterpret_cast<const float*>(row_of(scores, row));
+        int32_t* best = reinterpret_cast<int32_t*>(row_of(node, row));
+        for (int index = 0; index < count; ++index) {
+            if (index >= wanted && !(own[index] > own[best[wanted - 1]])) continue;
+            int at = std::min(index, wanted - 1);
+            for (; at > 0 && own[index] > own[best[at - 1]]; --at) best[at] = best[at - 1];
+            best[at] = index;
+        }
     });
     return true;
 }
@@ -68,14 +57,15 @@ bool Plan::add_transform(const ggml_tensor& node) {
 struct Angles {
     const ggml_tensor& node;
     std::vector<float> units, rotated;
+    const ggml_tensor* table = nullptr;
 };
 
-const float* Plan::angles(const ggml_tensor& node) {
+const ggml_tensor& Plan::angles(const ggml_tensor& node) {
     for (const auto& known : angles_) {
         const ggml_tensor& other = known->node;
         if (other.src[1] == node.src[1] && other.src[2] == node.src[2] && other.ne[0] == node.ne[0] &&
             std::memcmp(other.op_params, node.op_params, sizeof node.op_params) == 0) {
-            return known->rotated.data();
+            return *known->table;
         }
     }
     const size_t size = node.ne[0], tokens = node.ne[2], pairs = ggml_get_op_params_i32(&node, 1) / 2;
@@ -92,24 +82,24 @@ const float* Plan::angles(const ggml_tensor& node) {
     };
     ggml_tensor* rotation = one_head(node, made.rotated.data(), size);
     rotation->src[0] = one_head(*node.src[0], made.units.data(), 0);
-    leave_to_ggml(rotation);
-    return made.rotated.data();
+    if (!add_small(*rotation)) leave_to_ggml(rotation);
+    return *(made.table = rotation);
 }
 
 bool Plan::add_rotation(const ggml_tensor& node) {
     if (node.op != GGML_OP_ROPE || !has_float_rows(node) || !has_float_rows(*node.src[0])) return false;
     const int turned = ggml_get_op_params_i32(&node, 1), mode = ggml_get_op_params_i32(&node, 2);
     const bool is_offset = ggml_get_op_params_i32(&node, 15) != 0, adjacent = mode == GGML_ROPE_TYPE_NORMAL;
-    if (is_offset || node.ne[3] != 1 || turned % InstructionSet::kRowStep || !(adjacent || mode == GGML_ROPE_TYPE_NEOX))
-        return false;
-    const float* table = angles(node);
+    const bool in_halves = mode == GGML_ROPE_TYPE_NEOX || mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
+    if (is_offset || node.ne[3] != 1 || turned % InstructionSet::kRowStep || !(adjacent || in_halves)) return false;
+    const ggml_tensor& table = angles(node);
     const size_t size = node.ne[0], heads = node.ne[1];
-    add_row_step(node.ne[2], size * heads, [=, &node, &input = *node.src[0], rotate = set_.rotate](size_t token) {
+    add_row_step(Uses().read(node.src[0], &table).write(&node), node.ne[2], size * heads, [=, &node, &table, &input = *node.src[0], rotate = set_.rotate](size_t token) {
         for (size_t head = 0; head < heads; ++head) {
             const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(input.data) +
                                                               token * input.nb[2] + head * input.nb[1]);
             auto* to = reinterpret_cast<float*>(static_cast<char*>(node.data) + token * node.nb[2] + head * node.nb[1]);
-            rotate(from, table + token * size, turned, adjacent, to);
+            rotate(from, static_cast<const float*>(table.data) + token * size, turned, adjacent, to);
             if (to != from) std::copy(from + turned, from + size, to + turned);
         }
     });
@@ -128,7 +118,7 @@ bool Plan::add_narrowing(const ggml_tensor& node) {
         return false;
     if (input.ne[3] != 1) return false;
     // A token's heads go together, as they lie side by side in the input.
-    add_row_step(input.ne[1], input.ne[0] * input.ne[2], [=, &node, &input, narrow = set_.to_halves](size_t token) {
+    add_row_step(Uses().read(&input, places).write(&node), input.ne[1], input.ne[0] * input.ne[2], [=, &node, &input, narrow = set_.to_halves](size_t token) {
         const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
         GGML_ASSERT(place >= 0 && place < node.ne[1]);
         for (int64_t head = 0; head < input.ne[2]; ++head) {
@@ -147,7 +137,7 @@ bool Plan::add_padding(const ggml_tensor& node) {
     if (!is_plain(node) || !is_plain(input) || node.ne[3] != 1 || std::memcmp(node.op_params, appended, sizeof appended))
         return false;
     const size_t width = node.ne[0] * node.ne[1];
-    add_row_step(node.ne[2], width, [width, &node, &input](size_t token) {
+    add_row_step(Uses().read(&input).write(&node), node.ne[2], width, [width, &node, &input](size_t token) {
         float* to = static_cast<float*>(node.data) + token * width;
         token < size_t(input.ne[2]) ? std::copy_n(static_cast<const float*>(input.data) + token * width, width, to)
                                     : std::fill_n(to, width, 0.f);

@@ -5,6 +5,45 @@
 
 namespace kernels {
 
+void Uses::add(const ggml_tensor* tensor, bool is_written) {
+    if (tensor) spans_.push_back({uintptr_t(tensor->data), uintptr_t(tensor->data) + ggml_nbytes(tensor), is_written});
+}
+
+void Uses::add(const void* object, bool is_written) {
+    if (object) spans_.push_back({uintptr_t(object), uintptr_t(object) + 1, is_written});
+}
+
+bool Uses::conflict(const Uses& other) const {
+    for (const Span& a : spans_) {
+        for (const Span& b : other.spans_) {
+            if ((a.is_written || b.is_written) && a.begin < b.end && b.begin < a.end) return true;
+        }
+    }
+    return false;
+}
+
+void Team::add(Step step) {
+    constexpr size_t kFarthestBack = 6;  // phases
+    size_t phase = phases_.size();
+    for (; phase > 0 && phases_.size() - phase < kFarthestBack; --phase) {
+        std::vector<Step>& steps = phases_[phase - 1];
+        const auto is_awaited = [&](const Step& other) { return step.uses.conflict(other.uses); };
+        const auto awaited = std::find_if(steps.begin(), steps.end(), is_awaited);
+        if (awaited == steps.end()) continue;
+        if (step.count || awaited->count || std::any_of(awaited + 1, steps.end(), is_awaited)) break;
+        awaited->uses.include(step.uses);
+        awaited->run = [first = std::move(awaited->run), then = std::move(step.run)](size_t, int threads) {
+            first(0, threads);
+            then(0, threads);
+        };
+        return;
+    }
+    while (phase < phases_.size() && phases_[phase].size() == kMostSteps) ++phase;
+    if (phase == phases_.size()) phases_.emplace_back();
+    std::vector<Step>& steps = phases_[phase];
+    steps.insert(step.count ? steps.end() : steps.begin(), std::move(step));  // what cannot be shared starts first
+}
+
 void Team::reset() {
     for (Counter& counter : claimed_) counter.value.store(0, std::memory_order_relaxed);
     done_.value.store(0, std::memory_order_relaxed);
@@ -12,37 +51,41 @@ void Team::reset() {
 
 void Team::work(int thread, int threads) noexcept {
     try {
-        do_steps(thread, threads);
+        do_phases(thread, threads);
     } catch (const std::bad_alloc&) {
         outcome_.status = GGML_STATUS_ALLOC_FAILED;
     }
 }
 
-void Team::do_steps(int thread, int threads) {
+void Team::do_phases(int thread, int threads) {
     const int shares = std::min(threads, kMostShares);
     uint64_t due = 0;
-    for (size_t number = 0; number < steps_.size() && outcome_.goes_on(); ++number) {
-        const Step& step = steps_[number];
-        const size_t count = step.count(threads);
-        size_t finished = 0;
-        for (int turn = 0; turn < shares; ++turn) {
+    for (size_t phase = 0; phase < phases_.size() && outcome_.goes_on(); ++phase) {
+        const std::vector<Step>& steps = phases_[phase];
+        size_t starts[kMostSteps + 1] = {0};
+        for (size_t i = 0; i < steps.size(); ++i) starts[i + 1] = starts[i] + (steps[i].count ? steps[i].count(threads) : 1);
+        const size_t count = starts[steps.size()];
+        due += count;
+        for (int turn = 0; turn < shares && !(turn && is_done(due)); ++turn) {
             const int share = (thread + turn) % shares;
             const size_t begin = (count * share + shares - 1) / shares,
                          end = (count * (share + 1) + shares - 1) / shares;
-            for (size_t index; claim(share, number, end - begin, index); ++finished) {
+            size_t finished = 0;
+            for (size_t index, step = 0; claim(share, phase, end - begin, index); ++finished) {
                 if (!(thread == 0 ? outcome_.poll() : outcome_.goes_on())) return;
-                step.run(begin + index, threads);
+                while (starts[step + 1] <= begin + index) ++step;
+                steps[step].run(begin + index - starts[step], threads);
             }
+            if (finished) done_.value.fetch_add(finished, std::memory_order_release);
         }
-        if (finished) done_.value.fetch_add(finished, std::memory_order_release);
-        if (!wait_for(due += count)) return;
+        if (!wait_for(due)) return;
     }
 }
 
-bool Team::claim(int share, uint64_t step, size_t size, size_t& index) {
+bool Team::claim(int share, uint64_t phase, size_t size, size_t& index) {
     if (size == 0) return false;
     std::atomic<uint64_t>& counter = claimed_[share].value;
-    const uint64_t start = step << 32;
+    const uint64_t start = phase << 32;
     for (uint64_t seen = counter.load(std::memory_order_relaxed); seen < start + size;) {
         const uint64_t next = std::max(seen, start);
         index = next - start;
@@ -53,11 +96,11 @@ bool Team::claim(int share, uint64_t step, size_t size, size_t& index) {
 
 bool Team::wait_for(uint64_t tasks) const {
     constexpr int kSpins = 2000;  // longer than a small task; after that its thread may be waiting for this core
-    for (int spins = 0; done_.value.load(std::memory_order_acquire) < tasks;) {
+    for (int spins = 0; !is_done(tasks);) {
         if (!outcome_.goes_on()) return false;
         if (spins < kSpins) {
             ++spins;
-            __builtin_ia32_pause();
+            pause_();
         } else {
             std::this_thread::yield();
         }

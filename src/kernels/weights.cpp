@@ -1,10 +1,12 @@
 #include "weights.hpp"
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -43,7 +45,13 @@ void pack_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* 
     const char* held = static_cast<const char*>(data);
     for (int64_t index = 0; index < tensor->ne[2]; ++index) {
         const Matrix packed = matrix_of(set, *tensor, index);
-        const Matrix source{static_cast<const char*>(data) + index * tensor->nb[2], packed.rows, packed.columns, false};
+        Matrix source{static_cast<const char*>(data) + index * tensor->nb[2], packed.rows, packed.columns, false};
+        if (packed.rows < set.tile_rows) {
+            std::vector<char> padded(set.tile_rows * tensor->nb[1]);
+            source.data = std::copy_backward(source.data, source.data + tensor->nb[2], padded.data() + padded.size());
+            product->pack(source, 0, const_cast<char*>(packed.data));
+            continue;
+        }
         for (int tile = 0; tile < tile_count(set, *tensor); ++tile) {
             const char* next = source.data + first_row_of(tile, set.tile_rows, source.rows) * tensor->nb[1];
             if (mapped && next - held > kReleaseEvery) release_mapped(std::exchange(held, next), next);
@@ -82,6 +90,38 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     return buffer;
 }
 
+// Read from ggml, by having it dequantize a block for each entry.
+template <ggml_type kType, int kEntries, int kWeights, int kHighBitsAt>
+const uint16_t* codebook() {
+    alignas(64) static const auto entries = [] {
+        float values[256];
+        std::vector<float> sizes;
+        for (int entry = 0; entry < kEntries; ++entry) {
+            alignas(4) uint8_t block[128] = {0, 0x3c, uint8_t(entry)};  // its scale is 1
+            block[kHighBitsAt] = uint8_t(entry >> 8);
+            ggml_get_type_traits(kType)->to_float(block, values, 256);
+            sizes.insert(sizes.end(), values, values + kWeights);
+        }
+        const std::set<float> distinct(sizes.begin(), sizes.end());
+        std::array<uint16_t, kEntries + 1> made{};
+        for (size_t at = 0; at < sizes.size(); ++at)
+            made[at / kWeights] |= std::distance(distinct.begin(), distinct.find(sizes[at])) << at % kWeights * 16 / kWeights;
+        return made;
+    }();
+    return entries.data();
+}
+
+const uint16_t* codebook_of(ggml_type type) {
+    switch (type) {
+        case GGML_TYPE_IQ2_XXS: return codebook<GGML_TYPE_IQ2_XXS, 256, 8, 3>();
+        case GGML_TYPE_IQ2_XS: return codebook<GGML_TYPE_IQ2_XS, 512, 8, 3>();
+        case GGML_TYPE_IQ2_S: return codebook<GGML_TYPE_IQ2_S, 1024, 8, 66>();
+        case GGML_TYPE_IQ3_XXS: return codebook<GGML_TYPE_IQ3_XXS, 256, 4, 3>();
+        case GGML_TYPE_IQ3_S: return codebook<GGML_TYPE_IQ3_S, 512, 4, 66>();
+        default: return nullptr;
+    }
+}
+
 size_t packed_matrix_bytes(const InstructionSet& set, const ggml_tensor& weights) {
     return size_t(tile_count(set, weights)) * set.tile_rows * weights.nb[1];
 }
@@ -116,7 +156,7 @@ bool is_packed(const ggml_tensor& tensor) {
 
 const Product* product_for(const InstructionSet& set, const ggml_tensor& weights) {
     const int64_t columns = weights.ne[0], rows = weights.ne[1];
-    if (columns == 0 || columns % kColumnStep || rows < set.tile_rows || std::max(columns, rows) > INT_MAX / 2)
+    if (columns == 0 || columns % kColumnStep || rows == 0 || std::max(columns, rows) > INT_MAX / 2)
         return nullptr;
     if (weights.ne[3] != 1 || !ggml_is_contiguous(&weights)) return nullptr;
     const Product* end = set.products + set.product_count;
@@ -139,7 +179,8 @@ int tile_count(const InstructionSet& set, const ggml_tensor& weights) {
 Matrix matrix_of(const InstructionSet& set, const ggml_tensor& weights, int64_t index) {
     const bool packed = is_packed(weights);
     const size_t stride = packed ? packed_matrix_bytes(set, weights) : weights.nb[2];
-    return {static_cast<const char*>(weights.data) + index * stride, int(weights.ne[1]), int(weights.ne[0]), packed};
+    return {static_cast<const char*>(weights.data) + index * stride, int(weights.ne[1]), int(weights.ne[0]), packed,
+            codebook_of(weights.type)};
 }
 
 }  // namespace kernels

@@ -15,9 +15,9 @@ SETS = _addon._kernel_sets()
 
 
 def pytest_collection_modifyitems(items):
-    """Two sets differ from another only in their quantized products, so the rest is not emulated twice."""
+    """Two sets differ from another only in their integer products, so the rest is not emulated twice."""
     twins = [name for name in ("avx512", "avx-vnni") if SETS[name][1]]
-    files = (HERE / "test_attention.py", HERE / "test_small_operations.py")
+    files = (HERE / "test_recurrence.py", HERE / "test_small_operations.py")
 
     def repeats(item):
         return item.path in files and item.callspec.params["instruction_set"] in twins

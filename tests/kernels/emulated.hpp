@@ -33,6 +33,29 @@ EMULATED Vector dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) 
         return sum;
     });
 }
+template <class Vector>
+EMULATED Vector dpwssd(Vector sums, Vector a, Vector b) {
+    return make<Vector, uint32_t>([&](int i) {
+        uint32_t sum = at<uint32_t>(sums, i);
+        for (int j = 2 * i; j < 2 * i + 2; ++j) sum += at<int16_t>(a, j) * at<int16_t>(b, j);
+        return sum;
+    });
+}
+EMULATED __m512i permute(__m512i low, __m512i indexes, __m512i high) {
+    return make<__m512i, uint16_t>([&](int i) {
+        const uint16_t index = at<uint16_t>(indexes, i);
+        return at<uint16_t>(index & 32 ? high : low, index % 32);
+    });
+}
+EMULATED __mmask32 test(__m512i a, __m512i b) {
+    __mmask32 mask = 0;
+    for (int i = 0; i < 32; ++i) mask |= __mmask32((at<uint16_t>(a, i) & at<uint16_t>(b, i)) != 0) << i;
+    return mask;
+}
+EMULATED __m512i blend(__mmask32 mask, __m512i a, __m512i b) {
+    return make<__m512i, uint16_t>([&](int i) { return at<uint16_t>(mask >> i & 1 ? b : a, i); });
+}
+EMULATED __m128i extract(__m512i from, int place) { return at<__m128i>(from, place); }
 EMULATED __m512i maddubs(__m512i unsigned_bytes, __m512i signed_bytes) {
     return make<__m512i, int16_t>([&](int i) {
         int sum = 0;
@@ -81,7 +104,16 @@ EMULATED __m512i unpack(__m512i a, __m512i b) {
 }  // namespace emulated
 
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #undef _mm512_inserti32x4
+#undef _mm512_extracti32x4_epi32
+#undef _mm512_mask_blend_epi16
+#define _mm256_dpwssd_avx_epi32 emulated::dpwssd
+#define _mm512_dpwssd_epi32 emulated::dpwssd
+#define _mm512_permutex2var_epi16 emulated::permute
+#define _mm512_test_epi16_mask emulated::test
+#define _mm512_mask_blend_epi16 emulated::blend
+#define _mm512_extracti32x4_epi32 emulated::extract
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_maddubs_epi16 emulated::maddubs

@@ -38,15 +38,6 @@ def call(name, *arguments, result=c_void_p):
     return c_void_p(returned) if result is c_void_p else returned
 
 
-def quantize(values, kind):
-    """The bytes that llama.cpp's quantizer makes of float32 rows."""
-    values = np.ascontiguousarray(values, np.float32)
-    raw = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    columns = values.shape[-1]
-    call("quantize_chunk", kind, values.ctypes, raw.ctypes, 0, values.size // columns, columns, None)
-    return raw
-
-
 def dequantize(raw, kind):
     """By the gguf package, which shares no code with ggml's C or with ours."""
     return gguf.dequantize(raw, kind).astype(np.float64)
@@ -97,6 +88,12 @@ class Graph:
     def last_buffer(self):
         return call("backend_buffer_name", self._buffers[-1], result=c_char_p).decode()
 
+    def view(self, tensor, counts, strides, start=0):
+        """Innermost axis first. The strides of the later axes, and the start, count floats."""
+        return getattr(self, f"view_{len(counts)}d")(
+            tensor, *counts, *(4 * each for each in (*strides, start))
+        )
+
     def on_abort(self, callback):
         kind = ctypes.CFUNCTYPE(c_bool, c_void_p)
         self._callback = kind(lambda _: callback())
@@ -104,9 +101,11 @@ class Graph:
             self._backend, self._callback, None
         )
 
-    def build(self, *outputs):
+    def build(self, *outputs, before=()):
         """Intermediate results share memory, as they do in llama.cpp."""
         self._graph = self.new_graph()
+        for node in before:
+            call("build_forward_expand", self._graph, node)
         for output in outputs:
             call("set_output", output)
             call("build_forward_expand", self._graph, output)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from graphs import Graph, call, dequantize, quantize
+from graphs import Graph, call, dequantize
+from shapes import quantize
 
 CACHES = pytest.mark.parametrize("cache", [Type.F16, Type.Q8_0], ids=lambda kind: kind.name)
 
@@ -61,15 +62,19 @@ class Case:
                 call("flash_attn_ext_add_sinks", node, graph.input(self.sinks))
             return graph.compute(node, self.shape)
 
-    def exact(self):
+    def exact(self, noise=0):
         (scale, alibi, cap), heads = self.scalars, self.shape[2]
         keys, values = (
             np.repeat(dequantize(raw, self.cache), heads // raw.shape[2], 2)
             for raw in (self.keys, self.values)
         )
+        queries, keys, values = (
+            array * np.random.default_rng(seed).uniform(1 - noise, 1 + noise, array.shape)
+            for seed, array in enumerate([self.queries, keys, values])
+        )
         if self.lists is not None:
             keys, values = keys[0][self.lists], values[0][self.lists]
-        scores = self.queries.astype(np.float64).transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1) * scale
+        scores = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1) * scale
         if cap:
             scores = cap * np.tanh(scores / cap)
         whole = 2 ** int(np.log2(heads))
@@ -87,19 +92,28 @@ class Case:
         return (weights[..., :-1] @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
     def check(self, kernels, tolerance=2e-5):
-        """llama.cpp rounds the queries, so this tolerance also shows that the node was not left to it."""
-        np.testing.assert_allclose(self.compute(kernels), self.exact(), atol=tolerance, rtol=0)
+        """A few tokens are computed in single precision, and more in 16 bits.
+
+        Those must be closer than rounding the inputs to halves would leave them. llama.cpp rounds the
+        queries, so either shows that the node was not left to it.
+        """
+        found, exact = self.compute(kernels), self.exact()
+        if self.shape[0] * self.shape[1] > 16:
+            rounding = self.exact(noise=2**-11) - exact
+            assert (found - exact).std() < rounding.std() and not np.array_equal(found, self.compute(0))
+            tolerance = 3 * np.abs(rounding).max()
+        np.testing.assert_allclose(found, exact, atol=tolerance, rtol=0)
 
 
 @CACHES
-@pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 96, 128, 256, 512])
 @pytest.mark.parametrize(("tokens", "group"), [(1, 1), (1, 2), (1, 7), (3, 3), (2, 16), (41, 1), (35, 4)])
 def test_head_sizes_and_groups(kernels, cache, size, tokens, group):
     Case(causal(tokens, 107), cache, size, group=group).check(kernels)
 
 
 @pytest.mark.parametrize("tokens", [1, 30])
-@pytest.mark.parametrize(("size", "value_size"), [(16, 16), (80, 80), (112, 48), (192, 128)])
+@pytest.mark.parametrize(("size", "value_size"), [(16, 16), (80, 80), (112, 48), (192, 128), (576, 512)])
 def test_unusual_and_unequal_head_sizes(kernels, tokens, size, value_size):
     Case(causal(tokens, 70), size=size, value_size=value_size).check(kernels)
 
@@ -152,20 +166,45 @@ def test_split_caches_and_lists_of_cells_in_a_unified_one(kernels, cache, tokens
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_other_sequences_cells_are_never_read(kernels, tokens):
     case = Case(owned(np.zeros(tokens), np.arange(300) % 3))
-    expected = case.exact()
+    case.check(kernels)
+    expected = case.compute(kernels)
     case.keys[:, 1::3] = case.values[:, 2::3] = 0xFF  # NaN
-    np.testing.assert_allclose(case.compute(kernels), expected, atol=2e-5)
+    np.testing.assert_array_equal(case.compute(kernels), expected)
+
+
+@pytest.mark.parametrize("where", ["keys", "values"])
+def test_a_nan_in_the_cache_reaches_the_result(kernels, where):
+    case = Case(causal(40, 300), heads=1)
+    getattr(case, where)[:, 77] = 0xFF
+    assert np.isnan(case.compute(kernels)).all()
+
+
+def test_huge_and_tiny_dimensions_and_a_cell_that_draws_most_attention(kernels):
+    case, sizes = Case(causal(50, 900)), np.ones(64)
+    keys, values = (dequantize(raw, Type.F16) for raw in (case.keys, case.values))
+    sizes[[3, 40]] = 1000, 1e-3
+    keys[..., 5], keys[:, 0, :, 6], case.queries[..., 6] = keys[..., 5] + 10, 30, 2
+    case.keys, case.values = quantize(keys, Type.F16), quantize(values * sizes, Type.F16)
+    errors, rounding = (each - case.exact() for each in (case.compute(kernels), case.exact(noise=2**-11)))
+    assert (errors.std((0, 1, 2)) < 4 * rounding.std((0, 1, 2))).all()
+
+
+def test_the_largest_weights_and_values_do_not_overflow(kernels):
+    case = Case(np.zeros((30, 500)), size=576, value_size=64)
+    case.keys, case.queries[:] = quantize(np.ones((1, 500, 2, 576)), Type.F16), 1
+    case.values = quantize(np.full((1, 500, 2, 64), 65504) * ([1, -1] * 32), Type.F16)
+    np.testing.assert_allclose(case.compute(kernels), case.exact(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("tokens", [1, 50])
 def test_the_number_of_threads_changes_no_bit(kernels, tokens):
     case = Case(causal(tokens, 2100), size=32, heads=5, group=1)
-    for threads in (2, 5):
+    for threads in (2, 5, 32):
         np.testing.assert_array_equal(case.compute(kernels, threads), case.compute(kernels, 1))
 
 
 @pytest.mark.parametrize(
-    ("cache", "size"), [(Type.Q4_0, 64), (Type.F32, 64), (Type.F16, 72), (Type.F16, 512)]
+    ("cache", "size"), [(Type.Q4_0, 64), (Type.F32, 64), (Type.F16, 72), (Type.F16, 1024)]
 )
 def test_what_is_declined_gets_llama_cpps_very_result(kernels, cache, size):
     case = Case(causal(3, 64), cache, size)
@@ -178,7 +217,7 @@ def test_a_mask_that_the_graph_computes_is_declined(kernels):
 
 
 @CACHES
-@pytest.mark.parametrize(("cells", "group"), [(40, 1), (264, 3), (2055, 8), (2565, 2)])
+@pytest.mark.parametrize(("cells", "group"), [(40, 1), (264, 3), (2055, 8), (2565, 2), (300, 24)])
 def test_a_token_among_a_few_gets_the_same_bits_as_alone(kernels, cache, cells, group):
     """Guessing ahead relies on this. The larger cases straddle the start of a part."""
     case = Case(causal(16, cells), cache, group=group)

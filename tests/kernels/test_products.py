@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from graphs import Graph, dequantize, quantize
+from graphs import Graph, dequantize
+from shapes import quantize
 
 # Where each type keeps its half-precision factors. Any other byte may hold any value.
 HALVES = {
@@ -16,6 +17,11 @@ HALVES = {
     Type.Q4_K: [0, 2],
     Type.Q5_K: [0, 2],
     Type.Q6_K: [208],
+    Type.Q4_1: [0, 2],
+    Type.Q2_K: [80, 82],
+    Type.Q3_K: [108],
+    Type.MXFP4: [],
+    **{Type[name]: [0] for name in ("IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_XXS", "IQ2_XS", "IQ2_S")},
 }
 FLOATS = [Type.F16, Type.BF16, Type.F32]
 quantized = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
@@ -30,6 +36,10 @@ def random_weights(random, kind, *shape, fill=None, factors=None):
     blocks = random.integers(0, 256, (np.prod(shape) // size, block_bytes), np.uint8)
     if fill is not None:
         blocks[:] = fill
+    if kind == Type.MXFP4:  # a byte for the exponent
+        blocks[:, 0] = random.choice(
+            [118, 119, 120, 121] if factors is None else [0, 1, 2, 127, 140], len(blocks)
+        )
     for at in HALVES[kind]:
         chosen = (
             random.normal(0, 0.01, len(blocks)) if factors is None else random.choice(factors, len(blocks))
@@ -64,13 +74,36 @@ def assert_exact(found, weights, tokens):
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "mapped"])
 def test_ragged_shapes_are_exact(kernels, kind, packed):
     random, block = np.random.default_rng(1), max(gguf.GGML_QUANT_SIZES[kind][0], 32)
-    counts = [1, 2, 3, 7, 13, 131] if packed and kind in HALVES else [64, 65, 66, 67, 71, 131]
+    counts = [1, 2, 3, 7, 13, 131] if kind in (*HALVES, Type.F32) else [64, 65, 66, 67, 71, 131]
     for rows, blocks, count in zip([32, 33, 95, 64, 49, 35], [1, 3, 2, 9, 17, 5], counts, strict=True):
         raw, tokens = (
             random_weights(random, kind, rows, blocks * block),
             whole_tokens(random, count, blocks * block),
         )
         assert_exact(multiply(kernels, raw, kind, tokens, packed), dequantize(raw, kind), tokens)
+
+
+@quantized
+@pytest.mark.parametrize("rows", [1, 15, 16, 31])
+def test_a_matrix_that_is_thinner_than_a_tile(kernels, kind, rows):
+    random = np.random.default_rng(rows)
+    raw, tokens = random_weights(random, kind, rows, 512), whole_tokens(random, 9, 512)
+    assert_exact(multiply(kernels, raw, kind, tokens), dequantize(raw, kind), tokens)
+    with Graph(kernels) as graph:
+        np.testing.assert_array_equal(graph.read(graph.weights(raw, kind), raw.shape, np.uint8), raw)
+
+
+def test_every_exponent_of_mxfp4(kernels):
+    random = np.random.default_rng(0)
+    raw, tokens = random_weights(random, Type.MXFP4, 250, 32), whole_tokens(random, 2, 32)
+    raw[:, 0] = np.arange(250)
+    tokens /= 64
+    assert_exact(
+        multiply(kernels, raw, Type.MXFP4, tokens * 2**30)[:, :99].astype(np.float64) / 2**30,
+        dequantize(raw, Type.MXFP4)[:99],
+        tokens,
+    )
+    assert_exact(multiply(kernels, raw, Type.MXFP4, tokens)[:, 99:], dequantize(raw, Type.MXFP4)[99:], tokens)
 
 
 @quantized
@@ -134,7 +167,7 @@ def test_a_token_gets_the_same_bits_whatever_its_batch_and_the_threads(kernels, 
     raw, tokens = random_weights(random, kind, 200, 768), random.normal(size=(150, 768)).astype(np.float32)
     tokens[::7, 300] = 50
     together = multiply(kernels, raw, kind, tokens)
-    for first, count, threads in [(0, 1, 1), (149, 1, 2), (7, 2, 3), (20, 5, 1), (3, 130, 5)]:
+    for first, count, threads in [(0, 1, 1), (149, 1, 2), (7, 2, 3), (20, 5, 1), (3, 130, 5), (9, 8, 32)]:
         some = slice(first, first + count)
         np.testing.assert_array_equal(
             multiply(kernels, raw, kind, tokens[some], threads=threads), together[some]
@@ -189,7 +222,7 @@ def test_an_operation_of_ggmls_own_sees_packed_weights_as_they_were(kernels):
         )
 
 
-@pytest.mark.parametrize(("kind", "rows"), [(Type.Q8_0, 15), (Type.Q4_1, 64), (Type.Q3_K, 64)])
+@pytest.mark.parametrize(("kind", "rows"), [(Type.F16, 15), (Type.IQ1_S, 64), (Type.TQ2_0, 64)])
 def test_what_is_not_covered_gets_llama_cpps_very_result(kernels, kind, rows):
     random = np.random.default_rng(10)
     raw, tokens = (

@@ -1,5 +1,7 @@
 """Norms, activations and rotations, alone and fused, against NumPy or against ggml's own."""
 
+import functools
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -11,7 +13,21 @@ def gelu(x):
 
 
 def silu(x):
-    return x * np.exp(-np.logaddexp(0, -x))
+    return x * sigmoid(x)
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def softplus(x):
+    return np.logaddexp(0, x)
+
+
+def clamped_gate(gate, x, slope, limit):
+    return (
+        np.minimum(gate, limit) * sigmoid(slope * np.minimum(gate, limit)) * (np.clip(x, -limit, limit) + 1)
+    )
 
 
 def standardized(x):
@@ -30,7 +46,13 @@ class Arrays:
     rms_norm = staticmethod(lambda x, epsilon: x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon))
     swiglu_split = staticmethod(lambda gate, x: silu(gate) * x)
     geglu_split = staticmethod(lambda gate, x: gelu(gate) * x)
-    tanh = np.tanh  # not ours, so it divides the graph
+    tanh, softplus = np.tanh, staticmethod(softplus)
+    sigmoid = staticmethod(sigmoid)
+    scale_bias = staticmethod(lambda x, scale, bias: x * scale + bias)
+    swiglu_oai = staticmethod(clamped_gate)
+    cont = np.copy
+    sin = np.sin  # not ours, so it divides the graph
+    neg = np.negative  # nor this, which is a task of ours while it is small
 
 
 def random_graph(graph, seed, tokens, width):
@@ -50,10 +72,17 @@ def random_graph(graph, seed, tokens, width):
         lambda x: graph.mul(x, graph.input(fresh(width))),
         lambda x: graph.add(x, earlier()),
         lambda x: graph.add(earlier(), x),
-        lambda x: graph.swiglu_split(graph.tanh(earlier()), x),
+        lambda x: graph.swiglu_split(graph.sin(earlier()), x),
         lambda x: graph.geglu_split(earlier(), graph.tanh(x)),
         lambda x: graph.swiglu_split(earlier(), graph.norm(x, 1e-5)),
         lambda x: graph.rms_norm(x, 1e-5),
+        lambda x: graph.mul(x, graph.input(fresh(tokens, 1))),
+        lambda x: graph.scale_bias(x, 0.75, -0.25),
+        lambda x: graph.swiglu_oai(earlier(), x, 1.702, 1.5),
+        graph.sigmoid,
+        graph.softplus,
+        graph.cont,
+        graph.neg,
         graph.gelu,
         graph.silu,
     ]
@@ -64,20 +93,20 @@ def random_graph(graph, seed, tokens, width):
     return values[-1], values[-3]
 
 
-@pytest.mark.parametrize("width", [32, 96, 160])
-def test_random_graphs_whose_intermediates_share_memory(kernels, width):
-    for seed in range(40):
+@pytest.mark.parametrize(("tokens", "width"), [(70, 32), (70, 96), (70, 160), (1, 96), (3, 160)])
+def test_random_graphs_whose_intermediates_share_memory(kernels, tokens, width):
+    for seed in range(80):
         with Graph(kernels, threads=1 + seed % 3) as graph:
-            outputs = random_graph(graph, seed, 70, width)
+            outputs = random_graph(graph, seed, tokens, width)
             graph.build(*outputs)
             assert graph.run() == 0
-            for output, exact in zip(outputs, random_graph(Arrays, seed, 70, width), strict=True):
+            for output, exact in zip(outputs, random_graph(Arrays, seed, tokens, width), strict=True):
                 np.testing.assert_allclose(
                     graph.read(output, exact.shape), exact, rtol=2e-4, atol=2e-4, err_msg=str(seed)
                 )
 
 
-@pytest.mark.parametrize("function", [gelu, silu])
+@pytest.mark.parametrize("function", [gelu, silu, sigmoid, softplus, np.tanh])
 def test_activations_over_their_whole_range(kernels, function):
     x = np.concatenate([np.linspace(-12, 12, 2032), [0, 1e-30, -87, -89, 89, 200, -200, 1e10] * 2]).astype(
         np.float32
@@ -115,6 +144,70 @@ def test_rotations_agree_with_ggmls(kernels, mode, turned, yarn):
             )
 
     np.testing.assert_allclose(rotate(kernels), rotate(0), atol=2e-6)
+
+
+@pytest.mark.parametrize("mode", [8, 40], ids=["in sections", "interleaved"])
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_rotations_by_several_positions_agree_with_ggmls(kernels, mode, tokens):
+    random = np.random.default_rng(1)
+    positions, sections = random.integers(0, 9000, 4 * tokens, np.int32), np.array([11, 11, 10, 0], np.int32)
+    array = random.normal(size=(tokens, 6, 256)).astype(np.float32)
+
+    def rotate(choice):
+        with Graph(choice) as graph:
+            given = graph.input(array), graph.input(positions), None, 64, sections.ctypes, mode, 2048
+            return graph.compute(graph.rope_multi(*given, 1e7, 1.0, 0.0, 1.0, 32.0, 1.0), array.shape)
+
+    np.testing.assert_allclose(rotate(kernels), rotate(0), atol=2e-6)
+
+
+@pytest.mark.parametrize(("count", "wanted"), [(256, 8), (5, 5), (33, 1), (64, 40)])
+def test_a_router_chooses_the_best_and_survives_a_nan(kernels, count, wanted):
+    scores = np.random.default_rng(count).normal(size=(50, count)).astype(np.float32)
+    scores[0, ::2], scores[1] = np.nan if wanted < 32 else 0, 0
+    with Graph(kernels) as graph:
+        chosen = graph.compute(
+            graph.cont(graph.argsort_top_k(graph.input(scores), wanted)), (50, wanted), np.int32
+        )
+    np.testing.assert_array_equal(chosen[2:], np.argsort(-scores[2:])[:, :wanted])
+    assert all(len({*row} & {*range(count)}) == wanted for row in chosen[:2])
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize("width", [64, 80], ids=["fused", "ragged"])
+@pytest.mark.parametrize("is_merged", [False, True], ids=["gpt-oss", "gate and up in one"])
+def test_experts_with_their_biases_gates_and_weighted_sum(kernels, tokens, width, is_merged):
+    random, used = np.random.default_rng(tokens), 3
+    x, shares = (random.normal(size=shape).astype("f4") for shape in [(tokens, 1, 64), (tokens, used, 1)])
+    chosen = np.array([random.permutation(5)[:used] for _ in range(tokens)], np.int32)
+    hidden = 96 if width == 64 else 32
+    shapes = {"gate": (hidden, 64), "up": (hidden, 64), "both": (2 * hidden, 64), "down": (width, hidden)}
+    weights = {name: (random.normal(size=(5, *shape)) / 6).astype("f4") for name, shape in shapes.items()}
+    biases = {name: random.normal(size=(5, shape[0])).astype("f4") for name, shape in shapes.items()}
+
+    def exactly(name, x):
+        return (weights[name][chosen] @ x[..., None].astype(np.float64))[..., 0] + biases[name][chosen]
+
+    with Graph(kernels) as graph:
+        ids, given = graph.input(chosen), graph.input(x)
+
+        def product(name, x):
+            matrices = graph.weights(weights[name].view(np.uint8), Type.F32)
+            return graph.add_id(graph.mul_mat_id(matrices, x, ids), graph.input(biases[name]), ids)
+
+        if is_merged:
+            both, strides = product("both", given), (2 * hidden, 2 * hidden * used)
+            inner = graph.geglu_split(
+                *(graph.view(both, (hidden, used, tokens), strides, at) for at in (0, hidden))
+            )
+            exact = gelu(exactly("both", x)[..., :hidden]) * exactly("both", x)[..., hidden:]
+        else:
+            inner = graph.swiglu_oai(product("gate", given), product("up", given), 1.702, 2.0)
+            exact = clamped_gate(exactly("gate", x), exactly("up", x), 1.702, 2.0)
+        weighted = graph.mul(product("down", inner), graph.input(shares))
+        parts = [graph.view(weighted, (width, tokens), [width * used], width * at) for at in range(used)]
+        found = graph.compute(functools.reduce(graph.add, parts), (tokens, width))
+    np.testing.assert_allclose(found, (exactly("down", exact) * shares).sum(1), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("added", [(0, 0, 0), (0, 0, 219), (16, 0, 3), (0, 2, 0)], ids=str)

@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 import pytest
+import shapes
+from gguf import GGMLQuantizationType as Type
 from lora_files import write_lora
 from perplexity import TEXT, perplexity
 from support import SANITIZED, SMOL, feed, run_python
@@ -94,6 +96,33 @@ async def test_a_mixture_of_experts_on_each_instruction_set(kernels, experts_pat
     ]
     exact = await logits_of(experts_path.with_name("exact.gguf"), tokens, kernels="llama.cpp")
     assert distance(ours, exact) < distance(theirs, exact) < 0.05
+
+
+TINY = {
+    "hybrid": lambda: shapes.qwen35(512, 4, 256, 256, (2, 1), (16, 2), state=32),
+    "hybrid mixture": lambda: shapes.qwen35(512, 4, 256, 256, (2, 1), (2, 1), experts=32),
+    "gemma 4": lambda: shapes.gemma4(512, 256, 256, 2, 4, 256, window=24),
+    "gpt-oss": lambda: shapes.gpt_oss(512, 256, 8, 8, window=24),
+    "mamba-2": lambda: shapes.mamba2(512, 2, 512, 2, state=32),
+}
+
+
+@pytest.mark.parametrize("family", TINY)
+async def test_this_years_families_on_each_instruction_set(kernels, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(_addon, "_kernel_sets", lambda: {"forced": (kernels, "")})
+    path, tokens = shapes.write(TINY[family](), tmp_path / "own.gguf", Type.F32), list(TEXT.encode()[:80])
+    ours, theirs = [await logits_of(path, tokens, kernels=name) for name in ("forced", "llama.cpp")]
+    assert 0 < distance(ours[:-10], theirs[:-10]) < 1e-3 and 0 < distance(ours[-10:], theirs[-10:]) < 1e-3
+
+
+@pytest.mark.parametrize("family", TINY)
+async def test_up_to_32_threads_change_no_logit_of_theirs(family, tmp_path):
+    kind = Type.MXFP4 if family == "gpt-oss" else Type.Q4_K
+    path, tokens = shapes.write(TINY[family](), tmp_path / "own.gguf", kind), list(TEXT.encode()[:80])
+    one, *others = [await logits_of(path, tokens, None, {"threads": n}) for n in (1, 2, 7, 32)]
+    for other in others:
+        np.testing.assert_array_equal(one, other)
+    assert distance(one, await logits_of(path, tokens, kernels="llama.cpp")) < 0.05
 
 
 @pytest.mark.slow

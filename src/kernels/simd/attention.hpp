@@ -1,7 +1,7 @@
 // Attention over a list of cells, a block at a time, with a running maximum so that no score is kept.
 // Each key and value is read from memory once, for all the rows that share it.
 //
-// With many rows, a lane is a row: both products are those of dense.hpp, and the softmax never crosses lanes.
+// With many rows, a lane is a row: both products are those of dense.hpp, in 16 bits, and no sum crosses lanes.
 // With few, a lane is one of a head's dimensions, and the cache is read where it lies.
 #pragma once
 
@@ -22,7 +22,7 @@ struct QuantizedCells {
     static constexpr int bytes(int size) { return size / 32 * 34; }
     static KERNELS_INLINE Floats read(const char* head, size_t at) {
         const char* block = head + at / 32 * 34;
-        return load_bytes(block + 2 + at % 32) * _cvtsh_ss(load<uint16_t>(block));
+        return load_bytes(block + 2 + at % 32) * from_half(load<uint16_t>(block));
     }
 };
 
@@ -33,9 +33,9 @@ KERNELS_INLINE const char* head_at(const Attention::Cache& cache, int32_t cell, 
 template <class Cells>
 KERNELS_INLINE void prefetch_head(const Attention::Cache& cache, int32_t cell, int head) {
     const char* start = head_at(cache, cell, head);
-    __builtin_prefetch(start, 0, 2);  // two lines make the commonest head, and need no loop
-    __builtin_prefetch(start + kCacheLine, 0, 2);
-    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
+    prefetch(start);  // two lines make the commonest head, and need no loop
+    prefetch(start + kCacheLine);
+    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) prefetch(start + at);
 }
 
 // Copies a head's queries to rows[row][dimension], scaled.
@@ -49,15 +49,25 @@ void gather_queries(const Attention& job, int head, int first_row, int count, fl
 }
 
 void cap_scores(Floats* scores, int count, float cap) {
-    for (int i = 0; cap != 0 && i < count; ++i) {
-        // The closed form cancels near 0, where the series is exact instead.
-        const Floats x = scores[i] * (1 / cap), square = x * x;
-        const Floats series =
-            x * fma(square, fma(square, fma(square, splat(-17.f / 315), splat(2.f / 15)), splat(-1.f / 3)), splat(1));
-        scores[i] = cap * (square < 0.04f ? series : 2 / (1 + exp_of_negated(2 * x)) - 1);
-    }
+    for (int i = 0; cap != 0 && i < count; ++i) scores[i] = cap * tanh(scores[i] * (1 / cap));
 }
 
+// x * factor, rounded, in the low short of each lane.
+KERNELS_INLINE Words to_shorts(Floats x, Floats factor) { return Words(fma(x, factor, splat(0x1.8p23f))); }
+KERNELS_INLINE Words paired(Words low, Words high) { return (low & 0xffff) | high << 16; }
+
+// Rounds a query or a key to shorts, and returns their scale. Its length becomes 2^15, so no product can overflow.
+template <class Read>
+KERNELS_INLINE float round_head(Read read, int size, uint32_t* pairs) {
+    Floats squares{};
+    for (int at = 0; at < size; at += kLanes) squares = fma(read(at), read(at), squares);
+    const float scale = __builtin_sqrtf(sum_of(squares)) * (1.f / 32760);
+    const Floats factor = splat(1 / max(1e-22f, scale));
+    for (int at = 0; at < size; at += kLanes) store_low_shorts(pairs + at / 2, to_shorts(read(at), factor));
+    return scale;
+}
+
+// Within a block, weights are scaled by each row's largest, and values by each dimension's.
 template <class Cells>
 class ManyRows {
 public:
@@ -65,51 +75,69 @@ public:
         : job_(job),
           rows_(job.tokens * job.group),
           tiles_((rows_ + kTileRows - 1) / kTileRows),
-          queries_(reinterpret_cast<Floats*>(job.scratch)),
-          totals_(queries_ + tiles_ * job.keys.size * kTileVectors),
-          keys_(reinterpret_cast<float*>(totals_ + tiles_ * job.values.size * kTileVectors)),
-          values_(keys_ + kBlock * job.keys.size) {}
+          pairs_(job.keys.size / 2),
+          size_(job.values.size),
+          queries_(reinterpret_cast<Words*>(job.scratch)),
+          totals_(reinterpret_cast<Floats*>(queries_ + tiles_ * pairs_ * kTileVectors)),
+          keys_(reinterpret_cast<uint32_t*>(totals_ + tiles_ * size_ * kTileVectors)),
+          values_(keys_ + kBlock * pairs_) {}
 
     void run() {
         for (int tile = 0; tile < tiles_; ++tile) begin(tile);
         for (int first = 0; first < job_.cell_count; first += kBlock) {
             const int count = min(kBlock, job_.cell_count - first);
-            widen(job_.keys, first, count, keys_);
-            widen(job_.values, first, count, values_);
+            round_keys(first, count);
+            round_values(first, count);
             for (int tile = 0; tile < tiles_; ++tile) add_block(tile, first, visible(tile, first, count));
         }
-        for (int row = 0; row < rows_; ++row) deliver(row);
+        for (int tile = 0; tile < tiles_; ++tile) deliver(tile);
     }
 
 private:
-    static constexpr int kBlock = 48, kMostVectors = Attention::kMostRows / kLanes;
+    static constexpr int kBlock = 60, kMostVectors = Attention::kMostRows / kLanes;
+    static constexpr float kLargestWeight = 8191, kLargestValue = 4368;
+    static_assert(kBlock * double(kLargestWeight) * kLargestValue < 0x1p31 && kBlock % kDenseTokens == 0);
 
     void begin(int tile) {
-        const int size = job_.keys.size, count = min(kTileRows, rows_ - tile * kTileRows);
-        gather_queries(job_, 0, tile * kTileRows, count, keys_);
-        std::memset(keys_ + count * size, 0, (kTileRows - count) * size * sizeof(float));
-        for (int v = 0; v < kTileVectors; ++v) {
-            for (int at = 0; at < size; at += 4) {
-                Words four[4];
-                load_transposed(reinterpret_cast<const char*>(keys_ + v * kLanes * size + at), size * sizeof(float),
-                                four);
-                UNROLLED_FOR (int i = 0; i < 4; ++i)
-                    queries_[(tile * size + at + i) * kTileVectors + v] = Floats(four[i]);
-            }
-            const int index = tile * kTileVectors + v;
-            highest_[index] = splat(kLowest);
-            weights_[index] = Floats{};
-            for (int lane = 0; lane < kLanes; ++lane)
-                slopes_[index][lane] = job_.slopes[(index * kLanes + lane) % job_.group];
+        alignas(kCacheLine) float query[Attention::kLargestHead];
+        for (int row = tile * kTileRows, own = 0; own < kTileRows; ++row, ++own) {
+            gather_queries(job_, 0, min(row, rows_ - 1), 1, query);
+            const auto read = [&](int at) KERNELS_LAMBDA { return load<Floats>(query + at); };
+            scales_[row / kLanes][row % kLanes] = round_head(read, job_.keys.size, keys_ + own * pairs_);
+            slopes_[row / kLanes][row % kLanes] = job_.slopes[row % job_.group];
         }
-        std::memset(totals_ + tile * job_.values.size * kTileVectors, 0, job_.values.size * kTileRows * sizeof(float));
+        rows_to_tile(keys_, pairs_ * sizeof *keys_, pairs_, queries_ + tile * pairs_ * kTileVectors);
+        for (int v = tile * kTileVectors; v < (tile + 1) * kTileVectors; ++v)
+            highest_[v] = splat(kLowest), weights_[v] = Floats{};
+        std::memset(totals_ + tile * size_ * kTileVectors, 0, size_ * kTileRows * sizeof(float));
     }
 
-    void widen(const Attention::Cache& cache, int first, int count, float* to) const {
-        for (int i = first; i < first + count; ++i, to += cache.size) {
-            if (i + kBlock < job_.cell_count) prefetch_head<Cells>(cache, job_.cells[i + kBlock], 0);
-            const char* head = head_at(cache, job_.cells[i], 0);
-            for (int at = 0; at < cache.size; at += kLanes) store(to + at, Cells::read(head, at));
+    KERNELS_INLINE const char* head_of(const Attention::Cache& cache, int index) const {
+        if (index + kBlock < job_.cell_count) prefetch_head<Cells>(cache, job_.cells[index + kBlock], 0);
+        return head_at(cache, job_.cells[index], 0);
+    }
+
+    void round_keys(int first, int count) {
+        for (int i = 0; i < count; ++i) {
+            const char* head = head_of(job_.keys, first + i);
+            const auto read = [head](int at) KERNELS_LAMBDA { return Cells::read(head, at); };
+            key_scales_[i] = round_head(read, job_.keys.size, keys_ + i * pairs_);
+        }
+    }
+
+    void round_values(int first, int count) {
+        const char* heads[kBlock + 1];
+        for (int i = 0; i < count; ++i) heads[i] = head_of(job_.values, first + i);
+        heads[count] = heads[count - 1];  // to fill a pair, with no weight
+        for (int at = 0; at < size_; at += kLanes) {
+            Floats column[kBlock + 1];
+            Ints largest{};
+            PAIRED_FOR (int i = 0; i <= count; ++i) largest = larger_magnitude(largest, column[i] = Cells::read(heads[i], at));
+            const Floats factor = kLargestValue / larger(splat(1e-30f), Floats(largest));
+            store(value_scales_ + at, Floats(largest) * (1 / (kLargestValue * kLargestWeight)));
+            uint32_t* pairs = values_ + at * (kBlock / 2);
+            for (int i = 0; i < count; i += 2, pairs += kLanes)
+                store(pairs, paired(to_shorts(column[i], factor), to_shorts(column[i + 1], factor)));
         }
     }
 
@@ -129,57 +157,73 @@ private:
 
     void add_block(int tile, int first, int count) {
         if (count == 0) return;
-        const int key_size = job_.keys.size, value_size = job_.values.size;
-        Floats scores[kBlock * kTileVectors];
-        Floats* totals = totals_ + tile * value_size * kTileVectors;
-        multiply_panel(queries_ + tile * key_size * kTileVectors, key_size, {keys_, size_t(key_size), 1}, count, scores,
-                       true);
-        weigh(tile, first, count, scores, totals);
-        multiply_panel(scores, count, {values_, 1, size_t(value_size)}, value_size, totals, false);
+        const auto zero = [](int, int) KERNELS_LAMBDA { return Ints{}; };
+        Floats scores[kBlock + 1][kTileVectors], fading[kTileVectors], share[kTileVectors];
+        Words weights[kBlock / 2][kTileVectors];
+        const Floats* scales = scales_ + tile * kTileVectors;
+        multiply_panel(queries_ + tile * pairs_ * kTileVectors, pairs_, Scalars<uint32_t>{keys_, size_t(pairs_), 1}, count,
+                       zero, [&](int cell, int v, Ints dot) KERNELS_LAMBDA {
+                           scores[cell][v] = to_floats(dot) * scales[v] * key_scales_[cell];
+                       });
+        weigh(tile, first, count, scores, weights, fading, share);
+        for (int at = 0; at < size_; at += kLanes) {
+            Floats* totals = totals_ + (tile * size_ + at) * kTileVectors;
+            multiply_panel<false, kLanes / 2>(
+                weights[0], (count + 1) / 2, Scalars<uint32_t>{values_ + at * (kBlock / 2), 1, kLanes}, kLanes, zero,
+                [&](int dimension, int v, Ints dot) KERNELS_LAMBDA {
+                    Floats& total = totals[dimension * kTileVectors + v];
+                    total = fma(to_floats(dot), share[v] * value_scales_[at + dimension], total * fading[v]);
+                });
+        }
     }
 
-    // Turns scores[cell][vector] into weights, and fades the earlier blocks' if a maximum has risen.
-    void weigh(int tile, int first, int count, Floats* scores, Floats* totals) {
-        const auto each = [](int begin, int end, auto visit) {
-            PAIRED_FOR (int i = begin; i < end; ++i) {
-                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) visit(i, v, i * kTileVectors + v);
+    // Turns scores into pairs of weights. The earlier blocks then count for `fading`, and this one for its `share`.
+    void weigh(int tile, int first, int count, Floats (*scores)[kTileVectors], Words (*weights)[kTileVectors],
+               Floats* fading, Floats* share) {
+        const auto each = [](int begin, int end, int step, auto visit) KERNELS_LAMBDA {
+            PAIRED_FOR (int i = begin; i < end; i += step) {
+                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) visit(i, v);
             }
         };
         const int own = tile * kTileVectors;
-        cap_scores(scores, count * kTileVectors, job_.cap);
-        each(max(job_.open_count - first, 0), count, [&](int i, int v, int at) {
-            scores[at] = fma(load<Floats>(bias(tile, first + i) + v * kLanes), slopes_[own + v], scores[at]);
+        cap_scores(scores[0], count * kTileVectors, job_.cap);
+        each(max(job_.open_count - first, 0), count, 1, [&](int i, int v) {
+            scores[i][v] = fma(load<Floats>(bias(tile, first + i) + v * kLanes), slopes_[own + v], scores[i][v]);
         });
-        Floats highest[kTileVectors], fading[kTileVectors], sums[kTileVectors], change{};
-        each(0, 1, [&](int, int v, int) { highest[v] = highest_[own + v]; });
-        each(0, count, [&](int, int v, int at) { highest[v] = larger(scores[at], highest[v]); });
-        each(0, 1, [&](int, int v, int) {
-            fading[v] = exp(highest_[own + v] - highest[v]);
-            change += 1 - fading[v];
-            sums[v] = weights_[own + v] * fading[v];
-            highest_[own + v] = highest[v];
+        Floats best[kTileVectors], sums[kTileVectors]{};
+        each(0, 1, 1, [&](int, int v) { best[v] = splat(kLowest), scores[count][v] = splat(-kInfinity); });
+        each(0, count, 1, [&](int i, int v) { best[v] = larger(scores[i][v], best[v]); });
+        each(0, count, 2, [&](int i, int v) KERNELS_LAMBDA {
+            const Floats even = exp(scores[i][v] - best[v]), odd = exp(scores[i + 1][v] - best[v]);
+            sums[v] += even + odd;
+            weights[i / 2][v] = paired(to_shorts(even, splat(kLargestWeight)), to_shorts(odd, splat(kLargestWeight)));
         });
-        each(0, count, [&](int, int v, int at) { sums[v] += scores[at] = exp(scores[at] - highest[v]); });
-        each(0, 1, [&](int, int v, int) { weights_[own + v] = sums[v]; });
-        if (first > 0 && sum_of(change) != 0)
-            each(0, job_.values.size, [&](int, int v, int at) { totals[at] *= fading[v]; });
+        each(0, 1, 1, [&](int, int v) {
+            const Floats highest = larger(best[v], highest_[own + v]);
+            fading[v] = exp(highest_[own + v] - highest);
+            share[v] = exp(best[v] - highest);
+            weights_[own + v] = fma(sums[v], share[v], weights_[own + v] * fading[v]);
+            highest_[own + v] = highest;
+        });
     }
 
-    void deliver(int row) const {
-        const int size = job_.values.size;
-        const float* totals =
-            reinterpret_cast<const float*>(totals_) + row / kTileRows * size * kTileRows + row % kTileRows;
-        float* result = job_.results + row * (size + 2);
-        for (int at = 0; at < size; ++at) result[at] = totals[at * kTileRows];
-        result[size] = highest_[row / kLanes][row % kLanes];
-        result[size + 1] = weights_[row / kLanes][row % kLanes];
+    void deliver(int tile) const {
+        const int stride = size_ + 2, first = tile * kTileRows;
+        tile_to_rows(totals_ + tile * size_ * kTileVectors, size_, job_.results + first * stride, stride * sizeof(float));
+        for (int row = first; row < first + kTileRows; ++row) {
+            job_.results[row * stride + size_] = highest_[row / kLanes][row % kLanes];
+            job_.results[row * stride + size_ + 1] = weights_[row / kLanes][row % kLanes];
+        }
     }
 
     const Attention& job_;
-    const int rows_, tiles_;
-    Floats *const queries_, *const totals_;  // [tile][dimension][row]
-    float *const keys_, *const values_;      // [cell of the block][dimension]
-    Floats highest_[kMostVectors], weights_[kMostVectors], slopes_[kMostVectors];
+    const int rows_, tiles_, pairs_, size_;
+    Words* const queries_;  // [tile][pair of dimensions][row]
+    Floats* const totals_;  // [tile][dimension][row]
+    uint32_t* const keys_;    // [cell of the block][pair of dimensions]
+    uint32_t* const values_;  // [run of kLanes dimensions][pair of cells][dimension]
+    Floats scales_[kMostVectors], highest_[kMostVectors], weights_[kMostVectors], slopes_[kMostVectors];
+    float key_scales_[kBlock], value_scales_[Attention::kLargestHead];
 };
 
 template <class Cells>
@@ -235,7 +279,7 @@ private:
         constexpr int kCells = kHeld<kRows>;
         const size_t size = job_.keys.size;
         const float* queries = query(head, row);
-        __m256 parts[kRows][kBlock];
+        EightFloats parts[kRows][kBlock];
         for (int cell = 0; cell < (count_ + 7) / 8 * 8; cell += kCells) {
             const char* keys[kCells];
             UNROLLED_FOR (int c = 0; c < kCells; ++c) {
@@ -257,18 +301,9 @@ private:
         }
         for (int r = 0; r < kRows; ++r) {
             for (int cell = 0; cell < kBlock; cell += 8) {
-                store(reinterpret_cast<float*>(scores[r]) + cell, cell < count_ ? sum_each(parts[r] + cell) : __m256{});
+                store(reinterpret_cast<float*>(scores[r]) + cell, cell < count_ ? sum_each(parts[r] + cell) : EightFloats{});
             }
         }
-    }
-
-    static KERNELS_INLINE __m256 sum_each(const __m256* eight) {
-        const auto pairs = [](__m256 a, __m256 b) {
-            return _mm256_shuffle_ps(a, b, 0b10001000) + _mm256_shuffle_ps(a, b, 0b11011101);
-        };
-        const __m256 low = pairs(pairs(eight[0], eight[1]), pairs(eight[2], eight[3]));
-        const __m256 high = pairs(pairs(eight[4], eight[5]), pairs(eight[6], eight[7]));
-        return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
     }
 
     // Turns scores into weights. Returns what the earlier blocks' weights are to be multiplied by.

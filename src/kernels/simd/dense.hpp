@@ -1,4 +1,4 @@
-// Products in single precision: for F16, BF16 and F32 weights, and inside attention.
+// Products of a panel and scalars: in single precision for F16, BF16 and F32 weights, and in 16 bits for attention.
 //
 //     panel    = [column][row of the tile]
 //     prepared = [run of kPreparedRun columns][token][column]
@@ -14,41 +14,42 @@ namespace {
 constexpr int kPreparedRun = 128;  // so that a panel stays in the first-level cache
 constexpr int kDenseTokens = kRegisters * 3 / 4 / kTileVectors;
 
-// Whatever multiplies a panel: a matrix of scalars with any strides.
+// Whatever multiplies a panel: a matrix of floats, or of pairs of shorts, with any strides.
+template <class Scalar>
 struct Scalars {
-    const float* data;
+    const Scalar* data;
     size_t token_stride, column_stride;
 };
 
-template <bool kStreams, int kTokens>
-KERNELS_INLINE void add_panel(const Floats* panel, int columns, Scalars scalars, Floats* sums, bool fresh) {
-    Floats held[kTokens][kTileVectors];
-    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) held[t][v] = fresh ? Floats{} : sums[t * kTileVectors + v];
-    }
-    PAIRED_FOR (int column = 0; column < columns; ++column, panel += kTileVectors) {
-        if (kStreams) __builtin_prefetch(scalars.data + kTokens * (columns + column));  // the next tokens' share
-        UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-            const Floats scalar = splat(scalars.data[t * scalars.token_stride + column * scalars.column_stride]);
-            UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) held[t][v] = fma(panel[v], scalar, held[t][v]);
-        }
-    }
-    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t * kTileVectors + v] = held[t][v];
-    }
+KERNELS_INLINE void add_product(Floats& sum, Floats panel, float scalar) { sum = fma(panel, splat(scalar), sum); }
+KERNELS_INLINE void add_product(Ints& sum, Words panel, uint32_t pair) {
+    settle(sum = add_short_products(panel, pair + Words{}, sum));
 }
 
-// Adds panel times scalars to the sums, or with `fresh` replaces them.
+// Each sum starts as begin(token, vector), and goes to end(token, vector, sum).
 // kStreams says that the scalars are not in the nearest cache, and that each token's follow the last one's.
-template <bool kStreams = false, int kTokens = kDenseTokens>
-KERNELS_INLINE void multiply_panel(const Floats* panel, int columns, Scalars scalars, int tokens, Floats* sums,
-                                   bool fresh) {
-    for (; tokens >= kTokens; tokens -= kTokens) {
-        add_panel<kStreams, kTokens>(panel, columns, scalars, sums, fresh);
-        scalars.data += kTokens * scalars.token_stride;
-        sums += kTokens * kTileVectors;
+template <bool kStreams = false, int kTokens = kDenseTokens, class Vector, class Scalar, class Begin, class End>
+KERNELS_INLINE void multiply_panel(const Vector* panel, int columns, Scalars<Scalar> scalars, int tokens, Begin begin,
+                                   End end, int first = 0) {
+    for (; first + kTokens <= tokens; first += kTokens) {
+        const Scalar* own = scalars.data + first * scalars.token_stride;
+        decltype(begin(0, 0)) sums[kTokens][kTileVectors];
+        UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+            UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = begin(first + t, v);
+        }
+        PAIRED_FOR (int column = 0; column < columns; ++column) {
+            if (kStreams) __builtin_prefetch(own + kTokens * (columns + column));  // the next tokens' share
+            UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+                const Scalar scalar = own[t * scalars.token_stride + column * scalars.column_stride];
+                UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
+                    add_product(sums[t][v], panel[column * kTileVectors + v], scalar);
+            }
+        }
+        UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+            UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) end(first + t, v, sums[t][v]);
+        }
     }
-    if constexpr (kTokens > 1) multiply_panel<kStreams, kTokens * 2 / 3>(panel, columns, scalars, tokens, sums, fresh);
+    if constexpr (kTokens > 1) multiply_panel<kStreams, kTokens * 2 / 3>(panel, columns, scalars, tokens, begin, end, first);
 }
 
 void copy_token(const float* row, int columns, int token, int count, char* prepared) {
@@ -70,16 +71,20 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
         for (int column = 0; column < matrix.columns; column += kPreparedRun) {
             const int run = min(kPreparedRun, matrix.columns - column), blocks = run / Format::kColumns;
             const char* weights = start_of<Format>(matrix, tile) + column / Format::kColumns * Format::kBytes;
+            const char* ahead = part_of_next_tile<Format>(matrix, tile, column / Format::kColumns);
             pack_on_the_way<Format>(weights, row_bytes<Format>(matrix), blocks, packed);
             for (int block = 0; block < blocks; ++block) {
+                for (int at = 0; at < kBlockBytes; at += kCacheLine) prefetch(ahead + block * kBlockBytes + at);
                 for (int v = 0; v < kTileVectors; ++v) {
                     const Format words(packed + block * kBlockBytes, v);
                     Floats* columns = panel + block * Format::kColumns * kTileVectors + v;
                     UNROLLED_FOR (int i = 0; i < Format::kColumns; ++i) columns[i * kTileVectors] = words.column(i);
                 }
             }
-            multiply_panel<true>(panel, run, {prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count,
-                                 sums, column == 0);
+            multiply_panel<true>(
+                panel, run, Scalars<float>{prepared + size_t(column) * tokens.count, size_t(run), 1}, tokens.count,
+                [&](int token, int v) KERNELS_LAMBDA { return column ? sums[token * kTileVectors + v] : Floats{}; },
+                [&](int token, int v, Floats sum) KERNELS_LAMBDA { sums[token * kTileVectors + v] = sum; });
         }
         finish_tile(matrix, tile, tokens, output, sums);
     }

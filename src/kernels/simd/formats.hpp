@@ -12,15 +12,14 @@ namespace {
 
 constexpr uint32_t kEachByte = 0x01010101, kLowNibbles = 0x0f * kEachByte;
 
-// A block of the file is kWords words of 32 bits from byte kFirstWord, and maybe one half-precision scale.
+// A block of the file is kWords words of 32 bits from byte kFirstWord, and maybe a scale of one or two bytes.
 template <int type, int columns, int bytes, int first_word = 0>
 struct Block {
     static constexpr int kType = type, kColumns = columns, kBytes = bytes;
     static constexpr int kWords = bytes / 4, kFirstWord = first_word;
-    static constexpr bool kHasHalf = bytes % 4 != 0;
-    static constexpr int kHalf = first_word ? 0 : 4 * kWords;
+    static constexpr int kScaleBytes = bytes % 4, kScaleAt = first_word ? 0 : 4 * kWords;
     static constexpr int kGroupColumns = 32, kOffset = 0;
-    static constexpr bool kHasMinimum = false;
+    static constexpr bool kHasMinimum = false, kTransposed = false;  // as `to_bytes` orders the columns
 
     // What packing does to a word, besides moving it. Doing it again undoes it.
     template <class Word>
@@ -28,17 +27,24 @@ struct Block {
         return word;
     }
 
-    KERNELS_INLINE Block(const char* packed, int vector)
-        : words_(packed + vector * sizeof(Words)), half_(packed + kWords * 4 * kTileRows + vector * 2 * kLanes) {}
-    KERNELS_INLINE Words word(size_t index) const { return load<Words>(words_ + index * 4 * kTileRows); }
-    KERNELS_INLINE Floats half() const { return load_halves(half_); }
+    KERNELS_INLINE Block(const char* packed, int vector, const uint16_t* own_codebook = nullptr)
+        : words(packed + vector * sizeof(Words)),
+          scales(packed + kWords * 4 * kTileRows + vector * kScaleBytes * kLanes),
+          codebook(own_codebook) {}
+    KERNELS_INLINE Words word(size_t index) const { return load<Words>(words + index * 4 * kTileRows); }
+    KERNELS_INLINE Floats half() const { return load_halves(scales); }
+    // One of a run of fields that begins at a word, in the lowest bits. The later ones follow it.
+    template <int kBits>
+    KERNELS_INLINE Words field(int first, unsigned index) const {
+        return word(first + index * kBits / 32) >> index * kBits % 32;
+    }
     // Of 32 columns in four words, the first 16 are the low nibbles.
     KERNELS_INLINE Words nibbles(int first, int step) const {
         return word(first + step % 4) >> (step / 4 * 4) & kLowNibbles;
     }
 
-private:
-    const char *words_, *half_;
+    const char *words, *scales;
+    const uint16_t* codebook;
 };
 
 struct Q8_0 : Block<8, 32, 34, 2> {
@@ -59,15 +65,49 @@ struct Q4_0 : Block<2, 32, 18, 2> {
     KERNELS_INLINE Floats scale(int) const { return half(); }
 };
 
+struct Q4_1 : Block<3, 32, 20> {
+    using Block::Block;
+    static constexpr int kLargest = 15;
+    static constexpr bool kHasMinimum = true;
+    KERNELS_INLINE Words quants(int, int step) const { return nibbles(1, step); }
+    KERNELS_INLINE Floats scale(int) const { return low_halves(word(0)); }
+    KERNELS_INLINE Floats minimum(int) const { return low_halves(word(0) >> 16); }
+};
+
+constexpr uint8_t kUnevenLevels[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+
 struct IQ4_NL : Block<20, 32, 18, 2> {
     using Block::Block;
     static constexpr int kLargest = 255, kOffset = 128;
-    KERNELS_INLINE Words quants(int, int step) const {
-        static constexpr uint8_t kLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                                129, 141, 153, 166, 181, 197, 217, 241};
-        return look_up(load<__m128i>(kLevels), nibbles(0, step));
-    }
+    KERNELS_INLINE Words quants(int, int step) const { return look_up(kUnevenLevels, nibbles(0, step)); }
     KERNELS_INLINE Floats scale(int) const { return half(); }
+};
+
+// Word 0 has a factor and the two high bits of each group's multiple, and word 1 the rest of those.
+struct IQ4_XS : Block<23, 256, 136> {
+    using Block::Block;
+    static constexpr int kLargest = 255, kOffset = 128;
+    KERNELS_INLINE Words quants(int group, int step) const { return look_up(kUnevenLevels, nibbles(2 + 4 * group, step)); }
+    KERNELS_INLINE Floats scale(int group) const {
+        return factor_ * to_floats(Ints((field<4>(1, group) & 15) | (word(0) >> (12 + 2 * group) & 48)) - 32);
+    }
+
+private:
+    const Floats factor_ = low_halves(word(0));
+};
+
+// Floats of four bits, here doubled, and a byte for their shared exponent.
+struct MXFP4 : Block<39, 32, 17, 1> {
+    using Block::Block;
+    static constexpr int kLargest = 24, kOffset = 12;
+    KERNELS_INLINE Words quants(int, int step) const {
+        static constexpr uint8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+        return look_up(kLevels, nibbles(0, step));
+    }
+    KERNELS_INLINE Floats scale(int) const {
+        const Ints exponent = load_signed_bytes(scales) & 255;
+        return Floats(max((exponent - 1) * (1 << 23), (exponent + 1) << 21));  // the two smallest are subnormal
+    }
 };
 
 // Word kHigh has the fifth bit of each column, and the nibbles follow it.
@@ -110,7 +150,7 @@ template <class Base>
 struct SixBitScales : Base {
     static constexpr bool kHasMinimum = true;
 
-    KERNELS_INLINE SixBitScales(const char* packed, int vector) : Base(packed, vector) {
+    KERNELS_INLINE SixBitScales(const char* packed, int vector, const uint16_t*) : Base(packed, vector) {
         UNROLLED_FOR (int kind = 0; kind < 2; ++kind) {
             const Words own = this->word(1 + kind), shared = this->word(3) >> (4 * kind);
             multiples_[kind][0] = own & 0x3f * kEachByte;
@@ -145,6 +185,45 @@ struct Q5_K : SixBitScales<Block<13, 256, 176>> {
     static constexpr int kLargest = 31;
     KERNELS_INLINE Words quants(int group, int step) const {
         return nibbles(12, group, step) | (word(4 + step) >> group & kEachByte) << 4;
+    }
+};
+
+// Four groups of 16 columns share four words, at two bits each.
+template <class Base, int kFirst>
+struct TwoBits : Base {
+    using Base::Base;
+    static constexpr int kGroupColumns = 16;
+    KERNELS_INLINE Words low_bits(int group, int step) const {
+        return this->word(kFirst + group / 8 * 8 + group % 2 * 4 + step) >> (group & 6) & 3 * kEachByte;
+    }
+};
+
+// A byte for each group has a multiple of each of the two factors in the last word.
+struct Q2_K : TwoBits<Block<10, 256, 84>, 4> {
+    using TwoBits::TwoBits;
+    static constexpr int kLargest = 3;
+    static constexpr bool kHasMinimum = true;
+    KERNELS_INLINE Words quants(int group, int step) const { return low_bits(group, step); }
+    KERNELS_INLINE Floats scale(int group) const { return multiple(0, group); }
+    KERNELS_INLINE Floats minimum(int group) const { return multiple(1, group); }
+
+private:
+    KERNELS_INLINE Floats multiple(int kind, int group) const {
+        return factors_[kind] * to_floats(Ints(field<4>(0, 2 * group + kind) & 15));
+    }
+    const Floats factors_[2] = {low_halves(word(20)), -low_halves(word(20) >> 16)};
+};
+
+// 8 words of the third bits come first. The last 3 have six bits for each group's scale.
+struct Q3_K : TwoBits<Block<11, 256, 110>, 8> {
+    using TwoBits::TwoBits;
+    static constexpr int kLargest = 7, kOffset = 4;
+    KERNELS_INLINE Words quants(int group, int step) const {
+        return low_bits(group, step) | (word(group % 2 * 4 + step) >> group / 2 & kEachByte) << 2;
+    }
+    KERNELS_INLINE Floats scale(int group) const {
+        const Words low = field<8>(24, group % 8) >> group / 8 * 4, high = field<8>(26, group % 4) >> group / 4 * 2;
+        return half() * to_floats(Ints((low & 15) | (high & 3) << 4) - 32);
     }
 };
 

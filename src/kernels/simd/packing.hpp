@@ -1,7 +1,7 @@
 // Rearranges weights so that each lane of a vector belongs to another row, and no sum ever crosses lanes.
 //
 //     matrix = [tile of kTileRows rows][block along the row]
-//     block  = [word of the file's block][row] of 32 bits, then [row] of half-precision scales if it has one
+//     block  = [word of the file's block][row] of 32 bits, then [row] of scales if it has one
 //
 // Every bit of the file is kept, and nothing is added.
 #pragma once
@@ -20,7 +20,7 @@ constexpr size_t row_bytes(const Matrix& matrix) {
 template <class Format>
 const char* start_of(const Matrix& matrix, int tile) {
     const int row = matrix.packed ? tile * kTileRows : first_row_of(tile, kTileRows, matrix.rows);
-    return matrix.data + row * row_bytes<Format>(matrix);
+    return matrix.data + row * ptrdiff_t(row_bytes<Format>(matrix));
 }
 
 template <class Format>
@@ -35,21 +35,24 @@ KERNELS_INLINE void pack_block(const char* source, size_t stride, char* packed) 
             }
         }
     }
-    if constexpr (Format::kHasHalf) {
+    if constexpr (constexpr int kSize = Format::kScaleBytes; kSize > 0) {
+        char* scales = packed + 4 * Format::kWords * kTileRows;
         UNROLLED_FOR (int row = 0; row < kTileRows; ++row) {
-            std::memcpy(packed + 4 * Format::kWords * kTileRows + 2 * row, source + row * stride + Format::kHalf, 2);
+            std::memcpy(scales + kSize * row, source + row * stride + Format::kScaleAt, kSize);
         }
     }
 }
 
-// Packs the blocks of a few columns just before their use. It asks for the same part of the next tile too,
-// since no processor sees a pattern in that many rows.
+// No processor sees a pattern in a tile's many rows. So while one tile is read by columns, the next is fetched in
+// the order of memory.
+template <class Format>
+const char* part_of_next_tile(const Matrix& matrix, int tile, int block) {
+    return start_of<Format>(matrix, tile) + kTileRows * (row_bytes<Format>(matrix) + size_t(block) * Format::kBytes);
+}
+
+// Packs the blocks of a few columns just before their use.
 template <class Format>
 void pack_on_the_way(const char* source, size_t stride, int blocks, char* packed) {
-    for (int row = kTileRows; row < 2 * kTileRows; ++row) {
-        for (int at = 0; at < blocks * Format::kBytes; at += kCacheLine)
-            __builtin_prefetch(source + row * stride + at, 0, 2);
-    }
     for (int block = 0; block < blocks; ++block) {
         pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows);
     }
@@ -72,8 +75,8 @@ void unpack(const Matrix& packed, int row, char* source) {
             const uint32_t word = load<uint32_t>(block + 4 * (i * kTileRows + lane));
             store(source + at + Format::kFirstWord + 4 * i, Format::recode(i, word));
         }
-        if (Format::kHasHalf)
-            std::memcpy(source + at + Format::kHalf, block + 4 * Format::kWords * kTileRows + 2 * lane, 2);
+        const char* scale = block + 4 * Format::kWords * kTileRows + Format::kScaleBytes * lane;
+        std::memcpy(source + at + Format::kScaleAt, scale, Format::kScaleBytes);
     }
 }
 

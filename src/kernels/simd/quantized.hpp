@@ -34,52 +34,39 @@ KERNELS_INLINE Remainder<kColumns>* remainders(const char* prepared, int columns
     return reinterpret_cast<Remainder<kColumns>*>(const_cast<char*>(end));
 }
 
-// Compares bits, so that a NaN wins and reaches the result.
-KERNELS_INLINE __m256i larger_magnitude(__m256i largest, __m256 values) {
-    return _mm256_max_epi32(largest, __m256i(values) & _mm256_set1_epi32(0x7fffffff));
-}
-
-template <class Combine>
-KERNELS_INLINE int32_t reduce(__m256i values, Combine combine) {
-    __m128i four = combine(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
-    four = combine(four, _mm_shuffle_epi32(four, 0b01001110));
-    return _mm_cvtsi128_si32(combine(four, _mm_shuffle_epi32(four, 0b10110001)));
-}
-
-template <int kColumns, int kOffset, bool kLimitsPairs>
+template <int kColumns, int kOffset, bool kLimitsPairs, bool kTransposed>
 KERNELS_INLINE float round_group(const float* from, Rounded<kColumns>& to) {
     constexpr int kVectors = kColumns / 8;
-    __m256i largest{}, total{}, whole[4]{};
+    EightInts largest{}, total{}, whole[4]{};
     UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
-        const __m256 values = load<__m256>(from + 8 * i);
+        const EightFloats values = load<EightFloats>(from + 8 * i);
         largest = larger_magnitude(largest, values);
-        if (kLimitsPairs) largest = larger_magnitude(largest, values + _mm256_permute_ps(values, 0b10110001));
+        if (kLimitsPairs) largest = larger_magnitude(largest, values + swapped(values));
     }
-    const int32_t bits = reduce(largest, [](__m128i a, __m128i b) { return _mm_max_epi32(a, b); });
+    const int32_t bits = reduce(largest, [](auto a, auto b) { return max(a, b); });
     const float extent = load<float>(&bits), factor = 127 / max(extent, 1e-36f);
     UNROLLED_FOR (int i = 0; i < kVectors; ++i) {
-        whole[i] = _mm256_cvtps_epi32(load<__m256>(from + 8 * i) * factor);
-        total = _mm256_add_epi32(total, whole[i]);
+        whole[i] = round_to_ints(load<EightFloats>(from + 8 * i) * factor);
+        total = wrapping_sum(total, whole[i]);
     }
-    const __m256i bytes =
-        _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
-    const __m256i ordered = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    std::memcpy(to.steps, &ordered, sizeof to.steps);
+    const EightInts bytes = to_bytes<kTransposed>(whole);
+    std::memcpy(to.steps, &bytes, sizeof to.steps);
     to.scale = extent * (1.f / 127);
-    const float sum = float(reduce(total, [](__m128i a, __m128i b) { return _mm_add_epi32(a, b); }));
+    const float sum = float(reduce(total, [](auto a, auto b) { return wrapping_sum(a, b); }));
     to.sum = sum * (kOffset ? -kOffset : 1) * to.scale;
     return to.scale;
 }
 
-template <int kColumns, int kOffset, bool kLimitsPairs>
+template <int kColumns, int kOffset, bool kLimitsPairs, bool kTransposed>
 void round_token(const float* row, int columns, int token, int count, char* prepared) {
+    static_assert(!(kLimitsPairs && kTransposed));
+    constexpr auto round = round_group<kColumns, kOffset, kLimitsPairs, kTransposed>;
     constexpr float kOutlier = 3;  // times the mean of the groups' scales
     const int groups = columns / kColumns;
     auto* rounded = reinterpret_cast<Rounded<kColumns>*>(prepared) + token;
     float total = 0, largest = 0;
     for (int group = 0; group < groups; ++group) {
-        const float scale =
-            round_group<kColumns, kOffset, kLimitsPairs>(row + group * kColumns, rounded[size_t(group) * count]);
+        const float scale = round(row + group * kColumns, rounded[size_t(group) * count]);
         total += scale;
         largest = max(scale, largest);
     }
@@ -88,13 +75,13 @@ void round_token(const float* row, int columns, int token, int count, char* prep
     remainder.group = -1;
     if (!(largest * float(groups) > kOutlier * total)) return;
     while (rounded[size_t(++remainder.group) * count].scale != largest) continue;
-    const auto* bytes = reinterpret_cast<const char*>(rounded[size_t(remainder.group) * count].steps);
     float lost[kColumns];
-    for (int at = 0; at < kColumns; at += kLanes) {
-        store(lost + at,
-              fma(load_bytes(bytes + at), splat(-largest), load<Floats>(row + remainder.group * kColumns + at)));
+    const auto* bytes = reinterpret_cast<const int8_t*>(rounded[size_t(remainder.group) * count].steps);
+    for (int at = 0; at < kColumns; ++at) {
+        const int8_t byte = bytes[kTransposed ? at / 16 * 16 + at % 4 * 4 + at / 4 % 4 : at];
+        lost[at] = __builtin_fmaf(byte, -largest, row[remainder.group * kColumns + at]);
     }
-    round_group<kColumns, kOffset, kLimitsPairs>(lost, remainder.rounded);
+    round(lost, remainder.rounded);
 }
 
 // One group of a tile's columns, decoded.
@@ -102,7 +89,7 @@ template <class Format>
 struct Group {
     static constexpr int kSteps = Format::kGroupColumns / 4;
     using Token = Rounded<Format::kGroupColumns>;
-    using Sum = ByteSum<Format::kLargest>;
+    using Sum = ByteSum<Format::kLargest, kSteps>;
 
     KERNELS_INLINE Group(const Format (&vectors)[kTileVectors], int group) {
         UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
@@ -145,18 +132,17 @@ struct Group {
 };
 
 // Adds the products of some packed blocks to the sums. A single token gets a copy of its own, with no loop.
+// Meanwhile as many bytes are fetched from `ahead`.
 template <class Format, bool kSingle>
-void multiply_blocks(const char* packed, int blocks, const typename Group<Format>::Token* tokens, int count,
-                     Floats* sums) {
+void multiply_blocks(const char* packed, int blocks, const char* ahead, const uint16_t* codebook,
+                     const typename Group<Format>::Token* tokens, int count, Floats* sums) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
-    constexpr int kGroupBytes = kBlockBytes / kGroups, kAhead = 16 << 10;
+    constexpr int kGroupBytes = kBlockBytes / kGroups;
     if (kSingle) count = 1;
-    for (int block = 0; block < blocks; ++block, packed += kBlockBytes) {
-        const Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
-        const auto add_group = [&](int group) __attribute__((always_inline)) {
-            // Into the second-level cache: the first has so few slots for misses that the arithmetic would wait.
-            UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine)
-                __builtin_prefetch(packed + kAhead + group * kGroupBytes + at, 0, 2);
+    for (int block = 0; block < blocks; ++block, packed += kBlockBytes, ahead += kBlockBytes) {
+        const Format vectors[kTileVectors] = {{packed, 0, codebook}, {packed, 1, codebook}};
+        const auto add_group = [&](int group) KERNELS_LAMBDA {
+            UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine) prefetch(ahead + group * kGroupBytes + at);
             const Group<Format> weights(vectors, group);
             weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
             tokens += count;
@@ -180,7 +166,7 @@ void add_remainders(const Matrix& matrix, int tile, const Tokens& tokens, Floats
         const size_t at = size_t(group / kGroups) * Format::kBytes;
         if (!matrix.packed) pack_block<Format>(start_of<Format>(matrix, tile) + at, row_bytes<Format>(matrix), own);
         const char* packed = matrix.packed ? start_of<Format>(matrix, tile) + at * kTileRows : own;
-        Group<Format>({{packed, 0}, {packed, 1}}, group % kGroups)
+        Group<Format>({{packed, 0, matrix.codebook}, {packed, 1, matrix.codebook}}, group % kGroups)
             .template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
     }
 }
@@ -199,11 +185,12 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
         const char* weights = start_of<Format>(matrix, tile);
         prefetch_outputs(matrix, tile, tokens, output);
         for (int i = 0; i < tokens.count * kTileVectors; ++i) sums[i] = Floats{};
-        if (matrix.packed) multiply(weights, blocks, rounded, tokens.count, sums);
+        if (matrix.packed) multiply(weights, blocks, weights + (16 << 10), matrix.codebook, rounded, tokens.count, sums);
         for (int block = 0; !matrix.packed && block < blocks; block += kRun) {
             const int run = min(kRun, blocks - block);
             pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), run, packed);
-            multiply(packed, run, rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
+            multiply(packed, run, part_of_next_tile<Format>(matrix, tile, block), matrix.codebook,
+                     rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
         }
         add_remainders<Format>(matrix, tile, tokens, sums);
         finish_tile(matrix, tile, tokens, output, sums);
@@ -211,13 +198,13 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
 }
 
 template <class Format>
-constexpr Product quantized_product(int fewest_tokens) {
+constexpr Product quantized_product() {
     constexpr int kColumns = Format::kGroupColumns;
     const auto bytes = [](int columns) {
         return columns / kColumns * sizeof(Rounded<kColumns>) + sizeof(Remainder<kColumns>);
     };
-    const auto prepare = round_token<kColumns, Format::kOffset, Group<Format>::Sum::kLimitsPairs>;
-    return {Format::kType, fewest_tokens, bytes, prepare, multiply_quantized<Format>, pack<Format>, unpack<Format>};
+    const auto prepare = round_token<kColumns, Format::kOffset, Group<Format>::Sum::kLimitsPairs, Format::kTransposed>;
+    return {Format::kType, 1, bytes, prepare, multiply_quantized<Format>, pack<Format>, unpack<Format>};
 }
 
 }  // namespace

@@ -6,68 +6,75 @@
 namespace kernels {
 namespace {
 
-KERNELS_INLINE Floats silu(Floats x) { return x / (1 + exp_of_negated(x)); }
-
-// The tanh approximation, which is ggml's GELU, written with 1 + tanh(y) = 2 / (1 + e^-2y).
-KERNELS_INLINE Floats gelu(Floats x) {
-    constexpr float kSlope = 2 * 0.7978845608f;
-    return x / (1 + exp_of_negated(x * fma(x * x, splat(0.044715f * kSlope), splat(kSlope))));
+KERNELS_INLINE size_t row_at(const Places& places, int index) {
+    return places.listed ? places.listed[index] : places.first + index;
 }
 
-// Applies the output's stages to values[row][vector], a patch of it that starts at `first_row` and `column`.
-KERNELS_INLINE void apply_stages(const Output& output, int first_row, int rows, int column, int vectors,
+KERNELS_INLINE const float* operand_of(const Stage& stage, const Places& places, int index) {
+    return stage.operand + row_at(places, index) * stage.stride + places.expert * stage.expert_stride;
+}
+
+// Applies the output's stages to values[row][vector], a patch of it that starts at `column`.
+KERNELS_INLINE void apply_stages(const Output& output, const Places& places, int rows, int column, int vectors,
                                  Floats* values) {
     for (int index = 0; index < output.stage_count; ++index) {
         const Stage stage = output.stages[index];
-        const auto unary = [&](auto change) {
+        const auto unary = [&](auto change) KERNELS_LAMBDA {
             for (int i = 0; i < rows * vectors; ++i) values[i] = change(values[i]);
         };
-        const auto binary = [&](auto combine) {
+        const auto binary = [&](auto combine) KERNELS_LAMBDA {
             for (int row = 0; row < rows; ++row) {
-                const float* operand = stage.operand + (first_row + row) * stage.stride + column;
+                const float* operand = operand_of(stage, places, row);
                 Floats* own = values + row * vectors;
-                for (int i = 0; i < vectors; ++i) own[i] = combine(own[i], load<Floats>(operand + i * kLanes));
+                for (int i = 0; i < vectors; ++i)
+                    own[i] = combine(own[i], stage.is_scalar ? splat(*operand) : load<Floats>(operand + column + i * kLanes));
             }
+        };
+        const auto clamped_gate = [&](Floats x, Floats y) KERNELS_LAMBDA {
+            const Floats limit = splat(stage.b), gate = -larger(-limit, -y);
+            return (larger(-limit, -larger(-limit, -x)) + 1) * gate / (1 + exp_of_negated(gate * stage.a));
         };
         switch (stage.kind) {
             case Stage::kAdd: binary([](Floats x, Floats y) { return x + y; }); break;
             case Stage::kMultiply: binary([](Floats x, Floats y) { return x * y; }); break;
-            case Stage::kGelu: unary([](Floats x) { return gelu(x); }); break;
-            case Stage::kSilu: unary([](Floats x) { return silu(x); }); break;
             case Stage::kGeluGate: binary([](Floats x, Floats y) { return x * gelu(y); }); break;
             case Stage::kSiluGate: binary([](Floats x, Floats y) { return x * silu(y); }); break;
+            case Stage::kClampedGate: binary(clamped_gate); break;
+            case Stage::kGelu: unary([](Floats x) { return gelu(x); }); break;
+            case Stage::kSilu: unary([](Floats x) { return silu(x); }); break;
+            case Stage::kSigmoid: unary([](Floats x) { return 1 / (1 + exp_of_negated(x)); }); break;
+            case Stage::kSoftplus: unary([](Floats x) { return softplus(x); }); break;
+            case Stage::kTanh: unary([](Floats x) { return tanh(x); }); break;
+            case Stage::kAffine: unary([&](Floats x) { return fma(x, splat(stage.a), splat(stage.b)); }); break;
         }
     }
 }
 
-KERNELS_INLINE float* place_of(const Tokens& tokens, int index, const Output& output) {
-    return output.data + (tokens.places ? tokens.places[index] : tokens.first + index) * output.stride;
-}
-
 // A tile touches one line in each token's row, which no processor foresees.
-KERNELS_INLINE void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output) {
-    const int first = first_row_of(tile, kTileRows, matrix.rows);
-    for (int token = 0; token < tokens.count; ++token) {
-        for (int row = first; row < first + kTileRows; row += kCacheLine / sizeof(float)) {
-            __builtin_prefetch(place_of(tokens, token, output) + row, 1, 2);
-            for (int index = 0; index < output.stage_count; ++index) {
-                const Stage& stage = output.stages[index];
-                if (stage.stride) __builtin_prefetch(stage.operand + (tokens.first + token) * stage.stride + row, 0, 2);
-            }
+void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output) {
+    const int first = max(first_row_of(tile, kTileRows, matrix.rows), 0);
+    const auto fetch = [&](const float* rows, size_t stride) KERNELS_LAMBDA {
+        for (int token = 0; token < tokens.count; ++token) {
+            UNROLLED_FOR (int at = 0; at < kTileRows; at += kCacheLine / sizeof(float))
+                prefetch(rows + row_at(tokens.places, token) * stride + first + at);
         }
+    };
+    fetch(output.data, output.stride);
+    for (int index = 0; index < output.stage_count; ++index) {
+        const Stage& stage = output.stages[index];
+        if (stage.stride && !stage.is_scalar) fetch(stage.operand, stage.stride);
     }
 }
 
 // Delivers sums[token][vector], the products of one tile.
 void finish_tile(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output, Floats* sums) {
     const int first = first_row_of(tile, kTileRows, matrix.rows), repeated = tile * kTileRows - first;
-    apply_stages(output, tokens.first, tokens.count, first, kTileVectors, sums);
+    apply_stages(output, tokens.places, tokens.count, first, kTileVectors, sums);
     for (int token = 0; token < tokens.count; ++token) {
-        float* to = place_of(tokens, token, output) + first;
+        float* to = output.data + row_at(tokens.places, token) * output.stride + tile * kTileRows;
         const Floats* from = sums + token * kTileVectors;
         if (repeated) {
-            std::memcpy(to + repeated, reinterpret_cast<const float*>(from) + repeated,
-                        (kTileRows - repeated) * sizeof(float));
+            std::memcpy(to, reinterpret_cast<const float*>(from) + repeated, (kTileRows - repeated) * sizeof(float));
         } else {
             UNROLLED_FOR (int i = 0; i < kTileVectors; ++i) store(to + i * kLanes, from[i]);
         }
@@ -88,27 +95,23 @@ void transform(const float* row, int width, InstructionSet::Norm norm, float eps
     const auto squared = [&](int i) { return (given(i) - mean) * (given(i) - mean); };
     const float scale = norm == InstructionSet::kNone ? 1 : 1 / __builtin_sqrtf(mean_of(squared) + epsilon);
     for (int i = 0; i < vectors; ++i) values[i] = (given(i) - mean) * scale;
-    apply_stages(output, index, 1, 0, vectors, values);
+    apply_stages(output, {index}, 1, 0, vectors, values);
     std::memcpy(output.data + index * output.stride, values, width * sizeof(float));
 }
 
 void rotate(const float* row, const float* angles, int width, bool adjacent, float* rotated) {
-    for (int i = 0; adjacent && i < width; i += 8) {
-        const __m256 pairs = load<__m256>(row + i), both = load<__m256>(angles + i);
-        const __m256 by_sines = _mm256_permute_ps(pairs, 0b10110001) * _mm256_movehdup_ps(both);
-        store(rotated + i, _mm256_fmaddsub_ps(pairs, _mm256_moveldup_ps(both), by_sines));
-    }
+    for (int i = 0; adjacent && i < width; i += 8)
+        store(rotated + i, complex_products(load<EightFloats>(row + i), load<EightFloats>(angles + i)));
     for (int i = 0, j = width / 2; !adjacent && j < width; i += 8, j += 8) {
-        const __m256 x = load<__m256>(row + i), y = load<__m256>(row + j);
-        const __m256 cosines = load<__m256>(angles + i), sines = load<__m256>(angles + j);
-        store(rotated + i, _mm256_fmsub_ps(x, cosines, y * sines));
-        store(rotated + j, _mm256_fmadd_ps(y, cosines, x * sines));
+        const EightFloats x = load<EightFloats>(row + i), y = load<EightFloats>(row + j);
+        const EightFloats cosines = load<EightFloats>(angles + i), sines = load<EightFloats>(angles + j);
+        store(rotated + i, fma_eight(x, cosines, -(y * sines)));
+        store(rotated + j, fma_eight(y, cosines, x * sines));
     }
 }
 
 void to_halves(const float* row, int width, uint16_t* halves) {
-    for (int i = 0; i < width; i += 8)
-        store(halves + i, _mm256_cvtps_ph(load<__m256>(row + i), _MM_FROUND_TO_NEAREST_INT));
+    for (int i = 0; i < width; i += 8) store_halves(halves + i, load<EightFloats>(row + i));
 }
 
 }  // namespace

@@ -4,7 +4,9 @@ import asyncio
 import random
 
 import pytest
+import shapes
 from engines import wait_until_idle
+from gguf import GGMLQuantizationType
 
 from llamaaddon import Engine, SyncEngine
 
@@ -99,7 +101,7 @@ def assert_the_books_balance(engine, ram):
     assert stats.parked_bytes <= min(ram, sum(sizes)) and sum(sizes) == cache._index.bytes
 
 
-def drive(path, seed, ram, requests=36, tolerance=0.01, **options):
+def drive(path, seed, ram, requests=36, tolerance=0.01, reference="auto", **options):
     options = EXACT | options
 
     async def run():
@@ -115,7 +117,7 @@ def drive(path, seed, ram, requests=36, tolerance=0.01, **options):
 
     checks, stats = asyncio.run(run())
     for prompt, tokens, logprobs in checks:
-        with SyncEngine(path, cache_ram=0, **options | {"sequences": 1}) as fresh:
+        with SyncEngine(path, cache_ram=0, kernels=reference, **options | {"sequences": 1}) as fresh:
             assert logprobs == pytest.approx(fresh.score(prompt, tokens).logprobs, abs=tolerance)
     return stats
 
@@ -126,6 +128,22 @@ def test_conversations_edits_forks_cancels_and_preemptions(request, small_pool, 
     stats = drive(request.getfixturevalue(model), ram, ram)
     assert stats.cancelled and stats.cached_tokens > stats.prompt_tokens * 0.4 * (ram > 10**6)
     assert stats.preemptions or stats.cells_total > SIZE  # where each sequence has cells of its own
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shapes.qwen35(512, 4, 64, 64, (2, 1), (2, 1), experts=2, state=32),
+        shapes.mamba2(512, 2, 64, 2, state=32),
+    ],
+    ids=lambda shape: shape.architecture,
+)
+def test_states_that_our_kernels_update_in_place_agree_with_llama_cpps(small_pool, tmp_path, shape):
+    shape.facts.update(
+        {"expert_used_count": 2} if "expert_count" in shape.facts else {}
+    )  # so no tie can matter
+    path = shapes.write(shape, tmp_path / "own.gguf", GGMLQuantizationType.F32)
+    assert drive(path, 5, 1 << 30, reference="llama.cpp", threads=2).cancelled
 
 
 @pytest.mark.slow
