@@ -30,6 +30,7 @@ class Setup:
     context_size: int | None = 2048
     speculate: bool = False  # ours as by default, and a peer with its own drafts from the prompt
     kernels: str | None = None
+    mmap: bool = False
     reserved_for: str = ""  # a row that must not see what other rows did to the process
     tuning: tuple[tuple[str, Any], ...] = ()  # from tunings.py
 
@@ -116,9 +117,11 @@ class Pool:
                 "sequences": setup.sequences,
                 "context_size": setup.context_size,
                 "draft_tokens": 0,
+                "mmap": setup.mmap,
             }
             if setup.subject in (OURS, OUR_SERVER):
                 own = {"speculate": None if setup.speculate else False, "kernels": setup.kernels}
+                own["mmap"] = setup.mmap or None
                 message["engine"] = {
                     key: item for key, item in own.items() if item is not None
                 } | self._engine

@@ -18,9 +18,11 @@ import llamaaddon
 from benchmarks.environments import ROOT
 from benchmarks.measuring import median_interval
 from llamaaddon import _addon
-from tests.kernels.graphs import Graph, quantize
+from tests.kernels.graphs import Graph
+from tests.shapes import quantize
 
-_TYPES = "Q8_0 Q4_0 IQ4_NL Q5_0 Q5_1 Q4_K Q5_K Q6_K"
+_TYPES = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+_TYPES += " IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS"
 _BYTES = 160e6  # of weights, so that they come from memory as a model's do
 _MULTIPLY_ADDS = 4e9  # in one timing, at most
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 import llamaaddon
-from benchmarks import conversations, texts
+from benchmarks import conversations, families, texts
 from benchmarks.environments import (
     BARE,
     BINDINGS,
@@ -34,7 +34,7 @@ from llamaaddon.models.projectors import find_projector
 _THEIR_KERNELS = "with llama.cpp's kernels"
 _NO_DRAFTS = "`speculate=False`"
 _DEPTH = 3584
-_CACHE, _TALKS = "The cache", "Long conversations"
+_CACHE, _TALKS, _FAMILIES = "The cache", "Long conversations", "Today's shapes and types"
 _EMBEDDER, _ONNX_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 _VISION_MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -204,6 +204,11 @@ ROWS = {
         )
         for name, model in {"smollm2": DEFAULT_MODEL, "qwen3.5-0.8b": "qwen3.5-0.8b"}.items()
         for work in conversations.WORKS
+    },
+    **{
+        f"{work}:{name}": Entry("kernels", partial(families.row, family=family, work=work), table=_FAMILIES)
+        for name, family in families.FAMILIES.items()
+        for work in family.gains
     },
     "embed": Entry("models", embedding, table="Other models"),
     "image": Entry("models", picture, table="Other models"),

@@ -94,6 +94,11 @@ class Workload:
         bos = [self._vocabulary.tokenBos()] if self._vocabulary.shouldPrependBosToken() else []
         return (bos + self._vocabulary.tokenize(text).tolist() * length)[:length]
 
+    def scattered(self, length: int, seed: int = 0) -> list[int]:
+        """Random tokens, which reach all of a random model's experts."""
+        source, size = random.Random(seed), self._vocabulary.getVocabularySize()
+        return [source.randrange(1000, size) for _ in range(length)]
+
     def words(self, tokens: int, source: random.Random) -> str:
         """Random ones, of about that many tokens."""
         words = texts.PASSAGE.split()

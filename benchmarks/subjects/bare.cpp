@@ -98,7 +98,7 @@ public:
         for (size_t step = 1; step < tokens; ++step) {  // the prompt's logits give the first token
             for (size_t sequence = 0; sequence < prompts.size(); ++sequence) {
                 const auto& prompt = prompts[sequence];
-                add(sequence, prompt.size() + step - 1, prompt[step % prompt.size()], true);
+                add(sequence, prompt.size() + step - 1, scattered(prompt[0], step), true);
             }
             process();
         }
@@ -107,12 +107,23 @@ public:
     }
 
 private:
+    // Another token at each step, as in an answer, so that a mixture reads other experts.
+    llama_token scattered(llama_token first, size_t step) const {
+        return llama_token((first + 7919 * step) % llama_vocab_n_tokens(llama_model_get_vocab(model_)));
+    }
+
     // Leaves just these tokens in sequence 0.
     void hold(const std::vector<llama_token>& tokens) {
+        constexpr auto kPartial = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
         if (tokens.empty() || tokens != held_) {
             llama_memory_seq_rm(llama_get_memory(context_), -1, -1, -1);
             read(0, held_ = tokens, 0);
             if (queued_) process();
+            const bool has_state = !tokens.empty() && (llama_model_is_hybrid(model_) || llama_model_n_swa(model_));
+            state_.resize(has_state ? llama_state_seq_get_size_ext(context_, 0, kPartial) : 0);
+            if (has_state) llama_state_seq_get_data_ext(context_, state_.data(), state_.size(), 0, kPartial);
+        } else if (!state_.empty()) {
+            llama_state_seq_set_data_ext(context_, state_.data(), state_.size(), 0, kPartial);
         }
         llama_memory_seq_rm(llama_get_memory(context_), 0, llama_pos(tokens.size()), -1);
     }
@@ -145,6 +156,7 @@ private:
     llama_batch_ext* batch_ = nullptr;
     size_t queued_ = 0;
     std::vector<llama_token> held_;
+    std::vector<uint8_t> state_;  // after those, of a model that cannot be rewound
 };
 
 }  // namespace

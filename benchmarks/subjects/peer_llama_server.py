@@ -9,6 +9,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,7 +26,9 @@ class Subject:
         options = {"--model": setup["model"], "--host": "127.0.0.1", "--port": self._port, "-ngl": 0}
         options |= {"-t": setup["threads"], "-tb": setup["threads"]}
         # Forks differ in their flags, so each gets the quick settings that its help offers.
-        offered, wanted = _output(program, "--help"), [["--run-time-repack"]]
+        offered, wanted = _output(program, "--help"), [["--run-time-repack"]] * (not setup["mmap"])
+        self._folder, self._held = tempfile.TemporaryDirectory(), list[int]()
+        options["--slot-save-path"] = self._folder.name
         if sequences:
             options |= {"-np": sequences, "-c": sequences * setup["context_size"]}
             wanted += [["--cache-ram", "0"]]
@@ -59,8 +62,18 @@ class Subject:
         with self._opener.open(request) as response:
             return dict(json.load(response))
 
+    def _hold(self, tokens: list[int]) -> None:
+        """Leave just these in the only slot."""
+        is_new, self._held = tokens != self._held, tokens
+        if is_new:
+            self._ask("completion", {"prompt": tokens, "n_predict": 1, "cache_prompt": True})
+        self._ask(f"slots/0?action={'save' if is_new else 'restore'}", {"filename": "held"})
+
     def generate(self, job: Message) -> Message:
         request = request_for_llama_server(job) | {"n_predict": job["tokens"]}
+        if depth := job.get("depth", 0):
+            self._hold(job["prompts"][0][:depth])
+            request["cache_prompt"] = True
         start = time.perf_counter()
         replies = list(
             self._pool.map(
@@ -68,6 +81,8 @@ class Subject:
             )
         )
         seconds = time.perf_counter() - start
+        if depth and replies[0]["timings"]["prompt_n"] > len(job["prompts"][0]) - depth + 1:
+            raise RuntimeError("the server read the beginning of the prompt again")
         ended = sum(reply.get("stop_type") == "eos" or bool(reply.get("stopped_eos")) for reply in replies)
         tokens = sum(reply["tokens_predicted"] for reply in replies) - ended
         return {"seconds": seconds, "tokens": tokens, "text": replies[0]["content"]}

@@ -9,7 +9,7 @@ work, exits at the end of its input, and reports a failure by dying.
 Every binding has the job `generate`: continue all `prompts` (token ids) at once by `tokens` tokens each,
 with nothing cached and the end of generation ignored. `sampling` holds `temperature`, `top_k` and `top_p`.
 Under a `grammar` or a `schema`, the output may end sooner. The answer has `seconds`, the number of
-`tokens` generated, and the first `text`. llamaaddon and the bare loop also take a `depth`: that many tokens
+`tokens` generated, and the first `text`. llamaaddon, the bare loop and llama-server take a `depth`: that many tokens
 of the only prompt are read before the clock starts, as are the prompts `beside` it for llamaaddon.
 """
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import llamaaddon
 
-TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
+TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"] + topics["specialnames"]).split())
 
 
 async def perplexity(path, count, kernels, cache_type=None, window=None):
