@@ -24,51 +24,56 @@ KERNELS_INLINE Words with_parity(Words sevens) {
     return sevens | look_up(kOdd, (sevens ^ sevens >> 4) & 0xf * kEachShort);
 }
 
-// `Own` supplies ranks(run, step) and signs(run), for each run of 16 columns: eight signs in each short.
+// For each run of 16 columns, `Own` supplies rank(run) and signs(run): eight signs in each short.
 template <class Own, class Base, int group_columns, int... kSizes>
 struct Coded : Base {
     using Base::Base;
-    static constexpr int kSize[8] = {kSizes...};
+    static constexpr int kSize[8] = {kSizes...}, kRuns = group_columns / 16;
     static constexpr int kOffset = kSize[sizeof...(kSizes) - 1], kLargest = 2 * kOffset, kGroupColumns = group_columns;
     static constexpr bool kTransposed = true;
 
+    // In a pass of its own, so that the codebook can stay in registers.
+    KERNELS_INLINE void look_up_groups(const uint16_t* codebook, int first, int end) {
+        _Pragma("GCC unroll 1") for (int run = first * kRuns; run < end * kRuns; ++run) own().rank(codebook, run, ranks_[run]);
+    }
+
     KERNELS_INLINE Words quants(int group, int step) const {
-        static constexpr uint8_t kLevels[16] = {level(0), level(1), level(2),  level(3),  level(4),  level(5),
-                                                level(6), level(7), level(8),  level(9),  level(10), level(11),
+        static constexpr uint8_t kLevels[16] = {level(0),  level(1),  level(2),  level(3), level(4),  level(5),
+                                                level(6),  level(7),  level(8),  level(9), level(10), level(11),
                                                 level(12), level(13), level(14), level(15)};
-        const Own& own = static_cast<const Own&>(*this);
-        const int run = group * kGroupColumns / 16 + step / 4;
-        const Words signs = own.signs(run), nibbles = signs | signs << 4;
-        return look_up(kLevels, own.ranks(run, step % 4) | (nibbles << (3 - step % 4) & 8 * kEachByte));
+        const int run = group * kRuns + step / 4, bit = step % 4 * kBits;
+        const Words signs = own().signs(run), nibbles = signs | signs << 4;
+        const Words rank = ranks_[run][bit / 8] >> bit % 8 & (kBits == 2 ? 3 : 7) * kEachByte;
+        return look_up(kLevels, rank | (nibbles << (3 - step % 4) & 8 * kEachByte));
     }
 
 protected:
+    static constexpr int kBits = sizeof...(kSizes) > 4 ? 4 : 2;  // of a rank
     static constexpr uint8_t level(int code) { return kOffset + (code < 8 ? kSize[code] : -kSize[code - 8]); }
 
+    KERNELS_INLINE const Own& own() const { return static_cast<const Own&>(*this); }
     KERNELS_INLINE Floats odd_multiple(Words nibble, float factor) const {
         return this->half() * factor * to_floats(Ints(nibble << 1 & 30) + 1);
     }
-    // From two entries of eight weights.
+    // From four entries. The ninth bits of their indexes are the two lowest of each short of `high`.
     template <int kEntries>
-    KERNELS_INLINE Words of_eights(Words indexes, int step) const {
-        return look_up<kEntries>(this->codebook, indexes) >> 2 * step & 3 * kEachByte;
-    }
-    // From four entries of four. The ninth bits of their indexes are the two lowest of each short of `high`.
-    template <int kEntries>
-    KERNELS_INLINE Words of_fours(Words bytes, Words high, int step) const {
+    static KERNELS_INLINE void rank_fours(const uint16_t* codebook, Words bytes, Words high, Words* ranks) {
         constexpr uint32_t kLow = 0xff * kEachShort, kNinth = 0x100 * kEachShort;
-        const Words even = look_up<kEntries>(this->codebook, (bytes & kLow) | (high << 8 & kNinth));
-        const Words odd = look_up<kEntries>(this->codebook, (bytes >> 8 & kLow) | (high << 7 & kNinth));
-        const Words both = step < 2 ? (even & kLow) | (odd << 8 & ~kLow) : (even >> 8 & kLow) | (odd & ~kLow);
-        return both >> step % 2 * 4 & 7 * kEachByte;
+        const Words even = look_up<kEntries>(codebook, (bytes & kLow) | (high << 8 & kNinth));
+        const Words odd = look_up<kEntries>(codebook, (bytes >> 8 & kLow) | (high << 7 & kNinth));
+        ranks[0] = (even & kLow) | (odd << 8 & ~kLow);
+        ranks[1] = (even >> 8 & kLow) | (odd & ~kLow);
     }
+
+private:
+    Words ranks_[16][kBits / 2];
 };
 
 // For each group: a word of indexes, and a word of signs and the scale.
 struct IQ2_XXS : Coded<IQ2_XXS, Block<16, 256, 66, 2>, 32, 8, 25, 43> {
     using Coded::Coded;
-    KERNELS_INLINE Words ranks(int run, int step) const {
-        return of_eights<256>(spread<8>(word(run & ~1) >> run % 2 * 16), step);
+    KERNELS_INLINE void rank(const uint16_t* codebook, int run, Words* ranks) const {
+        *ranks = look_up<256>(codebook, spread<8>(word(run & ~1) >> run % 2 * 16));
     }
     KERNELS_INLINE Words signs(int run) const { return with_parity(spread<7>(word(run | 1) >> run % 2 * 14)); }
     KERNELS_INLINE Floats scale(int group) const { return odd_multiple(word(2 * group + 1) >> 28, 0.125f); }
@@ -77,7 +82,9 @@ struct IQ2_XXS : Coded<IQ2_XXS, Block<16, 256, 66, 2>, 32, 8, 25, 43> {
 // 16 words whose shorts have an index and signs, and 2 of scales.
 struct IQ2_XS : Coded<IQ2_XS, Block<17, 256, 74, 2>, 16, 8, 25, 43> {
     using Coded::Coded;
-    KERNELS_INLINE Words ranks(int run, int step) const { return of_eights<512>(word(run) & 511 * kEachShort, step); }
+    KERNELS_INLINE void rank(const uint16_t* codebook, int run, Words* ranks) const {
+        *ranks = look_up<512>(codebook, word(run) & 511 * kEachShort);
+    }
     KERNELS_INLINE Words signs(int run) const { return with_parity(word(run) >> 9 & 127 * kEachShort); }
     KERNELS_INLINE Floats scale(int group) const { return odd_multiple(field<4>(16, group), 0.125f); }
 };
@@ -85,8 +92,8 @@ struct IQ2_XS : Coded<IQ2_XS, Block<17, 256, 74, 2>, 16, 8, 25, 43> {
 // 8 words of indexes, 8 of signs, 2 of the indexes' two high bits, and 2 of scales.
 struct IQ2_S : Coded<IQ2_S, Block<22, 256, 82, 2>, 16, 8, 25, 43> {
     using Coded::Coded;
-    KERNELS_INLINE Words ranks(int run, int step) const {
-        return of_eights<1024>(spread<8>(field<16>(0, run)) | spread<2>(field<4>(16, run)) << 8, step);
+    KERNELS_INLINE void rank(const uint16_t* codebook, int run, Words* ranks) const {
+        *ranks = look_up<1024>(codebook, spread<8>(field<16>(0, run)) | spread<2>(field<4>(16, run)) << 8);
     }
     KERNELS_INLINE Words signs(int run) const { return spread<8>(field<16>(8, run)); }
     KERNELS_INLINE Floats scale(int group) const { return odd_multiple(field<4>(18, group), 0.125f); }
@@ -95,7 +102,9 @@ struct IQ2_S : Coded<IQ2_S, Block<22, 256, 82, 2>, 16, 8, 25, 43> {
 // 16 words of indexes, and for each group a word of signs and the scale.
 struct IQ3_XXS : Coded<IQ3_XXS, Block<18, 256, 98, 2>, 32, 4, 12, 20, 28, 36, 44, 52, 62> {
     using Coded::Coded;
-    KERNELS_INLINE Words ranks(int run, int step) const { return of_fours<256>(word(run), Words{}, step); }
+    KERNELS_INLINE void rank(const uint16_t* codebook, int run, Words* ranks) const {
+        rank_fours<256>(codebook, word(run), Words{}, ranks);
+    }
     KERNELS_INLINE Words signs(int run) const { return with_parity(spread<7>(word(16 + run / 2) >> run % 2 * 14)); }
     KERNELS_INLINE Floats scale(int group) const { return odd_multiple(word(16 + group) >> 28, 0.25f); }
 };
@@ -103,8 +112,8 @@ struct IQ3_XXS : Coded<IQ3_XXS, Block<18, 256, 98, 2>, 32, 4, 12, 20, 28, 36, 44
 // 16 words of indexes, 2 of their ninth bits, 8 of signs, and 1 of scales.
 struct IQ3_S : Coded<IQ3_S, Block<21, 256, 110, 2>, 32, 1, 3, 5, 7, 9, 11, 13, 15> {
     using Coded::Coded;
-    KERNELS_INLINE Words ranks(int run, int step) const {
-        return of_fours<512>(word(run), spread<2>(field<4>(16, run)), step);
+    KERNELS_INLINE void rank(const uint16_t* codebook, int run, Words* ranks) const {
+        rank_fours<512>(codebook, word(run), spread<2>(field<4>(16, run)), ranks);
     }
     KERNELS_INLINE Words signs(int run) const { return spread<8>(field<16>(18, run)); }
     KERNELS_INLINE Floats scale(int group) const { return odd_multiple(field<4>(26, group), 1); }

@@ -67,10 +67,10 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
     alignas(kCacheLine) char packed[kPreparedRun / Format::kColumns * kBlockBytes];
 
     for (int tile = first_tile; tile < end_tile; ++tile) {
-        prefetch_outputs(matrix, tile, tokens, output);
         for (int column = 0; column < matrix.columns; column += kPreparedRun) {
             const int run = min(kPreparedRun, matrix.columns - column), blocks = run / Format::kColumns;
             const char* weights = start_of<Format>(matrix, tile) + column / Format::kColumns * Format::kBytes;
+            prefetch_outputs(matrix, tile, tokens, output, column / kPreparedRun, matrix.columns / kPreparedRun + 1);
             const char* ahead = part_of_next_tile<Format>(matrix, tile, column / Format::kColumns);
             pack_on_the_way<Format>(weights, row_bytes<Format>(matrix), blocks, packed);
             for (int block = 0; block < blocks; ++block) {

@@ -27,10 +27,10 @@ struct Block {
         return word;
     }
 
-    KERNELS_INLINE Block(const char* packed, int vector, const uint16_t* own_codebook = nullptr)
+    KERNELS_INLINE Block(const char* packed, int vector)
         : words(packed + vector * sizeof(Words)),
-          scales(packed + kWords * 4 * kTileRows + vector * kScaleBytes * kLanes),
-          codebook(own_codebook) {}
+          scales(packed + kWords * 4 * kTileRows + vector * kScaleBytes * kLanes) {}
+    KERNELS_INLINE void look_up_groups(const uint16_t*, int, int) {}  // see codebooks.hpp
     KERNELS_INLINE Words word(size_t index) const { return load<Words>(words + index * 4 * kTileRows); }
     KERNELS_INLINE Floats half() const { return load_halves(scales); }
     // One of a run of fields that begins at a word, in the lowest bits. The later ones follow it.
@@ -44,7 +44,6 @@ struct Block {
     }
 
     const char *words, *scales;
-    const uint16_t* codebook;
 };
 
 struct Q8_0 : Block<8, 32, 34, 2> {
@@ -150,7 +149,7 @@ template <class Base>
 struct SixBitScales : Base {
     static constexpr bool kHasMinimum = true;
 
-    KERNELS_INLINE SixBitScales(const char* packed, int vector, const uint16_t*) : Base(packed, vector) {
+    KERNELS_INLINE SixBitScales(const char* packed, int vector) : Base(packed, vector) {
         UNROLLED_FOR (int kind = 0; kind < 2; ++kind) {
             const Words own = this->word(1 + kind), shared = this->word(3) >> (4 * kind);
             multiples_[kind][0] = own & 0x3f * kEachByte;

@@ -84,6 +84,12 @@ void round_token(const float* row, int columns, int token, int count, char* prep
     round(lost, remainder.rounded);
 }
 
+template <class Format>
+KERNELS_INLINE Floats scaled(Ints dot, const Rounded<Format::kGroupColumns>& token, Floats scale, Floats minimum, Floats sum) {
+    if (Format::kHasMinimum) return fma(to_floats(dot) * token.scale, scale, fma(minimum, splat(token.sum), sum));
+    return fma(fma(to_floats(dot), splat(token.scale), splat(token.sum)), scale, sum);
+}
+
 // One group of a tile's columns, decoded.
 template <class Format>
 struct Group {
@@ -112,15 +118,10 @@ struct Group {
                 }
             }
             UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-                const Floats scale = splat(tokens[t].scale), token_sum = splat(tokens[t].sum);
+                const Token token = tokens[t];
                 UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
-                    const Floats dot = to_floats(dots[t][v].total);
                     Floats& sum = sums[t * kTileVectors + v];
-                    if constexpr (Format::kHasMinimum) {
-                        sum = fma(dot * scale, scales[v], fma(minimums[v], token_sum, sum));
-                    } else {
-                        sum = fma(fma(dot, scale, token_sum), scales[v], sum);
-                    }
+                    sum = scaled<Format>(dots[t][v].total, token, scales[v], minimums[v], sum);
                 }
             }
         }
@@ -128,31 +129,56 @@ struct Group {
     }
 
     Words quants[kSteps][kTileVectors];
-    Floats scales[kTileVectors], minimums[kTileVectors];
+    Floats scales[kTileVectors], minimums[kTileVectors]{};
 };
 
-// Adds the products of some packed blocks to the sums. A single token gets a copy of its own, with no loop.
-// Meanwhile as many bytes are fetched from `ahead`.
-template <class Format, bool kSingle>
-void multiply_blocks(const char* packed, int blocks, const char* ahead, const uint16_t* codebook,
-                     const typename Group<Format>::Token* tokens, int count, Floats* sums) {
+// Calls visit(vectors, group) for each group of some packed blocks. Meanwhile as many bytes are fetched from `ahead`.
+template <class Format, bool kUnrolls, class Visit>
+KERNELS_INLINE void each_group(const char* packed, int blocks, const char* ahead, const uint16_t* codebook, Visit visit) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
     constexpr int kGroupBytes = kBlockBytes / kGroups;
-    if (kSingle) count = 1;
     for (int block = 0; block < blocks; ++block, packed += kBlockBytes, ahead += kBlockBytes) {
-        const Format vectors[kTileVectors] = {{packed, 0, codebook}, {packed, 1, codebook}};
-        const auto add_group = [&](int group) KERNELS_LAMBDA {
+        Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
+        for (Format& vector : vectors) vector.look_up_groups(codebook, 0, kGroups);
+        const auto take = [&](int group) KERNELS_LAMBDA {
             UNROLLED_FOR (int at = 0; at < kGroupBytes; at += kCacheLine) prefetch(ahead + group * kGroupBytes + at);
-            const Group<Format> weights(vectors, group);
-            weights.template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
-            tokens += count;
+            visit(vectors, group);
         };
-        if constexpr (kSingle) {  // decoding is then most of the work, and constant shifts are cheaper
-            UNROLLED_FOR (int group = 0; group < kGroups; ++group) add_group(group);
+        if constexpr (kUnrolls) {
+            UNROLLED_FOR (int group = 0; group < kGroups; ++group) take(group);
         } else {
-            for (int group = 0; group < kGroups; ++group) add_group(group);
+            for (int group = 0; group < kGroups; ++group) take(group);
         }
     }
+}
+
+// Adds the products of some packed blocks to the sums.
+template <class Format>
+void multiply_blocks(const char* packed, int blocks, const char* ahead, const uint16_t* codebook,
+                     const typename Group<Format>::Token* tokens, int count, Floats* sums) {
+    each_group<Format, false>(packed, blocks, ahead, codebook, [&](const auto& vectors, int group) KERNELS_LAMBDA {
+        Group<Format>(vectors, group).template add_to<Group<Format>::Sum::kTokensAtOnce>(tokens, count, sums);
+        tokens += count;
+    });
+}
+
+// For a single token decoding is most of the work. So no weight waits in a register, and shifts are constants.
+template <class Format>
+void multiply_blocks_alone(const char* packed, int blocks, const char* ahead, const uint16_t* codebook,
+                           const typename Group<Format>::Token* token, int, Floats* sums) {
+    Floats held[kTileVectors] = {sums[0], sums[1]};
+    each_group<Format, true>(packed, blocks, ahead, codebook, [&](const auto& vectors, int group) KERNELS_LAMBDA {
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
+            typename Group<Format>::Sum dot;
+            UNROLLED_FOR (int step = 0; step < Group<Format>::kSteps; ++step)
+                dot.add(step, vectors[v].quants(group, step), token->steps[step] + Words{});
+            Floats minimum{};
+            if constexpr (Format::kHasMinimum) minimum = vectors[v].minimum(group);
+            settle(held[v] = scaled<Format>(dot.total, *token, vectors[v].scale(group), minimum, held[v]));
+        }
+        ++token;
+    });
+    sums[0] = held[0], sums[1] = held[1];
 }
 
 template <class Format>
@@ -166,8 +192,9 @@ void add_remainders(const Matrix& matrix, int tile, const Tokens& tokens, Floats
         const size_t at = size_t(group / kGroups) * Format::kBytes;
         if (!matrix.packed) pack_block<Format>(start_of<Format>(matrix, tile) + at, row_bytes<Format>(matrix), own);
         const char* packed = matrix.packed ? start_of<Format>(matrix, tile) + at * kTileRows : own;
-        Group<Format>({{packed, 0, matrix.codebook}, {packed, 1, matrix.codebook}}, group % kGroups)
-            .template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
+        Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
+        for (Format& vector : vectors) vector.look_up_groups(matrix.codebook, group % kGroups, group % kGroups + 1);
+        Group<Format>(vectors, group % kGroups).template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
     }
 }
 
@@ -176,21 +203,22 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
                         const Output& output) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kRun = 256 / Format::kColumns;
     const auto* rounded = reinterpret_cast<const typename Group<Format>::Token*>(tokens.prepared);
-    const auto multiply = tokens.count == 1 ? multiply_blocks<Format, true> : multiply_blocks<Format, false>;
-    const int blocks = matrix.columns / Format::kColumns;
+    const auto multiply = tokens.count == 1 ? multiply_blocks_alone<Format> : multiply_blocks<Format>;
+    const int blocks = matrix.columns / Format::kColumns, run = matrix.packed && tokens.count <= 8 ? blocks : kRun;
+    const int runs = (blocks + run - 1) / run;
     Floats sums[kMostTokens * kTileVectors];
-    alignas(kCacheLine) char packed[kRun * Format::kBytes * kTileRows];
+    alignas(kCacheLine) char own[kRun * Format::kBytes * kTileRows];
 
     for (int tile = first_tile; tile < end_tile; ++tile) {
         const char* weights = start_of<Format>(matrix, tile);
-        prefetch_outputs(matrix, tile, tokens, output);
         for (int i = 0; i < tokens.count * kTileVectors; ++i) sums[i] = Floats{};
-        if (matrix.packed) multiply(weights, blocks, weights + (16 << 10), matrix.codebook, rounded, tokens.count, sums);
-        for (int block = 0; !matrix.packed && block < blocks; block += kRun) {
-            const int run = min(kRun, blocks - block);
-            pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), run, packed);
-            multiply(packed, run, part_of_next_tile<Format>(matrix, tile, block), matrix.codebook,
-                     rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
+        for (int part = 0, block = 0; part < runs; ++part, block += run) {
+            const int count = min(run, blocks - block);
+            const char* packed = matrix.packed ? weights + size_t(block) * Format::kBytes * kTileRows : own;
+            if (!matrix.packed) pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), count, own);
+            prefetch_outputs(matrix, tile, tokens, output, part, runs);
+            multiply(packed, count, matrix.packed ? packed + (16 << 10) : part_of_next_tile<Format>(matrix, tile, block),
+                     matrix.codebook, rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
         }
         add_remainders<Format>(matrix, tile, tokens, sums);
         finish_tile(matrix, tile, tokens, output, sums);

@@ -50,11 +50,12 @@ KERNELS_INLINE void apply_stages(const Output& output, const Places& places, int
     }
 }
 
-// A tile touches one line in each token's row, which no processor foresees.
-void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output) {
-    const int first = max(first_row_of(tile, kTileRows, matrix.rows), 0);
+// A tile touches a line or two in each token's row, which no processor foresees, and it drops a flood of requests.
+// So this asks for one of that many `parts` of the tokens.
+void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output, int part, int parts) {
+    const int first = max(first_row_of(tile, kTileRows, matrix.rows), 0), each = (tokens.count + parts - 1) / parts;
     const auto fetch = [&](const float* rows, size_t stride) KERNELS_LAMBDA {
-        for (int token = 0; token < tokens.count; ++token) {
+        for (int token = part * each; token < min(tokens.count, (part + 1) * each); ++token) {
             UNROLLED_FOR (int at = 0; at < kTileRows; at += kCacheLine / sizeof(float))
                 prefetch(rows + row_at(tokens.places, token) * stride + first + at);
         }
