@@ -72,9 +72,8 @@ void multiply_dense(const Matrix& matrix, int first_tile, int end_tile, const To
             const char* weights = start_of<Format>(matrix, tile) + column / Format::kColumns * Format::kBytes;
             prefetch_outputs(matrix, tile, tokens, output, column / kPreparedRun, matrix.columns / kPreparedRun + 1);
             const char* ahead = part_of_next_tile<Format>(matrix, tile, column / Format::kColumns);
-            pack_on_the_way<Format>(weights, row_bytes<Format>(matrix), blocks, packed);
+            pack_on_the_way<Format>(weights, row_bytes<Format>(matrix), blocks, packed, ahead);
             for (int block = 0; block < blocks; ++block) {
-                for (int at = 0; at < kBlockBytes; at += kCacheLine) prefetch(ahead + block * kBlockBytes + at);
                 for (int v = 0; v < kTileVectors; ++v) {
                     const Format words(packed + block * kBlockBytes, v);
                     Floats* columns = panel + block * Format::kColumns * kTileVectors + v;

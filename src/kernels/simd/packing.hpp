@@ -24,11 +24,13 @@ const char* start_of(const Matrix& matrix, int tile) {
 }
 
 template <class Format>
-KERNELS_INLINE void pack_block(const char* source, size_t stride, char* packed) {
+KERNELS_INLINE void pack_block(const char* source, size_t stride, char* packed, const char* ahead = nullptr) {
     for (int row = 0; row < kTileRows; row += kLanes) {
         UNROLLED_FOR (int next = 0; next < Format::kWords; next += 4) {
             const int first = min(next, Format::kWords - 4);
             Words words[4];
+            UNROLLED_FOR (int at = 0; ahead && at < int(sizeof words); at += kCacheLine)
+                prefetch(ahead + row * Format::kBytes + next * sizeof(Words) + at);
             load_transposed(source + row * stride + Format::kFirstWord + 4 * first, stride, words);
             UNROLLED_FOR (int i = next - first; i < 4; ++i) {
                 store(packed + 4 * ((first + i) * kTileRows + row), Format::recode(first + i, words[i]));
@@ -52,9 +54,9 @@ const char* part_of_next_tile(const Matrix& matrix, int tile, int block) {
 
 // Packs the blocks of a few columns just before their use.
 template <class Format>
-void pack_on_the_way(const char* source, size_t stride, int blocks, char* packed) {
+void pack_on_the_way(const char* source, size_t stride, int blocks, char* packed, const char* ahead) {
     for (int block = 0; block < blocks; ++block) {
-        pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows);
+        pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows, ahead + block * Format::kBytes * kTileRows);
     }
 }
 

@@ -215,7 +215,7 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
         for (int part = 0, block = 0; part < runs; ++part, block += run) {
             const int count = min(run, blocks - block);
             const char* packed = matrix.packed ? weights + size_t(block) * Format::kBytes * kTileRows : own;
-            if (!matrix.packed) pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), count, own);
+            if (!matrix.packed) pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), count, own, part_of_next_tile<Format>(matrix, tile, block));
             prefetch_outputs(matrix, tile, tokens, output, part, runs);
             multiply(packed, count, matrix.packed ? packed + (16 << 10) : part_of_next_tile<Format>(matrix, tile, block),
                      matrix.codebook, rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
