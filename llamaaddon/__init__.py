@@ -19,12 +19,20 @@ from llamaaddon._addon import (
     getBlockSizeForGgmlType,
     getConsts,
     getGgmlGraphOverheadCustom,
+    getGgmlType,
     getSupportsMlock,
     getSupportsMmap,
     getTypeSizeForGgmlType,
     markLoaded,
     setLogger,
     setLoggerLogLevel,
+    setLoggerLogLevelOverride,
+)
+from llamaaddon._core.architectures import (
+    getAllArchs,
+    getIsArchHybrid,
+    getIsArchRecurrent,
+    getIsArchSupported,
 )
 from llamaaddon._core.grammar import AddonGrammar
 from llamaaddon._core.queries import (
@@ -35,13 +43,15 @@ from llamaaddon._core.queries import (
     getGpuVramInfo,
     getMathCores,
     getMemoryInfo,
+    getProcessMemoryInfo,
     getSupportsGpuOffloading,
     getSwapInfo,
 )
-from llamaaddon._core.runtime import loadBackends, setNuma, systemInfo
+from llamaaddon._core.runtime import loadBackends, setEnv, setNuma, systemInfo
 from llamaaddon._host.text_files import decode_text
-from llamaaddon.binding.context import AddonContext
-from llamaaddon.binding.lifetime import dispose, init
+from llamaaddon.binding.context import AddonContext, AddonContextSequenceCheckpoint
+from llamaaddon.binding.lifetime import dispose, getSystemMemoryInfo, init
+from llamaaddon.binding.metadata import AddonGgufMetadata
 from llamaaddon.binding.model import AddonModel, AddonModelLora
 from llamaaddon.errors import (
     BackendError,
@@ -58,6 +68,7 @@ from llamaaddon.errors import (
 
 if TYPE_CHECKING:
     from llamaaddon import server as server
+    from llamaaddon._chat import AddonJinjaRenderer
     from llamaaddon.devices import probe
     from llamaaddon.engine import Engine, SyncEngine
     from llamaaddon.models import resolve_model
@@ -66,8 +77,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AddonContext",
+    "AddonContextSequenceCheckpoint",
+    "AddonGgufMetadata",
     "AddonGrammar",
     "AddonGrammarEvaluationState",
+    "AddonJinjaRenderer",
     "AddonModel",
     "AddonModelLora",
     "AddonSampler",
@@ -86,33 +100,43 @@ __all__ = [
     "decode_text",
     "dispose",
     "ensureGpuDeviceIsSupported",
+    "getAllArchs",
     "getBlockSizeForGgmlType",
     "getConsts",
     "getGgmlGraphOverheadCustom",
+    "getGgmlType",
     "getGpuDeviceInfo",
     "getGpuSupportsMmap",
     "getGpuType",
     "getGpuVramInfo",
+    "getIsArchHybrid",
+    "getIsArchRecurrent",
+    "getIsArchSupported",
     "getMathCores",
     "getMemoryInfo",
+    "getProcessMemoryInfo",
     "getSupportsGpuOffloading",
     "getSupportsMlock",
     "getSupportsMmap",
     "getSwapInfo",
+    "getSystemMemoryInfo",
     "getTypeSizeForGgmlType",
     "init",
     "loadBackends",
     "markLoaded",
     "probe",
     "resolve_model",
+    "setEnv",
     "setLogger",
     "setLoggerLogLevel",
+    "setLoggerLogLevelOverride",
     "setNuma",
     "systemInfo",
 ]
 
 # Imported on first use, so that a script that only probes the machine starts quickly.
 _LAZY = {
+    "AddonJinjaRenderer": "llamaaddon._chat",
     "Engine": "llamaaddon.engine",
     "SyncEngine": "llamaaddon.engine",
     "probe": "llamaaddon.devices",

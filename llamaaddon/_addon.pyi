@@ -33,6 +33,9 @@ def setLoggerLogLevel(level: Integer) -> None:
     The default is 5.
     """
 
+def setLoggerLogLevelOverride(level: Integer | None = None) -> None:
+    """Hold back messages above `level`, whatever `setLoggerLogLevel` allows. None lifts that."""
+
 def _renew_log_lock() -> None: ...
 def _flush_log() -> None: ...
 
@@ -51,6 +54,7 @@ class _Transcript:
 @disjoint_base
 class _Resource:
     _disposed: bool
+    def _require_ready(self) -> None: ...
     def _check_process(self) -> None: ...
     def _is_inherited(self) -> bool: ...
     def _reserve(self, change: Integer) -> None:
@@ -87,6 +91,9 @@ def getSupportsMmap() -> bool:
 
 def getSupportsMlock() -> bool:
     """Whether model memory can be locked in RAM."""
+
+def getGgmlType(ggmlType: Integer | str) -> int | None:
+    """The id of a type, from its id or its name in any case, such as "Q8_0". None if there is none."""
 
 def getBlockSizeForGgmlType(ggmlType: Integer) -> int | None:
     """Elements in a block of that type: None for an unknown id, 0 for a retired one."""
@@ -154,6 +161,8 @@ class _Load:
     fingerprint: str
     classifies: bool
     offloaded: int
+    log_names: Any
+    weights: Any
     def drop(self) -> None: ...
     def memory_kind(self) -> types._MemoryKind: ...
     def rehearse(self, context: types.ContextOptions) -> str:
@@ -165,12 +174,15 @@ class AddonModel(_Resource):
 
     _staged: _Load | None
     _overridden: Any
+    _log_names: Any
     _device_names: Any
     _worker_addresses: Any
     _shares: Any
+    _weights: Any
     _expects_gpu: bool
     _has_weights: bool
     _offloads: bool
+    _is_outline: bool
     _file: str
     _fingerprint: str
     _on_progress: Any
@@ -184,7 +196,7 @@ class AddonModel(_Resource):
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
     def _needs_reading(self) -> bool: ...
     def _read(
-        self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+        self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
     ) -> _Load | None:
         """Read the file, and pack its weights if there is room. None if that was aborted."""
     def _outline(self, placement: _Placement, layers: Integer) -> _Load:
@@ -273,6 +285,12 @@ def _has_lazy_pages() -> bool:
 def _tensors(path: str) -> list[tuple[str, str, int]]:
     """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
 
+def _measure_header(source: str | memoryview) -> tuple[int, int, int, int]:
+    """The bytes of a GGUF file's header and of its tensors, its index in a split model, and the count.
+
+    Raises `RuntimeError` with llama.cpp's reason.
+    """
+
 def _quantize(
     source: str, target: str, ftype: Integer, threads: Integer, kept: str, check: Callable[[], object]
 ) -> int | None:
@@ -280,6 +298,10 @@ def _quantize(
 
     Tensors whose names contain the pattern `kept`, unless that is empty, are written as F16.
     """
+
+def _architectures() -> list[str]: ...
+def _memory_kind_of(architecture: str) -> types._MemoryKind | None:
+    """None if llama.cpp knows the name but cannot load it as a model. Without a file, the window is 0."""
 
 @disjoint_base
 class AddonModelLora(_Resource):
@@ -389,6 +411,7 @@ class Sampler(AddonSampler):
 @disjoint_base
 class _ContextBase(_Resource):
     _model: AddonModel
+    _log: str
     def __init__(
         self,
         model: AddonModel,
@@ -418,13 +441,22 @@ class _ContextBase(_Resource):
     def ensureDraftContextIsCompatibleForSpeculative(self, draftContext: AddonContext) -> None:
         """Raise `ValueError`, naming the difference, unless the draft's model has the same tokens."""
 
+@disjoint_base
 class _Sequences(_ContextBase):
+    _calls: int
+    def _catch_up(self, call: Integer) -> None:
+        """Carry out the disposals that were asked for before this call was queued."""
+    def _checked_sequence(self, value: object, name: str) -> int: ...
     def getSequenceKvCacheMinPosition(self, sequenceId: Integer) -> int:
         """The lowest position that the sequence holds; -1 when it is empty."""
     def getSequenceKvCacheMaxPosition(self, sequenceId: Integer) -> int:
         """The highest position that the sequence holds; -1 when it is empty."""
     def disposeSequence(self, sequenceId: Integer) -> None:
-        """Empty the sequence. Its id can be used again."""
+        """Empty the sequence. Its id can be used again.
+
+        This works while the context is busy: calls that are queued already see the sequence as it was,
+        and all later ones see it empty.
+        """
     def removeTokenCellsFromSequence(self, sequenceId: Integer, startPos: Integer, endPos: Integer) -> bool:
         """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
 
@@ -470,6 +502,7 @@ class AddonContext(_Sequences):
         """Like `addToBatch`, with one input embedding in place of each token. A batch holds only one kind."""
     def _encoder_input(self, sequenceId: Integer) -> list[int] | None:
         """What the sequence's decoded tokens answer, if the model has an encoder and that is known."""
+    def _copy_sequence(self, targetSequenceId: Integer, sourceSequenceId: Integer) -> int: ...
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
     def _undo_decode(self, version: Integer) -> None: ...
@@ -477,9 +510,7 @@ class AddonContext(_Sequences):
         """Evaluate an empty sequence's tokens, without logits. The batch of `addToBatch` is left alone."""
     def getLogits(self, index: Integer = -1) -> NDArray[np.float32]:
         """A copy of the logits at a batch index from `addToBatch`; -1 is the last that was requested."""
-    def _sample(
-        self, index: Integer, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
-    ) -> Any: ...
+    def _sample(self, index: Integer, sampler: AddonSampler, *asked: object) -> Any: ...
     def getEmbedding(self, inputTokensLength: Integer, maxVectorSize: Integer = 0) -> NDArray[np.float64]:
         """The pooled embedding of sequence 0, or without pooling that of batch index `inputTokensLength - 1`.
 
@@ -488,6 +519,17 @@ class AddonContext(_Sequences):
         """
     def getSequenceEmbedding(self, sequenceId: Integer) -> NDArray[np.float32]:
         """Like `getEmbedding`, for any sequence of the last batch. Without pooling it is the last token's."""
+
+@disjoint_base
+class _Checkpoint:
+    """It never changes, and owns no memory of llama.cpp's, so it needs no lease."""
+
+    first: int
+    last: int
+    def __init__(self, context: AddonContext, sequenceId: Integer) -> None: ...
+    @property
+    def size(self) -> int: ...
+    def restore(self, context: AddonContext, maxPosIndex: Integer, sequenceId: Integer) -> bool: ...
 
 class _EngineContext(AddonContext):
     @property

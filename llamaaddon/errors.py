@@ -49,12 +49,15 @@ class ContextFullError(DecodeError):
     """The tokens do not fit in the sequence's share of the context. `code` is 1.
 
     `needed` and `available` count tokens. For a text so long that it was not read whole, `needed` is the
-    least that it may take.
+    least that it may take. From an `AddonContext`, `sequence` is the one that is full; if several are, or
+    they share a `unifiedCache`, it is the longest.
     """
 
-    def __init__(self, message: str, code: int = 1, *, needed: int = 0, available: int = 0) -> None:
+    def __init__(
+        self, message: str, code: int = 1, *, needed: int = 0, available: int = 0, sequence: int | None = None
+    ) -> None:
         super().__init__(message, code)
-        self.needed, self.available = needed, available
+        self.needed, self.available, self.sequence = needed, available, sequence
 
 
 class OverloadedError(LlamaError, RuntimeError):

@@ -27,12 +27,14 @@ __all__ = [
     "KernelsReport",
     "LlamaNuma",
     "MemoryAmount",
+    "MemoryBreakdown",
     "MemoryEstimate",
     "MemoryInfo",
     "ModelOptions",
     "Probe",
     "SamplerConfig",
     "SwapInfo",
+    "SystemMemoryInfo",
     "VramInfo",
 ]
 
@@ -59,6 +61,11 @@ class ModelOptions(TypedDict, total=False):
     """Each device's share of the offloaded layers, in that order. By default, its free memory."""
     vocabOnly: bool | None
     """Load only the tokenizer."""
+    noAlloc: bool | None
+    """Read no weights and take no memory for them. The model and its contexts then only report their sizes."""
+    lazyMode: bool | Literal["auto"] | None
+    """Leave huge tables of embeddings, as Gemma 4 has, in the file, and read their rows when they are needed.
+    By default ("auto"), only those above 4 GiB."""
     useMmap: bool | None
     """Map the file instead of reading it. By default it is mapped, and quantized weights are then packed into
     private memory for speed. True leaves all in the mapping, so that processes share them."""
@@ -90,8 +97,8 @@ class ContextOptions(TypedDict, total=False):
     """The largest batch, evaluated in one pass. By default 2048, in passes of 512."""
     sequences: int | None
     """How many sequences there are, 1 to 256. Ids start at 0."""
-    flashAttention: bool | None
-    """By default, on where the device supports it."""
+    flashAttention: bool | Literal["auto"] | None
+    """By default ("auto"), on where the device supports it."""
     embeddings: bool | None
     """Compute embeddings, with the model's own pooling."""
     ranking: bool | None
@@ -106,8 +113,12 @@ class ContextOptions(TypedDict, total=False):
     """Keep the positions that have left a sliding window."""
     unifiedCache: bool | None
     """Let the sequences share one pool of cells instead of owning equal parts. Always on with an encoder."""
-    kvCacheType: str | None
-    """f16 (the default), f32, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0."""
+    kvCacheType: str | int | None
+    """f16 (the default), f32, bf16, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl, or its id from `getGgmlType`."""
+    kvCacheKeyType: str | int | None
+    """The same for the keys alone."""
+    kvCacheValueType: str | int | None
+    """The same for the values alone. Quantized values need flash attention."""
     maxOutputs: int | None
     """The most logit rows that one batch will ask for. A low figure shrinks the compute buffer."""
     logitsAll: bool | None
@@ -202,9 +213,26 @@ class SwapInfo(TypedDict):
 
 
 class MemoryInfo(TypedDict):
-    """The result of `getMemoryInfo`."""
+    """The result of `getProcessMemoryInfo`."""
 
     total: int
+
+
+class SystemMemoryInfo(TypedDict):
+    """The result of `getSystemMemoryInfo`."""
+
+    total: int
+    wired: int | None
+    """What can never be paged out; None if the system does not say."""
+    free: int
+    """With what the system can take back from its file cache."""
+
+
+class MemoryBreakdown(TypedDict):
+    """The result of `getMemoryBreakdown`, in bytes. An RPC worker counts as a GPU."""
+
+    cpuRam: int
+    gpuVram: int
 
 
 class MemoryAmount(TypedDict):

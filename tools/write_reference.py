@@ -58,13 +58,15 @@ SECTIONS = [
     Section(
         "Addon classes",
         "These are in `llamaaddon`. Their options can also be given as one mapping.",
-        "_addon.pyi binding/model.py binding/context.py _core/grammar.py",
-        "AddonModel AddonContext AddonSampler AddonGrammar AddonGrammarEvaluationState AddonModelLora",
+        "_addon.pyi binding/*.py _core/grammar.py _chat/renderer.py",
+        "AddonModel AddonContext AddonSampler AddonGrammar AddonGrammarEvaluationState AddonModelLora "
+        "AddonContextSequenceCheckpoint AddonGgufMetadata AddonJinjaRenderer",
     ),
     Section(
         "Module functions",
         "These are in `llamaaddon`.",
-        "binding/lifetime.py _core/runtime.py _core/queries.py _addon.pyi _host/text_files.py",
+        "binding/lifetime.py _core/runtime.py _core/queries.py _core/architectures.py _addon.pyi "
+        "_host/text_files.py",
         exported_by="__init__.py",
     ),
     Section("Dictionaries", "These are in `llamaaddon.types`.", "types.py"),

@@ -26,15 +26,15 @@ from llamaaddon.types import Integer, Integers, Numbers, StrPath
 __test__: dict[str, str]
 """
 # Cython declares attributes with C types, so their Python types are given here.
-C_TYPES = {"bint": "bool", "int": "int", "str": "str"}
+C_TYPES = {"bint": "bool", "int": "int", "int64_t": "int", "str": "str"}
 ATTRIBUTES = {
     "_grammar_state": "AddonGrammarEvaluationState | None",
     "_model": "AddonModel",
     "_staged": "_Load | None",
     "chosen": "list[types._Device]",
 }
-INTERNAL_CLASSES = {"_Lease"}
-WITHOUT_FIELDS = {"_Sequences", "_EngineContext", "Sampler"}
+INTERNAL_CLASSES = {"_Lease", "_Report"}
+WITHOUT_FIELDS = {"_EngineContext", "Sampler"}
 
 DOCSTRING = r'(?:\n *"""(?s:.*?)""")?'
 DECLARATION = re.compile(

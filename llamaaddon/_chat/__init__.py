@@ -8,11 +8,13 @@ from llamaaddon._chat.conversation import Conversation, Messages, checked_messag
 from llamaaddon._chat.images import MOST_PIXELS, Image, WrongSize, check_size, is_pillows
 from llamaaddon._chat.jobs import Changes
 from llamaaddon._chat.plain_tools import CALL_TAG
+from llamaaddon._chat.renderer import AddonJinjaRenderer
 from llamaaddon._chat.template import Capabilities, ChatTemplate, Rendered, load_template
 
 __all__ = [
     "CALL_TAG",
     "MOST_PIXELS",
+    "AddonJinjaRenderer",
     "Capabilities",
     "Changes",
     "ChatTemplate",

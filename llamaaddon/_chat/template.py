@@ -128,8 +128,11 @@ class ChatTemplate:
         return self._templates.name_for(has_tools)
 
     def _limits(self, has_tools: bool, messages: int, size: int) -> Limits:
-        seconds = 1.5 + len(self.source(has_tools)) / 100_000 + messages / 500 + size / 2**20
-        return Limits(seconds, 400 * 2**20 + 40 * size)
+        return limits_for(self.source(has_tools), messages, size)
+
+
+def limits_for(source: str, messages: int, size: int) -> Limits:
+    return Limits(1.5 + len(source) / 100_000 + messages / 500 + size / 2**20, 400 * 2**20 + 40 * size)
 
 
 def load_template(model: Model, override: StrPath | None) -> ChatTemplate | str:

@@ -35,25 +35,33 @@ def load(model: Model) -> None:
     model._adopt(read(model))
 
 
-def read(model: Model, report: Callable[[float], object] | None = None) -> _addon._Load | None:
-    """The first half of `load`, for a caller that may yet drop the result. None if there is none."""
+def read(
+    model: Model, report: Callable[[float], object] | None = None, path: str | None = None
+) -> _addon._Load | None:
+    """The first half of `load`, for a caller that may yet drop the result. None if there is none.
+
+    `path` takes the place of the model's own.
+    """
     if not model._needs_reading():
         return model._staged
-    parts = model_file.check(model._file)
+    parts = model_file.check(path := path or model._file)
     digests.note(model, parts)
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
     with contextlib.closing(place(model)) as placement:
-        loaded = model._read(placement, has_room, report)
+        loaded = model._read(path, placement, has_room, report)
+        log_names = placement.log_names()
     if loaded is None:
         return None
     try:
         if reason := loaded.refusal or llama_log.ignored_override(loaded.log):
-            raise ModelLoadError(llama_log.explain_file(model._file, reason))
+            raise ModelLoadError(llama_log.explain_file(path, reason))
+        loaded.log_names, loaded.weights = log_names, []
         if model._has_weights:
             loaded.fingerprint = model_file.fingerprint(parts, model._overridden)
-            loaded.classifies = _classifies(loaded, tensor_sizes(parts))
+            loaded.classifies = _classifies(loaded, sizes := tensor_sizes(parts))
             loaded.offloaded = llama_log.offloaded_layers(loaded.log)
+            loaded.weights = list(llama_log.weights(loaded.log, sizes))
     except BaseException:
         loaded.drop()  # or the traceback would keep its memory
         raise

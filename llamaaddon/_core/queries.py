@@ -70,11 +70,16 @@ def getMathCores() -> int:
     return system.math_cores()
 
 
-def getMemoryInfo() -> MemoryInfo:
+def getProcessMemoryInfo() -> MemoryInfo:
     """`total` is the virtual size of this process in bytes, not the machine's RAM."""
     import psutil
 
     return {"total": psutil.Process().memory_info().vms}
+
+
+def getMemoryInfo() -> MemoryInfo:
+    """The same as `getProcessMemoryInfo`, under its name before node-llama-cpp 3.21."""
+    return getProcessMemoryInfo()
 
 
 def getSwapInfo() -> SwapInfo:

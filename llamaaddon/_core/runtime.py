@@ -96,6 +96,27 @@ def setNuma(numa: LlamaNuma | None = None) -> None:
         flush_log()
 
 
+def setEnv(key: str, value: str | None = None, overwrite: bool = True) -> bool:
+    """Set an environment variable, for llama.cpp and in `os.environ`; None or "" removes it.
+
+    Returns False if the system refuses the name or the value. Call it before starting the back ends.
+    """
+    if not isinstance(key, str) or not isinstance(value, str | None):
+        raise TypeError(
+            f"key and value must each be a str, not {type(key).__name__} and {type(value).__name__}"
+        )
+    may_replace = _addon._checked_flag(overwrite, "overwrite")
+    try:
+        if not value:
+            os.unsetenv(key)
+            os.environ.pop(key, None)
+        elif may_replace or key not in os.environ:
+            os.environ[key] = value
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def systemInfo() -> str:
     """The features that each loaded back end was compiled with, such as "CPU : AVX2 = 1 | ..."."""
     start()

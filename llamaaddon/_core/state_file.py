@@ -10,6 +10,7 @@ import zlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llamaaddon import _addon
+from llamaaddon._core import state_streams
 from llamaaddon._core.context import set_state
 from llamaaddon._host import system
 from llamaaddon._host.files import replacing
@@ -172,8 +173,11 @@ def _restore(target: Snapshot, contents: _Contents) -> None:
     same_llama = contents.details.get("llama") == _addon._llama_version()
     reproducible = contents.details.get("reproducible") is True
     if contents.cell_format == _addon._state_version():
+        cells: bytes | memoryview = contents.cells
+        if context._model._memory_kind().has_cells:
+            cells = state_streams.fitted(contents.cells, memoryview(target.state)[_MEMORY_PREFIX:])
         try:
-            state = target.state[:_MEMORY_PREFIX] + contents.cells
+            state = target.state[:_MEMORY_PREFIX] + cells
             source = contents.tokens if reproducible else None
             return set_state(context, sequence, state, source, suspect=not same_llama)
         except StateFileError:

@@ -15,9 +15,20 @@ def describe(library: str, request: dict[str, Any]) -> dict[str, Any]:
 
     Nothing bounds its time, memory or stack, so a template that is not trusted needs a process of its own.
     """
-    function = ctypes.CDLL(library).llamaaddon_format_describe
+    return _ask(library, "describe", json.dumps(request, allow_nan=False))
+
+
+def render(library: str, template: str, variables: str) -> str:
+    """As unbounded as `describe`. `variables` is a JSON object, or "null" to only compile the template."""
+    return str(
+        _ask(library, "render", f'{{"template": {json.dumps(template)}, "variables": {variables}}}')["text"]
+    )
+
+
+def _ask(library: str, name: str, request: str) -> dict[str, Any]:
+    function = getattr(ctypes.CDLL(library), f"llamaaddon_format_{name}")
     function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
-    return _result(function(json.dumps(request, allow_nan=False).encode()))
+    return _result(function(request.encode()))
 
 
 class Parser:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 _MIB = 1 << 20
+_LAYER_TENSOR = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
+_INPUT_TENSOR = re.compile(r"(?:per_layer_)?(?:token_embd|position_embd|token_types)\.")
 
 PATTERNS = {
     "cpu variant": r"loaded CPU backend from .*ggml-cpu-(.+)\.\w+$",
@@ -33,6 +35,7 @@ STATE_REFUSALS = {
     "n_stream": "it comes from a context with another number of sequences",
     "V transposition": "it comes from a context with another flashAttention setting",
     "key type": "it comes from a context with another kvCacheType",
+    "value type": "it comes from a context with another kvCacheType",
     "rotation": "it comes from a context with another kvCacheType",
     "cells in kv cache": "it is longer than a sequence of this context",
     "mismatched": "it comes from another model",
@@ -72,6 +75,19 @@ def ignored_override(log: str) -> str:
 
 def offloaded_layers(log: str) -> int:
     return sum(device != "CPU" for device in find("layer", log))
+
+
+def weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
+    layers = find("layer", log)
+    placed: dict[str, set[str]] = {}
+    for name in filter(sizes.__contains__, find("tensor", log)):
+        if layer := _LAYER_TENSOR.match(name):
+            device = layers[min(int(layer[1]), len(layers) - 1)]
+        else:
+            device = "CPU" if _INPUT_TENSOR.match(name) and name not in placed else layers[-1]
+        placed.setdefault(name, set()).add(device)
+    return ((device, sizes[name]) for name, devices in placed.items() for device in devices)
 
 
 def caches(log: str) -> Iterator[tuple[str, int]]:

@@ -13,7 +13,7 @@ from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import StrPath
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_HEAD_SIZE = 1 << 16
+HEAD_SIZE = 1 << 16
 _ADAPTER_KEY = struct.pack("<Q12sI", 12, b"adapter.type", 8)  # the key, as the header spells it
 _FAILED_DOWNLOADS = (
     (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself: run `git lfs pull`"),
@@ -59,7 +59,7 @@ def check(path: str, adapter: bool = False) -> list[str]:
 
 def check_download(path: os.PathLike[str]) -> None:
     """Raise if a file of weights, in any format, is what a failed download leaves in their place."""
-    _head_unless(_FAILED_DOWNLOADS, path)
+    _refuse(_FAILED_DOWNLOADS, _head(path), path)
 
 
 def read_head(path: str) -> bytes:
@@ -72,7 +72,12 @@ def read_head(path: str) -> bytes:
         )
     if not os.path.isfile(path):
         raise ModelLoadError(f"{path} is not a regular file")
-    head = _head_unless(_IMPOSTORS, path)
+    return check_head(_head(path), path)
+
+
+def check_head(head: bytes, path: str) -> bytes:
+    """Returns it, if a GGUF file can start so."""
+    _refuse(_IMPOSTORS, head, path)
     if head.startswith(b"GGUF"):
         return head
     if b"GGUF".startswith(head):
@@ -80,13 +85,15 @@ def read_head(path: str) -> bytes:
     raise ModelLoadError(f"{path} is not a GGUF file: it starts with {head[:4]!r}, not the magic b'GGUF'")
 
 
-def _head_unless(impostors: Sequence[tuple[bytes, str]], path: StrPath) -> bytes:
+def _head(path: StrPath) -> bytes:
     with open(path, "rb") as file:
-        head = file.read(_HEAD_SIZE)
+        return file.read(HEAD_SIZE)
+
+
+def _refuse(impostors: Sequence[tuple[bytes, str]], head: bytes, path: StrPath) -> None:
     for pattern, meaning in impostors:
         if re.match(pattern, head):
             raise ModelLoadError(f"{path} {meaning}")
-    return head
 
 
 def check_tensor(path: str, name: str, kind: str) -> None:
@@ -116,7 +123,7 @@ def fingerprint(parts: Sequence[str], overrides: Mapping[str, str]) -> str:
     for part in parts:
         with open(part, "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
-            digest.update(struct.pack("<Q", size) + file.read(_HEAD_SIZE))
+            digest.update(struct.pack("<Q", size) + file.read(HEAD_SIZE))
             for sample in range(1, 257):
                 file.seek(max(size * sample // 256 - 1024, 0))
                 digest.update(file.read(1024))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -43,6 +44,14 @@ def memory() -> MemoryAmount:
             used = _number(group / "memory.current", group / "memory.usage_in_bytes") or 0
             limits.append((limit, limit - max(used - _file_cache(group), 0)))
     return _tightest(limits)
+
+
+def wired_memory() -> int | None:
+    """Bytes of RAM that can never be paged out, where the system says."""
+    import psutil
+
+    found = re.search(r"^Unevictable: +(\d+) kB", _read(Path("/proc/meminfo")), re.MULTILINE)
+    return int(found[1]) << 10 if found else getattr(psutil.virtual_memory(), "wired", None)
 
 
 def has_huge_pages() -> bool:

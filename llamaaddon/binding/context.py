@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from llamaaddon import _addon
 from llamaaddon._addon import AddonSampler
-from llamaaddon._core import state_file
+from llamaaddon._core import footprint, state_file
 from llamaaddon._core.context import create
 from llamaaddon._core.worker import worker_of
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import run
-from llamaaddon.errors import ContextBusyError
-from llamaaddon.types import Integer, Integers, StrPath
+from llamaaddon.errors import ContextBusyError, DisposedError
+from llamaaddon.types import Integer, Integers, MemoryBreakdown, StrPath
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,19 +22,27 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Sample: TypeAlias = tuple[int, list[Any] | None, float | None]
+LongSample: TypeAlias = tuple[int, list[Any] | None, float | None, list[Any] | None, float | None]
+LogitsFilter: TypeAlias = tuple[Integers, bool, bool, bool, Integer]
 
 
 class AddonContext(_addon.AddonContext):
     """Working memory for one or more sequences of a model; `await init()` or `async with` creates it.
 
     Awaited calls queue in order. While any is queued or running, a synchronous call that would touch
-    the context raises `ContextBusyError`.
+    the context raises `ContextBusyError`, except `disposeSequence`.
     """
 
     async def _run(
         self, function: Callable[[], T], undo: Callable[[T], object] | None = None, *also: _addon._Resource
     ) -> T:
-        return await run(worker_of(self, persistent=not self._disposed), function, (self, *also), undo)
+        number = self._calls = self._calls + 1
+
+        def call() -> T:
+            self._catch_up(number)
+            return function()
+
+        return await run(worker_of(self, persistent=not self._disposed), call, (self, *also), undo)
 
     async def init(self) -> bool:
         """Allocate the context; the model must be loaded. Raises `ModelLoadError` with the reason."""
@@ -51,6 +59,10 @@ class AddonContext(_addon.AddonContext):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.dispose()
+
+    def getMemoryBreakdown(self) -> MemoryBreakdown:
+        """What the cache takes once it is full, and the buffers for a batch. The weights are not counted."""
+        return footprint.of_context(self)
 
     async def decodeBatch(self) -> None:
         """Evaluate the batch, replacing the previous logits and embeddings.
@@ -77,32 +89,49 @@ class AddonContext(_addon.AddonContext):
         self, batchLogitIndex: Integer, sampler: AddonSampler, *, confidence: bool
     ) -> Sample: ...
 
+    @overload
+    async def sampleToken(
+        self,
+        batchLogitIndex: Integer,
+        sampler: AddonSampler,
+        probabilities: bool = ...,
+        confidence: bool = ...,
+        logits: bool | LogitsFilter = ...,
+        totalLogitWeight: bool = ...,
+    ) -> LongSample: ...
+
     async def sampleToken(
         self,
         batchLogitIndex: Integer,
         sampler: AddonSampler,
         probabilities: bool | None = None,
         confidence: bool | None = None,
-    ) -> int | Sample:
+        logits: bool | LogitsFilter | None = None,
+        totalLogitWeight: bool | None = None,
+    ) -> int | Sample | LongSample:
         """Choose a token from the logits at a batch index (-1 for the last); -1 if all are ruled out.
 
-        The token joins the sampler's histories and advances its grammar. With either flag given, returns
-        `(token, probabilities, confidence)`: a flat `[id, p, id, p, ...]` list, most likely first, of what
-        the whole chain left, and the chosen token's `p`. What was not asked for is None.
+        The token joins the sampler's histories and advances its grammar. With either of the first two flags
+        given, returns `(token, probabilities, confidence)`: a flat `[id, p, id, p, ...]` list, most likely
+        first, of what the whole chain left, and the chosen token's `p`. With either of the last two, the
+        tuple goes on with the same tokens' logits after the chain, listed alike, and the sum of
+        `exp(logit - highest)`. `logits=(tokens, includeMax, includeMin, includeSelected, includeTop)` lists
+        only some of them, where `includeTop` is a count. What was not asked for is None.
         """
 
-        def sample() -> int | Sample:
-            result: int | Sample = self._sample(batchLogitIndex, sampler, probabilities, confidence)
+        def sample() -> int | Sample | LongSample:
+            asked = probabilities, confidence, logits, totalLogitWeight
+            result: int | Sample | LongSample = self._sample(batchLogitIndex, sampler, *asked)
             return result
 
-        def undo(result: int | Sample) -> None:
+        def undo(result: int | Sample | LongSample) -> None:
             if (result if isinstance(result, int) else result[0]) >= 0:
                 sampler._undo_sample()
 
         if not isinstance(sampler, AddonSampler):
             raise TypeError(f"sampler must be an AddonSampler, not {type(sampler).__name__}")
         state = sampler._grammar_state
-        if state is None and probabilities is None:
+        if state is None and probabilities is None and logits is None:
             try:
                 return sample()  # takes less time than a trip to the worker would
             except ContextBusyError:
@@ -135,6 +164,31 @@ class AddonContext(_addon.AddonContext):
         path = _addon._path(filePath, "filePath")
         return await self._replace(sequenceId, lambda target: state_file.load(target, path, maxContextSize))
 
+    async def copySequenceStateFromOtherSequence(
+        self, targetSequenceId: Integer, sourceSequenceId: Integer
+    ) -> int:
+        """Replace the target with a copy of the source. Returns its highest position, or 0 if it is empty.
+
+        The source's checkpoints serve the copy too. Raises `ContextFullError` if a unified cache has no room.
+        """
+        target = self._checked_sequence(targetSequenceId, "targetSequenceId")
+        return await self._replace(target, lambda _: self._copy_sequence(target, sourceSequenceId))
+
+    async def restoreCheckpoint(
+        self, checkpoint: AddonContextSequenceCheckpoint, maxPosIndex: Integer, sequenceId: Integer
+    ) -> bool:
+        """Take a sequence back to the checkpoint, with nothing after `maxPosIndex`; -1 empties it.
+
+        Returns False, with nothing changed, if the sequence no longer begins as it did at the checkpoint, or
+        could not be continued from there. A recurrent or hybrid model can go back only to `maxPos`, and so
+        can a sliding window that has moved on.
+        """
+        if not isinstance(checkpoint, AddonContextSequenceCheckpoint):
+            kind = type(checkpoint).__name__
+            raise TypeError(f"checkpoint must be an AddonContextSequenceCheckpoint, not {kind}")
+        taken = checkpoint._held()
+        return await self._run(lambda: taken.restore(self, maxPosIndex, sequenceId))
+
     async def _replace(self, sequence: Integer, function: Callable[[state_file.Snapshot], T]) -> T:
         """Run what replaces a sequence. A cancel that comes too late to stop it puts the old one back."""
 
@@ -144,3 +198,48 @@ class AddonContext(_addon.AddonContext):
 
         _, result = await self._run(replace, lambda done: done[0].put_back())
         return result
+
+
+class AddonContextSequenceCheckpoint:
+    """What trimming cannot bring back of a sequence: its recurrent state, or its sliding window."""
+
+    _taken: _addon._Checkpoint | None = None
+    _disposed = False
+
+    async def init(self, context: AddonContext, sequenceId: Integer) -> None:
+        """Record the sequence as it is now, for `restoreCheckpoint` in the same context."""
+        self._refuse_if_disposed()
+        if not isinstance(context, AddonContext):
+            raise TypeError(f"context must be an AddonContext, not {type(context).__name__}")
+        taken = await context._run(lambda: _addon._Checkpoint(context, sequenceId))
+        self._refuse_if_disposed()
+        self._taken = taken
+
+    def dispose(self) -> None:
+        """Free its memory. A restore that is queued already still happens. Idempotent."""
+        self._disposed, self._taken = True, None
+
+    @property
+    def size(self) -> int:
+        """In bytes; 0 while it holds nothing."""
+        return self._taken.size if self._taken else 0
+
+    @property
+    def minPos(self) -> int:
+        """The sequence's lowest position then; -1 while it holds nothing."""
+        return self._taken.first if self._taken else -1
+
+    @property
+    def maxPos(self) -> int:
+        """The sequence's highest position then; -1 while it holds nothing."""
+        return self._taken.last if self._taken else -1
+
+    def _held(self) -> _addon._Checkpoint:
+        self._refuse_if_disposed()
+        if self._taken is None:
+            raise RuntimeError("the checkpoint is not initialised: its init() must succeed first")
+        return self._taken
+
+    def _refuse_if_disposed(self) -> None:
+        if self._disposed:
+            raise DisposedError("the checkpoint has been disposed of")

@@ -8,13 +8,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
+from llamaaddon._core import footprint
+from llamaaddon._core.gguf_header import hollow_model
 from llamaaddon._core.model import load_lora, read, warn_of_an_unused_gpu
 from llamaaddon._core.worker import worker_of
 from llamaaddon._host import rpc
 from llamaaddon.binding.lifetime import dispose_of
+from llamaaddon.binding.metadata import AddonGgufMetadata
 from llamaaddon.binding.worker import run
 from llamaaddon.errors import ModelLoadError
-from llamaaddon.types import ModelOptions, StrPath
+from llamaaddon.types import MemoryBreakdown, ModelOptions, StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -29,12 +32,20 @@ class AddonModel(_addon.AddonModel):
         super().__init__(modelPath, params, **options)
         rpc.addresses(self._worker_addresses)
 
-    async def init(self) -> bool:
+    async def init(self, source: AddonGgufMetadata | None = None) -> bool:
         """Load the model. Returns False only after `abortActiveModelLoad()`.
 
         Raises `FileNotFoundError`, `ModelLoadError` with the reason, or `BackendError` for a device or a
         worker. Warns if `gpuLayers` were asked for and none was offloaded. After a cancel it can be retried.
+        A `noAlloc` model can be planned from a `source` instead of its path, which may then be "".
         """
+        if not isinstance(source, AddonGgufMetadata | None):
+            raise TypeError(f"source must be an AddonGgufMetadata, not {type(source).__name__}")
+        if source is not None and not self._is_outline:
+            raise ValueError("a source has no weights, so the model must be created with noAlloc=True")
+        if source is None and self._file == "":
+            raise ValueError("a model whose path is empty needs a source")
+        headers = None if source is None else source._held()
         loop = asyncio.get_running_loop()
         failures: list[Exception] = []
         loading = True
@@ -53,7 +64,8 @@ class AddonModel(_addon.AddonModel):
 
         def load() -> _addon._Load | None:
             importlib.import_module("numpy")  # here, so that the first `tokenize` does not stall the loop
-            return read(self, None if self._on_progress is None else report)
+            with hollow_model(headers) if headers else contextlib.nullcontext() as path:
+                return read(self, None if self._on_progress is None else report, path)
 
         try:
             loaded = await run(worker_of(self), load, [self], undo=lambda _: self._adopt(None))
@@ -68,6 +80,10 @@ class AddonModel(_addon.AddonModel):
         if ready and loaded is not None:
             warn_of_an_unused_gpu(self)
         return ready
+
+    def getMemoryBreakdown(self) -> MemoryBreakdown:
+        """What the weights take, mapped or not; with `noAlloc`, what they would take."""
+        return footprint.of_model(self)
 
     async def loadLora(self, lora: _addon.AddonModelLora) -> None:
         """Read an adapter that was created for this model. It applies to no context until `setLoras`."""

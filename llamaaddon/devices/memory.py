@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from llamaaddon._core import arguments, runtime
 from llamaaddon._core.model import Model, Outline, outline, place, tensor_sizes
@@ -14,8 +13,6 @@ from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, Mod
 
 __all__ = ["choose_gpu_layers", "estimate_memory"]
 
-_LAYER_TENSOR = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
-_INPUT_TENSOR = re.compile(r"(?:per_layer_)?(?:token_embd|position_embd|token_types)\.")
 # Drivers take memory that llama.cpp does not plan: kernels, scratch pools, rounding.
 _SPARE_BYTES, _SPARE_FRACTION = 256 << 20, 0.05
 
@@ -120,7 +117,8 @@ class Planner:
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
             return sum(size for where, size in uses if names.get(where, "CPU") == device)
 
-        uses = [*_weights(log, self._sizes)], [*llama_log.caches(log)], llama_log.compute_buffers(log)
+        tensors = [*llama_log.weights(log, self._sizes)]
+        uses = tensors, [*llama_log.caches(log)], llama_log.compute_buffers(log)
         devices: dict[str, DeviceEstimate] = {}
         for name, free, room in _capacities(listed or self.devices):
             weights, cache, compute = (bytes_on(name, use) for use in uses)
@@ -148,16 +146,3 @@ def _capacities(devices: Sequence[_Device]) -> Iterator[tuple[str, int, int]]:
     yield "CPU", host, host
     for device in devices:
         yield device["name"], _free_on(device), room_on(device)
-
-
-def _weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
-    """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
-    layers = llama_log.find("layer", log)
-    placed: dict[str, set[str]] = {}
-    for name in filter(sizes.__contains__, llama_log.find("tensor", log)):
-        if layer := _LAYER_TENSOR.match(name):
-            device = layers[min(int(layer[1]), len(layers) - 1)]
-        else:
-            device = "CPU" if _INPUT_TENSOR.match(name) and name not in placed else layers[-1]
-        placed.setdefault(name, set()).add(device)
-    return ((device, sizes[name]) for name, devices in placed.items() for device in devices)

@@ -144,17 +144,10 @@ cdef class AddonContext(_Sequences):
             return 0
         self._check_alive()
         if code == 1:
-            size, available = batch.entries.size(), self.getSequenceContextSize()
-            needed = max([entry.position + 1 for entry in batch.entries])
-            if self._params.kv_unified:  # all sequences draw on the same cells
-                held = [self._handle.get().last_position(each) + 1 for each in range(self._params.n_seq_max)]
-                needed = size + sum(held)
-            raise ContextFullError(
-                f"the context is full: no room for {size} more tokens, "
-                f"with at most {available} in a sequence",
-                needed=needed,
-                available=available,
-            )
+            added = {}
+            for entry in batch.entries:
+                added[entry.sequence] = added.get(entry.sequence, 0) + 1
+            raise self._full(added)
         if self._handle.get().exhausted:
             if self._handle.get().model.get().is_on_stuck_device():
                 raise DecodeError(_decoded(devices.kStuck), code)
@@ -196,6 +189,21 @@ cdef class AddonContext(_Sequences):
         """What the sequence's decoded tokens answer, if the model has an encoder and that is known."""
         with self._use():
             return (self._encoder_inputs or {}).get(self._sequence(sequenceId))
+
+    def _copy_sequence(self, targetSequenceId: int, sourceSequenceId: int) -> int:
+        cdef int32_t target, source
+        cdef bint is_copied
+        with self._use():
+            target = self._sequence(targetSequenceId, "targetSequenceId")
+            source = self._sequence(sourceSequenceId, "sourceSequenceId")
+            last, inputs = self._handle.get().last_position(source), self._encoder_inputs or {}
+            if last >= 0 and inputs.get(source) != inputs.get(target):
+                raise ValueError(f"sequence {source} answers another input: encode that in sequence {target} too")
+            with nogil:
+                is_copied = self._handle.get().copy(source, target)
+            if not is_copied:
+                raise self._full({target: self._length(source) - self._length(target)})
+            return max(last, 0)
 
     def _decode(self, encode: bool = False) -> int:
         """Evaluate the batch. Returns what `_undo_decode` takes."""
@@ -251,12 +259,11 @@ cdef class AddonContext(_Sequences):
         with self._use():
             return _array(self._logits(index), self._vocabulary_size, "float32")
 
-    def _sample(
-        self, index: int, sampler: AddonSampler, probabilities: bool | None, confidence: bool | None
-    ) -> Any:
+    def _sample(self, index: int, sampler: AddonSampler, *asked: object) -> Any:
         with self._use():
             self._check_sampler(sampler)
-            return (<AddonSampler>sampler)._sample(self._logits(index), probabilities, confidence)
+            report = _Report(self._vocabulary_size, *asked)
+            return (<AddonSampler>sampler)._sample(self._logits(index), report)
 
     cdef _embedding(self, int32_t sequence, int64_t index):
         """The pooled embedding of `sequence`, or without pooling that of the token at `index`."""

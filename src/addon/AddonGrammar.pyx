@@ -40,7 +40,7 @@ cdef class AddonGrammar:
         self._source.names_tokens, self._source.negates_non_ascii = names_tokens, negates_non_ascii
         if not token_names:
             if not _byte_vocabulary:
-                _byte_vocabulary = native.Model.of_bytes()
+                _byte_vocabulary = native.Model.of_bytes(b"llama")
             self._over_bytes = _start_grammar(_byte_vocabulary, self._source)
         self._token_names = token_names
 

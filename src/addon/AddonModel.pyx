@@ -21,6 +21,8 @@ cdef class _Load:
     cdef public str fingerprint
     cdef public bint classifies
     cdef public int offloaded
+    cdef public dict log_names
+    cdef public list weights
 
     def drop(self) -> None:
         with nogil:
@@ -63,14 +65,14 @@ cdef class AddonModel(_Resource):
     cdef vector[llama.llama_model_kv_override] _overrides
     cdef atomic[cbool] _load_aborted
     cdef public _Load _staged
-    cdef readonly dict _overridden
+    cdef readonly dict _overridden, _log_names
     cdef dict _metadata
     cdef bint _classifies, _asked_to_map
     cdef str _kernels
     cdef uintptr_t _kernels_handle
     cdef int _offloaded
-    cdef readonly list _device_names, _worker_addresses, _shares
-    cdef readonly bint _expects_gpu, _has_weights, _offloads
+    cdef readonly list _device_names, _worker_addresses, _shares, _weights
+    cdef readonly bint _expects_gpu, _has_weights, _offloads, _is_outline
     cdef readonly str _file, _fingerprint
     cdef readonly object _on_progress
 
@@ -81,9 +83,11 @@ cdef class AddonModel(_Resource):
         **options: Unpack[types.ModelOptions],
     ) -> None:
         self._construct(_root)
-        self._file = _path(modelPath, "modelPath")
         given = _merge_options(params, options, types.ModelOptions)
         self._params = llama.llama_model_default_params()
+        self._is_outline = self._params.no_alloc = _flag(given.get("noAlloc", False), "noAlloc")
+        has_no_file = self._is_outline and isinstance(modelPath, str) and not modelPath
+        self._file = "" if has_no_file else _path(modelPath, "modelPath")
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
@@ -92,7 +96,7 @@ cdef class AddonModel(_Resource):
         self._device_names = _names(given["devices"], "devices") if "devices" in given else None
         self._worker_addresses = _names(given.get("rpc", ()), "rpc")
         self._shares = _shares(given["tensorSplit"]) if "tensorSplit" in given else None
-        self._params.load_mode = _load_mode(given)
+        self._params.load_mode, self._params.lazy_mode = _load_mode(given), _lazy_mode(given)
         self._asked_to_map = "useMmap" in given and given["useMmap"]
         self._kernels, self._kernels_handle = _choose_kernels(given.get("kernels"))
         _flag(given.get("hasLoadAbortSignal", False), "hasLoadAbortSignal")  # aborting always works
@@ -113,7 +117,7 @@ cdef class AddonModel(_Resource):
             return not (self._ready or self._staged is not None or self._load_aborted.load())
 
     def _read(
-        self, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+        self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
     ) -> _Load | None:
         """Read the file, and pack its weights if there is room. None if that was aborted."""
         cdef _Load load = _Load()
@@ -122,7 +126,7 @@ cdef class AddonModel(_Resource):
             load.cancelled, load.aborted = &self._abort_flag, &self._load_aborted
             load.report, load.reports, load.reported = report, report is not None, -1
             params.progress_callback, params.progress_callback_user_data = _on_load_progress, <void*>load
-            self._fill(load, params, placement, has_room)
+            self._fill(load, path, params, placement, has_room, False)
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
             if load.handle:
@@ -133,15 +137,18 @@ cdef class AddonModel(_Resource):
             load.report = load.placement = None
             return load
 
-    cdef _fill(self, _Load load, llama.llama_model_params params, _Placement placement, bint has_room):
-        cdef string path = os.fsencode(self._file)
+    cdef _fill(
+        self, _Load load, str file, llama.llama_model_params params, _Placement placement, bint has_room,
+        bint is_silent,
+    ):
+        cdef string path = os.fsencode(file)
         cdef kernels.Choice choice
         choice.set = <const kernels.InstructionSet*>self._kernels_handle
         choice.weights = _packing(params.load_mode, self._asked_to_map, has_room)
         params.kv_overrides, load.placement = self._overrides.data(), placement
         placement.apply(&params)
         try:
-            with _Transcript(params.no_alloc) as transcript:
+            with _Transcript(is_silent) as transcript:
                 with nogil:
                     load.handle = native.Model.load(path, params, choice)
             load.log, load.refusal = transcript.text(), "" if load.handle else transcript.reason()
@@ -156,7 +163,7 @@ cdef class AddonModel(_Resource):
         cdef _Load load = _Load()
         cdef llama.llama_model_params params = self._params
         params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
-        self._fill(load, params, placement, True)
+        self._fill(load, self._file, params, placement, True, True)
         if load.handle:
             load.metadata = _read_metadata(load.handle.get().model) | self._overridden
         return load
@@ -170,6 +177,7 @@ cdef class AddonModel(_Resource):
             self._handle = move(load.handle)
             self._metadata, self._fingerprint = load.metadata, load.fingerprint
             self._classifies, self._offloaded = load.classifies, load.offloaded
+            self._log_names, self._weights = load.log_names, load.weights
             self._ready = self._handle.get() != NULL
         return self._ready
 

@@ -40,8 +40,8 @@ cdef class AddonModelLora(_Resource):
         self._model._check_ready()
         if model is not self._model:
             raise ValueError(f"the adapter {self._given_path} was created for another model")
-        if not self._model._has_weights:
-            raise ValueError("a model loaded with vocabOnly has no weights to adapt")
+        if self._model._is_outline or not self._model._has_weights:
+            raise ValueError("a model loaded with noAlloc or vocabOnly has no weights to adapt")
         with self._lease():
             return not self._ready
 

@@ -85,13 +85,11 @@ cdef class AddonSampler(_Resource):
         with state._use():
             state._accept(_token(token, state._model._hold()))
 
-    cdef _sample(self, const float* logits, probabilities, confidence):
+    cdef _sample(self, const float* logits, _Report report):
         cdef native.Distribution distribution
         cdef native.Constraint constraint
-        cdef bint listed = probabilities is not None and _flag(probabilities, "probabilities")
-        cdef bint rated = confidence is not None and _flag(confidence, "confidence")
+        cdef native.Distribution* wanted = &distribution if report.needs_candidates() else NULL
         cdef int32_t token
-        cdef size_t index
         with self._use():
             state = self._grammar_state
             with _NOTHING if state is None else state._use():
@@ -99,26 +97,14 @@ cdef class AddonSampler(_Resource):
                     state._before_sampling()
                     constraint = state._constraint
                 with nogil:
-                    token = self._handle.get().sample(
-                        logits, constraint, &distribution if listed or rated else NULL, listed
-                    )
+                    token = self._handle.get().sample(logits, constraint, wanted, report.probabilities)
                 if state is not None:
                     state._after_sampling(token)
-        if probabilities is None and confidence is None:
-            return token
-
-        pairs = chosen = None
-        if listed:
-            pairs = [None] * (2 * distribution.tokens.size())
-            pairs[0::2], pairs[1::2] = distribution.tokens, distribution.probabilities
-        for index in range(distribution.tokens.size() if rated else 0):
-            if distribution.tokens[index] == token:
-                chosen = distribution.probabilities[index]
-        return token, pairs, chosen
+        return report.result(token, distribution)
 
     def _sample_row(self, row: NDArray[np.float32], probabilities: bool | None = None) -> Any:
         """Like `AddonContext.sampleToken`, from logits that the caller holds."""
-        return self._sample(self._row(row), probabilities, None)
+        return self._sample(self._row(row), _Report(len(row), probabilities))
 
     cdef const float* _row(self, row) except NULL:
         """Valid while the caller holds `row`."""

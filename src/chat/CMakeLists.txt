@@ -6,7 +6,7 @@ if(NOT archive)
   return()
 endif()
 
-add_library(llamaaddon-chat MODULE describe.cpp parse.cpp storage.cpp support.cpp)
+add_library(llamaaddon-chat MODULE describe.cpp parse.cpp render.cpp storage.cpp support.cpp)
 target_include_directories(llamaaddon-chat SYSTEM PRIVATE "${llama_prefix}/include/llama-chat")
 target_compile_definitions(llamaaddon-chat PRIVATE ggml_abort=llamaaddon_chat_abort)  # as in the archive
 # llama is linked for code that needs a model, which is never reached.

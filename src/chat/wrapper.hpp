@@ -35,6 +35,8 @@ const char* answer(Work work) {
 
 // Runs the template in `request`, with no bound on time or memory.
 EXPORTED const char* llamaaddon_format_describe(const char* request);
+// The same holds for this. If the request's `variables` are null, the template is only compiled.
+EXPORTED const char* llamaaddon_format_render(const char* request);
 
 // Null unless `saved` is the parser of a description. Threads may share the result.
 EXPORTED chat::Parser* llamaaddon_format_open(const char* saved);

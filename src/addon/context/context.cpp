@@ -25,6 +25,7 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     self->memory_ = llama_get_memory(self->context);
     self->batch_ = llama_batch_ext_init(self->context);
     self->ledgers.resize(params.n_seq_max);
+    self->lineages_.resize(params.n_seq_max);
     self->undoable_.resize(params.n_seq_max);
     self->last_rows.resize(params.n_seq_max, -1);
     self->embeddings = params.embeddings;

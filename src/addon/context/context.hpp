@@ -10,6 +10,7 @@
 
 #include "governor.hpp"
 #include "ledger.hpp"
+#include "lineage.hpp"
 #include "runtime/log.hpp"
 #include "model/model.hpp"
 
@@ -30,6 +31,14 @@ struct Batch {
     size_t room = 0;  // the most entries that it may have
     bool is_whole = false;  // each entry also attends to those after it
     bool may_skip = false;  // positions, as the text after such a picture does
+};
+
+struct Checkpoint {
+    std::string state;   // empty for an empty sequence
+    bool whole = false;  // or else the state is partial, and needs the sequence's other cells
+    llama_pos first = -1, last = -1;
+    Ledger ledger;
+    Lineage lineage;
 };
 
 class Context {
@@ -58,6 +67,12 @@ public:
     // Returns why the state was refused, in which case the sequence is as it was; else "".
     // A state that no checksum vouches for is `suspect`: it is tried out, which discards the last batch's results.
     std::string restore(llama_seq_id sequence, std::string_view state, bool suspect);
+
+    Checkpoint checkpoint(llama_seq_id sequence, bool whole);
+    // Makes the sequence what the checkpoint's was up to `last`. False, with nothing changed, if that cannot be done.
+    bool rewind(llama_seq_id sequence, const Checkpoint& checkpoint, llama_pos last);
+    // False, with nothing changed, if there is no room.
+    bool copy(llama_seq_id source, llama_seq_id target);
 
     // The Engine's cache keeps its own account of every sequence, so these check and repair nothing.
     // A `partial` state is what cannot be rewound: the recurrent state, and the cells of a sliding window.
@@ -112,12 +127,16 @@ private:
     bool load(llama_seq_id sequence, std::string_view state);
     const char* load_and_inspect(llama_seq_id sequence, std::string_view state, bool suspect);
     void rebuild_without(llama_seq_id sequence);
+    std::string partial_state(llama_seq_id sequence);
+    bool load_partial(llama_seq_id sequence, const Checkpoint& checkpoint, llama_pos last);
+    void inherit(llama_seq_id sequence, const Ledger& ledger, const Lineage& lineage, llama_pos last);
 
     const int process_ = current_process();
     Governor governor_;
     llama_memory_t memory_ = nullptr;
     llama_batch_ext* batch_ = nullptr;
     const std::atomic<bool>* abort_ = nullptr;
+    std::vector<Lineage> lineages_;
     std::vector<Mark> marks_;  // the batch's sequences as they were before it
     std::vector<Mark> undoable_;  // for each sequence, its mark while that batch is still its last change
     std::optional<AssertionsThrow> planning_;  // from the start of a batch until its graph computes

@@ -2,6 +2,7 @@
 
 # These look a position up in a table of the training length, and abort past its end.
 cdef tuple _LEARNED_POSITIONS = ("bert", "gpt2", "starcoder", "mpt")
+cdef tuple _CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 cdef int _LARGEST_BATCH = 1 << 20
 # llama.cpp fills tables for every cell before it finds out whether the cells themselves fit in memory.
 cdef int _LARGEST_CONTEXT = 1 << 24
@@ -11,15 +12,13 @@ cdef int _thread_count(value, str name) except -1:
     return _integer(value, name, 0, ggml.GGML_MAX_N_THREADS)
 
 
-cdef ggml.ggml_type _cache_type(name) except *:
-    kinds = {
-        "f32": ggml.GGML_TYPE_F32, "f16": ggml.GGML_TYPE_F16, "bf16": ggml.GGML_TYPE_BF16,
-        "q8_0": ggml.GGML_TYPE_Q8_0, "q5_1": ggml.GGML_TYPE_Q5_1, "q5_0": ggml.GGML_TYPE_Q5_0,
-        "q4_1": ggml.GGML_TYPE_Q4_1, "q4_0": ggml.GGML_TYPE_Q4_0,
-    }
-    if not isinstance(name, str) or name.lower() not in kinds:
-        raise ValueError(f"kvCacheType must be one of {', '.join(kinds)}, not {_shown(name)}")
-    return kinds[name.lower()]
+cdef ggml.ggml_type _cache_type(dict given, str key) except *:
+    key = key if key in given else "kvCacheType"
+    value = given.get(key, "f16")
+    kind = getGgmlType(value if isinstance(value, str) else _whole(value, key))
+    if kind is None or _decoded(ggml.ggml_type_name(kind)) not in _CACHE_TYPES:
+        raise ValueError(f"{key} must be one of {', '.join(_CACHE_TYPES)}, or its id, not {_shown(value)}")
+    return kind
 
 
 cdef llama.llama_context_params _context_params(dict given) except *:
@@ -41,14 +40,15 @@ cdef llama.llama_context_params _context_params(dict given) except *:
         params.n_threads = params.n_threads_batch = _thread_count(given["threads"], "threads")
     if "batchThreads" in given:
         params.n_threads_batch = _thread_count(given["batchThreads"], "batchThreads")
-    if "flashAttention" in given:
-        if _flag(given["flashAttention"], "flashAttention"):
-            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        else:
-            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    params.flash_attn_type = {
+        "auto": llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
+        True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        False: llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+    }[_flag_or_auto(given, "flashAttention")]
     if _flag(given.get("ranking", False), "ranking"):
         params.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
-    params.type_k = params.type_v = _cache_type(given.get("kvCacheType", "f16"))
+    params.type_k = _cache_type(given, "kvCacheKeyType")
+    params.type_v = _cache_type(given, "kvCacheValueType")
     params.embeddings = _flag(given.get("embeddings", False), "embeddings")
     params.no_perf = not _flag(given.get("performanceTracking", False), "performanceTracking")
     params.swa_full = _flag(given.get("swaFullCache", False), "swaFullCache")
@@ -83,6 +83,7 @@ cdef class _ContextBase(_Resource):
     cdef unique_ptr[native.Context] _handle
     cdef llama.llama_context_params _params
     cdef readonly AddonModel _model
+    cdef readonly str _log
     cdef int _vocabulary_size, _position_limit, _physical_cores, _logical_cores
 
     def __init__(
@@ -97,6 +98,12 @@ cdef class _ContextBase(_Resource):
         if (<AddonModel>model)._params.vocab_only:
             raise ValueError("a model loaded with vocabOnly has no weights, so it cannot have a context")
         self._model = model
+
+    cdef _Lease _use(self):
+        self._check_ready()
+        if self._model._params.no_alloc:
+            raise RuntimeError("a context of a noAlloc model has no memory: it can only report its sizes")
+        return self._lease()
 
     cdef int _threads(self, int count) noexcept:
         """-1 is the default, and 0 is every CPU."""
@@ -126,6 +133,7 @@ cdef class _ContextBase(_Resource):
             self._check_alive()
             if not self._handle:
                 raise ModelLoadError(f"cannot create a context of size {params.n_ctx}: {transcript.reason()}")
+            self._log = transcript.text()
             self._handle.get().threads_are_fixed = self._params.n_threads_batch >= 0
             self._vocabulary_size = model.get().vocabulary_size
             self._position_limit = native.kPositionLimit

@@ -24,6 +24,18 @@ public:
         return plain_ == cells.size() && std::equal(cells.begin(), cells.end(), tokens.begin(), tokens.end(), same);
     }
 
+    // Whether both have the cells that the same tokens alone give, up to this position.
+    bool agrees_through(llama_pos position, const Ledger& other) const {
+        const auto same = [](const Cell& a, const Cell& b) { return a.token == b.token; };
+        const size_t count = position + 1;
+        return std::min(plain_, other.plain_) >= count && std::equal(cells.begin(), cells.begin() + count, other.cells.begin(), same);
+    }
+
+    // Whether it is known to have a cell there.
+    bool holds(llama_pos position) const {
+        return std::any_of(cells.rbegin(), cells.rend(), [&](const Cell& cell) { return cell.position == position; });
+    }
+
     void append(Cell cell, bool plain) {
         if (plain && cell.token != LLAMA_TOKEN_NULL && plain_ == cells.size() && size_t(cell.position) == plain_) ++plain_;
         cells.push_back(cell);

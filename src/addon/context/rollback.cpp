@@ -56,6 +56,7 @@ bool Context::has_forgotten_window(llama_seq_id sequence, llama_pos position) co
 bool Context::erase(llama_seq_id sequence, llama_pos start, llama_pos end) {
     if (!memory_ || !llama_memory_seq_rm(memory_, sequence, start, end == kEnd ? -1 : end)) return false;
     if (ledgers[sequence].counted) ledgers[sequence].remove(start, end);
+    lineages_[sequence].branch(start);
     note_change(sequence);
     return true;
 }
@@ -64,6 +65,7 @@ void Context::note_change(llama_seq_id sequence) {
     const llama_pos last = last_position(sequence);
     // Positions are those of the sliding window, so the layers without one may still hold older cells.
     if (last < 0) llama_memory_seq_rm(memory_, sequence, -1, -1);
+    lineages_[sequence].branch(std::clamp(last, -1, kPositionLimit) + 1);
     if (last < 0 || !ledgers[sequence].counted) ledgers[sequence].restart_at(last);
     undoable_[sequence] = {};
 }
@@ -74,6 +76,7 @@ void Context::shift(llama_seq_id sequence, llama_pos start, llama_pos end, llama
     if (delta == 0 || start >= end || start > last_position(sequence)) return;
     llama_memory_seq_add(memory_, sequence, start, end, delta);
     if (ledgers[sequence].counted) ledgers[sequence].shift(start, end, delta);
+    lineages_[sequence].branch(std::max(start + std::min(delta, 0), 0));
     note_change(sequence);
     shift_pending_ = rotates_keys();
 }

@@ -2,8 +2,53 @@
 
 
 cdef class _Sequences(_ContextBase):
+    # Each disposal that had to wait is put off with the count of the calls that had been queued by then.
+    cdef list _put_off
+    cdef public int64_t _calls
+
+    def __cinit__(self):
+        self._put_off = []
+
+    cdef _Lease _use(self):
+        cdef _Lease lease = _ContextBase._use(self)
+        if self._put_off and not self._reservations:
+            self._catch_up(self._calls + 1)
+        return lease
+
+    def _catch_up(self, call: int) -> None:
+        """Carry out the disposals that were asked for before this call was queued."""
+        while self._put_off and self._put_off[0][0] < call:
+            with self._lease():
+                self._handle.get().remove(self._put_off.pop(0)[1], 0, INT32_MAX)
+
+    cdef int64_t _length(self, int32_t sequence) noexcept:
+        """In tokens; too high only for a restored sequence that has gaps."""
+        cdef native.Ledger* ledger = &self._handle.get().ledgers[sequence]
+        return ledger.cells.size() if ledger.counted else self._handle.get().last_position(sequence) + 1
+
+    cdef _full(self, dict added):
+        """The error for when these numbers of tokens, by sequence, have found no room."""
+        rivals = range(self._params.n_seq_max) if self._params.kv_unified else added
+        lengths = {each: self._length(each) + added.get(each, 0) for each in rivals}
+        longest, available = max(lengths, key=lengths.get), self.getSequenceContextSize()
+        if self._params.kv_unified:
+            needed, message = sum(lengths.values()), (
+                f"the context is full: no room for {sum(added.values())} more tokens, with at most "
+                f"{available} in all sequences; the longest is sequence {longest}"
+            )
+        else:
+            needed, message = lengths[longest], (
+                f"sequence {longest} is full: no room for {added[longest]} more tokens, "
+                f"with at most {available} in a sequence"
+            )
+        return ContextFullError(message, needed=needed, available=available, sequence=longest)
+
     cdef int32_t _sequence(self, value, str name="sequenceId") except -1:
         return _integer(value, name, 0, self._params.n_seq_max - 1)
+
+    def _checked_sequence(self, value: object, name: str) -> int:
+        self._check_ready()
+        return self._sequence(value, name)
 
     cdef (int32_t, int32_t) _range(self, start, end) except *:
         cdef int32_t first = _integer(start, "startPos", INT32_MIN, INT32_MAX)
@@ -23,8 +68,16 @@ cdef class _Sequences(_ContextBase):
             return self._handle.get().last_position(self._sequence(sequenceId))
 
     def disposeSequence(self, sequenceId: int) -> None:
-        """Empty the sequence. Its id can be used again."""
-        self.removeTokenCellsFromSequence(sequenceId, -1, -1)
+        """Empty the sequence. Its id can be used again.
+
+        This works while the context is busy: calls that are queued already see the sequence as it was,
+        and all later ones see it empty.
+        """
+        sequence = self._checked_sequence(sequenceId, "sequenceId")
+        try:
+            self.removeTokenCellsFromSequence(sequence, -1, -1)
+        except ContextBusyError:
+            self._put_off.append((self._calls, sequence))
 
     def removeTokenCellsFromSequence(self, sequenceId: int, startPos: int, endPos: int) -> bool:
         """Remove positions `[startPos, endPos)`; a negative bound is open. Later cells keep their positions.
@@ -120,7 +173,7 @@ cdef class _Sequences(_ContextBase):
             sequence = self._sequence(sequenceId)
             ids = _tokens(tokens, "tokens", self._vocabulary_size)
             ledger = &self._handle.get().ledgers[sequence]
-            held = ledger.cells.size() if ledger.counted else self._handle.get().last_position(sequence) + 1
+            held = self._length(sequence)
             if ids.size() > held or (ledger.counted and ids.size() < held):
                 raise ValueError(
                     f"sequence {sequence} holds {held} tokens, but {ids.size()} were given: "

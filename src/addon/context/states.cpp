@@ -33,6 +33,7 @@ std::string Context::save(llama_seq_id sequence) {
 std::string Context::restore(llama_seq_id sequence, std::string_view state, bool suspect) {
     const std::string snapshot = save(sequence);
     const Ledger ledger = ledgers[sequence];
+    const Lineage lineage = lineages_[sequence];
     erase(sequence, 0, kEnd);  // llama.cpp leaves the old cells when the new state has none
     if (spoiled) rebuild_without(sequence);
     const size_t empty_size = llama_state_seq_get_size(context, sequence);
@@ -49,7 +50,9 @@ std::string Context::restore(llama_seq_id sequence, std::string_view state, bool
         return "";
     }
     if (suspect || stuck) rebuild_without(sequence);
-    ledgers[sequence] = load(sequence, snapshot) ? ledger : Ledger{};
+    const bool is_back = load(sequence, snapshot);
+    ledgers[sequence] = is_back ? ledger : Ledger{};
+    if (is_back) lineages_[sequence] = lineage;
     return refusal;
 }
 
@@ -91,7 +94,7 @@ void Context::rebuild_without(llama_seq_id damaged) {
     llama_memory_clear(memory_, true);
     spoiled = false;
     for (const auto& [sequence, state] : others) {
-        if (!load(sequence, state)) ledgers[sequence] = {};
+        if (!load(sequence, state)) erase(sequence, 0, kEnd);
     }
 }
 

@@ -89,6 +89,16 @@ def getSupportsMlock() -> bool:
     return llama.llama_supports_mlock()
 
 
+def getGgmlType(ggmlType: int | str) -> int | None:
+    """The id of a type, from its id or its name in any case, such as "Q8_0". None if there is none."""
+    wanted = ggmlType.lower() if isinstance(ggmlType, str) else _whole(ggmlType, "ggmlType")
+    for kind in range(<int>ggml.GGML_TYPE_COUNT):
+        if getTypeSizeForGgmlType(kind):
+            if wanted in (kind, _decoded(ggml.ggml_type_name(<ggml.ggml_type>kind)).lower()):
+                return kind
+    return None
+
+
 def getBlockSizeForGgmlType(ggmlType: int) -> int | None:
     """Elements in a block of that type: None for an unknown id, 0 for a retired one."""
     kind = _whole(ggmlType, "ggmlType")

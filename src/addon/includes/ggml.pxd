@@ -12,12 +12,6 @@ cdef extern from "ggml.h" nogil:
     enum ggml_type:
         GGML_TYPE_F32
         GGML_TYPE_F16
-        GGML_TYPE_BF16
-        GGML_TYPE_Q8_0
-        GGML_TYPE_Q5_1
-        GGML_TYPE_Q5_0
-        GGML_TYPE_Q4_1
-        GGML_TYPE_Q4_0
         GGML_TYPE_COUNT
 
     struct ggml_context

@@ -33,12 +33,18 @@ cdef extern from "llama.h" nogil:
         LLAMA_LOAD_MODE_MMAP_MLOCK
         LLAMA_LOAD_MODE_DIRECT_IO
 
+    enum llama_lazy_mode:
+        LLAMA_LAZY_MODE_OFF
+        LLAMA_LAZY_MODE_AUTO
+        LLAMA_LAZY_MODE_ON
+
     enum pooling_type "llama_pooling_type":
         LLAMA_POOLING_TYPE_NONE
         LLAMA_POOLING_TYPE_LAST
         LLAMA_POOLING_TYPE_RANK
 
     enum llama_flash_attn_type:
+        LLAMA_FLASH_ATTN_TYPE_AUTO
         LLAMA_FLASH_ATTN_TYPE_DISABLED
         LLAMA_FLASH_ATTN_TYPE_ENABLED
 
@@ -73,6 +79,7 @@ cdef extern from "llama.h" nogil:
         const float* tensor_split
         int32_t n_gpu_layers
         llama_load_mode load_mode
+        llama_lazy_mode lazy_mode
         llama_progress_callback progress_callback
         void* progress_callback_user_data
         const llama_model_kv_override* kv_overrides

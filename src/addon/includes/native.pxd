@@ -36,6 +36,7 @@ cdef extern from "runtime/log.hpp" namespace "addon" nogil:
 
 cdef extern from "model/model.hpp" namespace "addon" nogil:
     int current_process()
+    vector[string] architectures() except +raise_in_python
     vector[int32_t] tokenize(const llama.llama_vocab*, string_view, cbool special) except +raise_in_python
 
     cppclass Quantizing:
@@ -49,7 +50,7 @@ cdef extern from "model/model.hpp" namespace "addon" nogil:
         shared_ptr[Model] load(string path, llama.llama_model_params, kernels.Choice) except +raise_in_python
 
         @staticmethod
-        shared_ptr[Model] of_bytes() except +raise_in_python
+        shared_ptr[Model] of_bytes(string architecture) except +raise_in_python
         string piece(int32_t token, cbool special) except +raise_in_python
         string text(vector[int32_t] tokens, cbool special) except +raise_in_python
         cbool is_on_stuck_device()
@@ -61,6 +62,20 @@ cdef extern from "model/model.hpp" namespace "addon" nogil:
         @staticmethod
         shared_ptr[Adapter] load(shared_ptr[Model] model, string path) except +raise_in_python
         atomic[cbool] disposed
+
+
+cdef extern from "model/header.hpp" namespace "addon" nogil:
+    cppclass Header:
+        size_t size
+        size_t data_size
+        int part
+        int parts
+
+        @staticmethod
+        Header of_file(string path) except +raise_in_python
+
+        @staticmethod
+        Header of_bytes(const void* data, size_t size) except +raise_in_python
 
 
 cdef extern from "sampling/grammar.hpp" namespace "addon" nogil:
@@ -123,6 +138,9 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
     cppclass Distribution:
         vector[int32_t] tokens
         vector[float] probabilities
+        vector[float] logits
+        float temperature
+        double total_weight
 
     cppclass Logprobs:
         float logprob
@@ -172,6 +190,11 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int32_t collision(int32_t start, int32_t end, int32_t delta)
         void assume(vector[int32_t]& tokens) except +raise_in_python
 
+    cppclass Checkpoint:
+        string state
+        int32_t first
+        int32_t last
+
     cppclass Context:
         @staticmethod
         unique_ptr[Context] create(
@@ -186,6 +209,9 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         void shift(int32_t sequence, int32_t start, int32_t end, int32_t delta) except +raise_in_python
         string save(int32_t sequence) except +raise_in_python
         string restore(int32_t sequence, string_view state, cbool suspect) except +raise_in_python
+        Checkpoint checkpoint(int32_t sequence, cbool whole) except +raise_in_python
+        cbool rewind(int32_t sequence, Checkpoint& checkpoint, int32_t last) except +raise_in_python
+        cbool copy(int32_t source, int32_t target) except +raise_in_python
         size_t state_size(int32_t sequence, cbool partial) except +raise_in_python
         void read_state(int32_t sequence, cbool partial, uint8_t* data, size_t size) except +raise_in_python
         cbool write_state(int32_t sequence, cbool partial, const uint8_t*, size_t) except +raise_in_python

@@ -15,6 +15,11 @@
 #include <pthread.h>
 #endif
 
+// llama.cpp exports these, but does not install the header that declares them.
+enum llm_arch : int;
+std::vector<llm_arch> llama_arch_all();
+const char* llama_arch_name(llm_arch architecture);
+
 namespace addon {
 
 int current_process() {
@@ -44,7 +49,7 @@ std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_pa
     return model;
 }
 
-std::shared_ptr<Model> Model::of_bytes() {
+std::shared_ptr<Model> Model::of_bytes(const std::string& architecture) {
     std::vector<std::string> spellings;
     for (int byte = 0; byte < 256; ++byte) {
         char escaped[8];
@@ -58,7 +63,7 @@ std::shared_ptr<Model> Model::of_bytes() {
     types.back() = LLAMA_TOKEN_TYPE_CONTROL;
 
     std::unique_ptr<gguf_context, decltype(&gguf_free)> file(gguf_init_empty(), gguf_free);
-    gguf_set_val_str(file.get(), "general.architecture", "llama");
+    gguf_set_val_str(file.get(), "general.architecture", architecture.c_str());
     gguf_set_val_str(file.get(), "tokenizer.ggml.model", "rwkv");
     gguf_set_arr_str(file.get(), "tokenizer.ggml.tokens", tokens.data(), tokens.size());
     gguf_set_arr_data(file.get(), "tokenizer.ggml.token_type", GGUF_TYPE_INT32, types.data(), types.size());
@@ -135,6 +140,13 @@ llama_context* Model::new_context(const llama_context_params& params) const {
 
 void Model::free_context(llama_context* context) const {
     if (context && !is_on_stuck_device()) llama_free(context);
+}
+
+std::vector<std::string> architectures() {
+    std::vector<std::string> names;
+    for (const llm_arch architecture : llama_arch_all()) names.emplace_back(llama_arch_name(architecture));
+    names.erase(std::remove(names.begin(), names.end(), "(unknown)"), names.end());
+    return names;
 }
 
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }

@@ -27,7 +27,7 @@ struct Model {
     // Each returns null when llama.cpp refuses, which logs the reason.
     static std::shared_ptr<Model> load(const std::string& path, const llama_model_params& params, kernels::Choice kernels);
     // A vocabulary alone: token N is the byte N, and token 256 ends the text.
-    static std::shared_ptr<Model> of_bytes();
+    static std::shared_ptr<Model> of_bytes(const std::string& architecture);
 
     std::string piece(llama_token token, bool special) const;
     // The text that gives these tokens. WordPiece has lost its spaces, so there llama.cpp guesses at them.
@@ -73,6 +73,8 @@ struct Adapter {
 private:
     const int process_ = current_process();
 };
+
+std::vector<std::string> architectures();
 
 // `text` is valid UTF-8 of less than 1 GiB.
 std::vector<llama_token> tokenize(const llama_vocab* vocab, std::string_view text, bool special);

@@ -6,11 +6,19 @@ ctypedef int32_t (*_MetadataGetter)(const llama.llama_model*, int32_t, char*, si
 cdef llama.llama_load_mode _load_mode(dict options) except *:
     cdef bint mapped = _flag(options.get("useMmap", True), "useMmap")
     cdef bint direct = _flag(options.get("useDirectIo", False), "useDirectIo")
-    if _flag(options.get("useMlock", False), "useMlock"):
+    cdef bint locked = _flag(options.get("useMlock", False), "useMlock")
+    if options.get("noAlloc"):
+        return llama.LLAMA_LOAD_MODE_NONE  # llama.cpp aborts on a mapping that it may not use
+    if locked:
         return llama.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped and not direct else llama.LLAMA_LOAD_MODE_MLOCK
     if direct:
         return llama.LLAMA_LOAD_MODE_DIRECT_IO
     return llama.LLAMA_LOAD_MODE_MMAP if mapped else llama.LLAMA_LOAD_MODE_NONE
+
+
+cdef llama.llama_lazy_mode _lazy_mode(dict options) except *:
+    modes = {"auto": llama.LLAMA_LAZY_MODE_AUTO, True: llama.LLAMA_LAZY_MODE_ON, False: llama.LLAMA_LAZY_MODE_OFF}
+    return modes[_flag_or_auto(options, "lazyMode")]
 
 
 cdef list _names(values, str name):
@@ -87,6 +95,28 @@ def _tensors(path: str) -> list[tuple[str, str, int]]:
         found.append((name, kind, ggml.gguf_get_tensor_size(file, index)))
     ggml.gguf_free(file)
     return found
+
+
+def _measure_header(source: str | memoryview) -> tuple[int, int, int, int]:
+    """The bytes of a GGUF file's header and of its tensors, its index in a split model, and the count.
+
+    Raises `RuntimeError` with llama.cpp's reason.
+    """
+    cdef native.Header header
+    cdef const uint8_t[::1] data
+    cdef string path
+    with _Transcript() as transcript:
+        if isinstance(source, str):
+            path = os.fsencode(source)
+            with nogil:
+                header = native.Header.of_file(path)
+        else:
+            data = source
+            with nogil:
+                header = native.Header.of_bytes(&data[0], data.shape[0])
+    if not header.size:
+        raise RuntimeError(transcript.reason())
+    return header.size, header.data_size, header.part, header.parts
 
 
 cdef cbool _before_a_tensor(void* calls) noexcept with gil:

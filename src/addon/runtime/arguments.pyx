@@ -22,6 +22,15 @@ cdef bint _flag(value, str name) except -1:
     return value
 
 
+cdef _flag_or_auto(dict options, str name):
+    value = options.get(name, "auto")
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    if not _is_boolean(value):
+        raise _wrong_type(name, 'True or False, or "auto"', value)
+    return bool(value)
+
+
 def _checked_flag(value: object, name: str) -> bool:
     return _flag(value, name)
 

@@ -1,6 +1,7 @@
 # Delivers llama.cpp's queued log to Python, and finds the reason for a failure in it.
 
 cdef object _logger = None, _default_logger = None
+cdef int _log_level = 5, _log_ceiling = 6
 
 
 def _capture_log(default: Callable[[int, str], object]) -> None:
@@ -27,7 +28,16 @@ def setLoggerLogLevel(level: int) -> None:
 
     The default is 5.
     """
-    native.set_log_level(_integer(level, "level", 0, 6))
+    global _log_level
+    _log_level = _integer(level, "level", 0, 6)
+    native.set_log_level(min(_log_level, _log_ceiling))
+
+
+def setLoggerLogLevelOverride(level: int | None = None) -> None:
+    """Hold back messages above `level`, whatever `setLoggerLogLevel` allows. None lifts that."""
+    global _log_ceiling
+    _log_ceiling = 6 if level is None else _integer(level, "level", 0, 6)
+    native.set_log_level(min(_log_level, _log_ceiling))
 
 
 # Keeps the order when several threads flush, and keeps a logger that logs from calling itself.

@@ -49,6 +49,9 @@ cdef class _Resource:
     cdef int _free(self) except -1:
         return 0
 
+    def _require_ready(self) -> None:
+        self._check_ready()
+
     def _check_process(self) -> None:
         if self._is_inherited():
             raise BackendError(

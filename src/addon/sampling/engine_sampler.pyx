@@ -4,7 +4,7 @@
 cdef class Sampler(AddonSampler):
     def sample(self, row: NDArray[np.float32]) -> int:
         """From logits that the caller holds. -1 if every token is ruled out."""
-        return self._sample(self._row(row), None, None)
+        return self._sample(self._row(row), _TOKEN_ONLY)
 
     def best(self, row: NDArray[np.float32], count: int) -> list[tuple[int, float]]:
         """The tokens that it would choose first, with their logits after biases and penalties."""

@@ -286,13 +286,15 @@ void Sampler::describe(const float* row, const Grammar* grammar, bool excluding,
         std::iota(candidates_.ids.begin(), candidates_.ids.end(), 0);
     }
     const std::vector<float>& logits = candidates_.logits;
-    const double total = weigh(logits.data(), logits.size(), highest(logits.data(), logits.size()),
-                               greedy() ? 1.0f : config_.temperature, weights_);
+    out.temperature = greedy() ? 1.0f : config_.temperature;
+    const double total = weigh(logits.data(), logits.size(), highest(logits.data(), logits.size()), out.temperature, weights_);
+    out.total_weight = total > 0 ? total : 0;
     std::vector<size_t> order(logits.size());
     std::iota(order.begin(), order.end(), 0);
     if (sorted) std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return weights_[a] > weights_[b]; });
     for (const size_t i : order) {
         out.tokens.push_back(candidates_.ids[i]);
+        out.logits.push_back(logits[i]);
         out.probabilities.push_back(total > 0 ? float(weights_[i] / total) : 0.0f);
     }
 }

@@ -46,6 +46,9 @@ struct Constraint {
 struct Distribution {
     std::vector<llama_token> tokens;  // most likely first, if sorted
     std::vector<float> probabilities;
+    std::vector<float> logits;  // not yet divided by `temperature`
+    float temperature = 1;
+    double total_weight = 0;  // the softmax's denominator, to which the likeliest token adds 1
 };
 
 // A token's log-probability under the model, and those of the likeliest tokens in its place.
