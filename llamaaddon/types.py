@@ -62,7 +62,7 @@ class ModelOptions(TypedDict, total=False):
     vocabOnly: bool | None
     """Load only the tokenizer."""
     noAlloc: bool | None
-    """Read no weights and take no memory for them. The model and its contexts then only report their sizes."""
+    """Read no weights, and take no memory. The model and its contexts then only report their sizes."""
     lazyMode: bool | Literal["auto"] | None
     """Leave huge tables of embeddings, as Gemma 4 has, in the file, and read their rows when they are needed.
     By default ("auto"), only those above 4 GiB."""

@@ -34,6 +34,10 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     ("name", "expected"),
     [
         ("generate", r"(?i)red|blue"),
+        (
+            "continuous_batching",
+            r"(?s)(?=.*France is Paris)(?=.*three, four)(?=.*is cold).*sequence 1 is full",
+        ),
         ("grammar", r"'coastal': (True|False)}\n'19\d\d'"),
         ("classify", r"Positive .*wonderful.*\nNegative .*Terrible.*\nUnsure "),
         ("gpu_probe", r"CPU|GPU"),

@@ -102,9 +102,7 @@ def setEnv(key: str, value: str | None = None, overwrite: bool = True) -> bool:
     Returns False if the system refuses the name or the value. Call it before starting the back ends.
     """
     if not isinstance(key, str) or not isinstance(value, str | None):
-        raise TypeError(
-            f"key and value must each be a str, not {type(key).__name__} and {type(value).__name__}"
-        )
+        raise TypeError(f"key and value must be str, not {type(key).__name__} and {type(value).__name__}")
     may_replace = _addon._checked_flag(overwrite, "overwrite")
     try:
         if not value:

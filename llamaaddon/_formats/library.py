@@ -20,9 +20,8 @@ def describe(library: str, request: dict[str, Any]) -> dict[str, Any]:
 
 def render(library: str, template: str, variables: str) -> str:
     """As unbounded as `describe`. `variables` is a JSON object, or "null" to only compile the template."""
-    return str(
-        _ask(library, "render", f'{{"template": {json.dumps(template)}, "variables": {variables}}}')["text"]
-    )
+    request = f'{{"template": {json.dumps(template)}, "variables": {variables}}}'
+    return str(_ask(library, "render", request)["text"])
 
 
 def _ask(library: str, name: str, request: str) -> dict[str, Any]:

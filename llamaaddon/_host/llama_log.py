@@ -27,6 +27,7 @@ FILE_REFUSALS = {
     "Offload fewer layers; `llamaaddon probe -m MODEL` says what fits",
     "not within the file bounds": _TRUNCATED,
     "failed to read": _TRUNCATED,
+    "failed to seek": _TRUNCATED,
     "exceeds remaining": _TRUNCATED,
     "end of file": _TRUNCATED,
     "": "cannot load {path}: {reason}",

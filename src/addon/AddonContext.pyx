@@ -198,7 +198,7 @@ cdef class AddonContext(_Sequences):
             source = self._sequence(sourceSequenceId, "sourceSequenceId")
             last, inputs = self._handle.get().last_position(source), self._encoder_inputs or {}
             if last >= 0 and inputs.get(source) != inputs.get(target):
-                raise ValueError(f"sequence {source} answers another input: encode that in sequence {target} too")
+                raise ValueError(f"sequence {source} answers another input than sequence {target} has")
             with nogil:
                 is_copied = self._handle.get().copy(source, target)
             if not is_copied:

@@ -1,5 +1,6 @@
 """The module's functions, and importing it."""
 
+import ctypes
 import json
 import logging
 import os
@@ -33,6 +34,7 @@ def log():
     llamaaddon.setLogger(lambda level, text: entries.append((level, text)))
     yield entries
     llamaaddon.setLoggerLogLevel(5)
+    llamaaddon.setLoggerLogLevelOverride(None)
     llamaaddon.setLogger(None)
 
 
@@ -184,7 +186,42 @@ def test_math_cores_follow_the_affinity_mask():
 
 @linux_only
 def test_memory_info_is_the_virtual_size_of_this_process():
-    assert llamaaddon.getMemoryInfo() == {"total": pytest.approx(proc("self/status", "VmSize"), rel=0.02)}
+    for query in llamaaddon.getProcessMemoryInfo, llamaaddon.getMemoryInfo:
+        assert query() == {"total": pytest.approx(proc("self/status", "VmSize"), rel=0.02)}
+
+
+def test_a_variable_reaches_the_c_library_and_python(monkeypatch):
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    monkeypatch.setenv("LLAMAADDON_TRIED", "0")
+    for arguments, expected in [
+        (["1", False], "0"),
+        (["2"], "2"),
+        ([""], None),
+        (["3", False], "3"),
+        ([], None),
+    ]:
+        assert llamaaddon.setEnv("LLAMAADDON_TRIED", *arguments)
+        assert os.environ.get("LLAMAADDON_TRIED") == expected
+        assert getenv(b"LLAMAADDON_TRIED") == (expected and expected.encode())
+    assert not llamaaddon.setEnv("LLAMAADDON_TRIED", "a\0b")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("setEnv", ["A", 1]),
+        ("setEnv", [None]),
+        ("setEnv", ["A", "1", "yes"]),
+        ("getGgmlType", [1.0]),
+        ("getIsArchSupported", [None]),
+        ("getIsArchHybrid", [b"llama"]),
+        ("setLoggerLogLevelOverride", ["2"]),
+    ],
+)
+def test_a_query_with_an_argument_of_the_wrong_type(name, arguments):
+    with pytest.raises(TypeError, match="must be"):
+        getattr(llamaaddon, name)(*arguments)
 
 
 @linux_only
@@ -268,6 +305,11 @@ async def test_a_logger_takes_its_place_and_gets_the_levels_asked_for(path, log,
         assert max(await levels()) == 4
         llamaaddon.setLoggerLogLevel(6)
         assert {4, 6} <= await levels()
+        llamaaddon.setLoggerLogLevelOverride(4)
+        assert max(await levels()) == 4
+        llamaaddon.setLoggerLogLevelOverride(None)
+        assert 6 in await levels()
+        llamaaddon.setLoggerLogLevelOverride(6)  # it only ever holds back
         llamaaddon.setLoggerLogLevel(0)
         assert await levels() == set()
     assert caplog.messages == []

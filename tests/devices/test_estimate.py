@@ -74,6 +74,20 @@ async def test_each_part_matches_a_load_split_between_the_cpu_and_two_workers(q8
     await assert_matches_a_load(q8_path, options, {"contextSize": 2048, "kvCacheType": "q8_0"})
 
 
+async def test_the_breakdowns_count_a_worker_as_a_gpu(q8_path, workers):
+    options, context_options = {"rpc": workers[:1], "devices": [], "gpuLayers": 12}, {"contextSize": 2048}
+    real = await allocated(q8_path, options, context_options)
+    for planned in False, True:
+        async with (
+            AddonModel(q8_path, options, noAlloc=planned) as model,
+            AddonContext(model, context_options) as context,
+        ):
+            for key, name in ("cpuRam", "CPU"), ("gpuVram", workers[0]):
+                assert model.getMemoryBreakdown()[key] == pytest.approx(real[name, "weights"], rel=0.02)
+                rest = real[name, "cache"] + real[name, "compute"]
+                assert context.getMemoryBreakdown()[key] == pytest.approx(rest, rel=0.02)
+
+
 async def test_a_sliding_window_has_two_caches(tmp_path, workers):
     options = {"rpc": workers[:1], "devices": [], "gpuLayers": 2}
     await assert_matches_a_load(write_swa_model(tmp_path / "swa.gguf"), options, {"contextSize": 4096})

@@ -23,10 +23,11 @@ def release(request):
     return HERE / request.param
 
 
-async def test_a_converted_model_opens_and_continues_its_saved_sequence(release):
+@pytest.mark.parametrize("sequences", [1, 4])
+async def test_a_converted_model_opens_and_continues_its_saved_sequence(release, sequences):
     async with (
         llamaaddon.AddonModel(release / "converted.gguf", gpuLayers=0) as model,
-        llamaaddon.AddonContext(model, contextSize=256) as context,
+        llamaaddon.AddonContext(model, contextSize=256, sequences=sequences) as context,
     ):
         tokens = await context.loadSequenceStateFromFile(release / "sequence.state", 0, 256)
         assert tokens.tolist() == record.TOKENS

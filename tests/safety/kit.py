@@ -13,6 +13,7 @@ from lora_files import write_lora
 from models import tiny_llama
 from safety.tiny_recurrent import write_recurrent_model
 from support import feed
+from tiny_hybrid import write_hybrid_model
 from tiny_swa import write_swa_model
 
 import llamaaddon
@@ -42,7 +43,7 @@ def write_files(folder):
     return SimpleNamespace(
         llama=llama,
         lora=write_lora(folder / "lora.gguf", llama),
-        of=kinds(2),
+        of=kinds(2) | {"hybrid": write_hybrid_model(folder / "hybrid.gguf")},
         deep=kinds(12),
         endless=write_swa_model(folder / "endless.gguf", layers=120, window=0),
     )

@@ -105,6 +105,11 @@ def integer_arguments(kit):
         ("maxContextSize", lambda value: context.loadSequenceStateFromFile(path, 1, value)),
         ("usages", lambda value: setattr(AddonModelLora(model, path), "usages", value)),
         ("level", lambda value: llamaaddon.setLoggerLogLevel(value)),
+        ("sequenceId", lambda value: llamaaddon.AddonContextSequenceCheckpoint().init(context, value)),
+        ("targetSequenceId", lambda value: context.copySequenceStateFromOtherSequence(value, 1)),
+        ("sourceSequenceId", lambda value: context.copySequenceStateFromOtherSequence(1, value)),
+        ("tokens", lambda value: context.sampleToken(-1, kit.sampler, logits=([value], *[False] * 3, 0))),
+        ("includeTop", lambda value: context.sampleToken(-1, kit.sampler, logits=([], *[False] * 3, value))),
     ]
 
 

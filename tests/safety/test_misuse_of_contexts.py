@@ -299,7 +299,8 @@ async def test_a_state_file_with_trailing_bytes(kit):
     ("options", "message"),
     [
         ({"flashAttention": False}, "another flashAttention"),
-        ({"sequences": 1}, "another number of sequences"),
+        ({"kvCacheValueType": "q8_0"}, "another kvCacheType"),
+        ({"kvCacheValueType": "bf16"}, "another kvCacheType"),
         ({"kvCacheType": "f32"}, "another kvCacheType"),
         ({"kvCacheType": "q8_0"}, "another kvCacheType"),
     ],

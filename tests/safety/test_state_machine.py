@@ -14,7 +14,7 @@ import os
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from pytest import raises
+from pytest import approx, raises
 from safety.isolation import isolated, watch_for_a_hang
 from safety.kit import (
     assert_close,
@@ -22,6 +22,7 @@ from safety.kit import (
     expected_logits,
     finished_unseen,
     load,
+    logits_after,
     open_context,
     span,
     started,
@@ -29,8 +30,12 @@ from safety.kit import (
 )
 
 from llamaaddon import (
+    AddonContextSequenceCheckpoint,
+    AddonGgufMetadata,
     AddonGrammar,
     AddonGrammarEvaluationState,
+    AddonJinjaRenderer,
+    AddonModel,
     AddonModelLora,
     AddonSampler,
     ContextFullError,
@@ -74,9 +79,11 @@ class Machine(RuleBasedStateMachine):
         self.wait = self.loop.run_until_complete
         self.model = None
 
-    @initialize(kind=st.sampled_from(["llama", "unified", "window", "recurrent"]))
+    @initialize(kind=st.sampled_from(["llama", "unified", "window", "hybrid", "recurrent"]))
     def start(self, kind):
         self.kind, self.is_llama, self.saved = kind, kind in ("llama", "unified"), []
+        self.has_one_state = kind in ("hybrid", "recurrent")
+        self.file = self.files.llama if self.is_llama else self.files.of[kind]
         self.open_model()
 
     def teardown(self):
@@ -85,7 +92,8 @@ class Machine(RuleBasedStateMachine):
         self.loop.close()
 
     def open_model(self):
-        self.model = self.wait(load(self.files.llama if self.is_llama else self.files.of[self.kind]))
+        self.model = self.wait(load(self.file))
+        self.witness = self.wait(open_context(self.model, contextSize=1024, sequences=1))
         self.sampler, self.lora = AddonSampler(self.model), None
         self.grammar = AddonGrammarEvaluationState(self.model, AddonGrammar("root ::= [a-z]+"))
         self.open_context()
@@ -94,7 +102,7 @@ class Machine(RuleBasedStateMachine):
         self.context = self.wait(
             open_context(self.model, unifiedCache=self.kind == "unified", batchSize=ROOM)
         )
-        self.held, self.adapted = [Sequence(), Sequence()], False
+        self.held, self.adapted, self.checkpoints = [Sequence(), Sequence()], False, []
 
     def fits(self, counts):
         if self.kind == "unified":
@@ -138,13 +146,19 @@ class Machine(RuleBasedStateMachine):
             with raises(error) as caught:
                 self.wait(self.context.decodeBatch())
             assert caught.type is error
+            if error is ContextFullError:
+                lengths = [len(held.positions) for held in after]
+                is_known = all(held.counted for held in after)
+                assert lengths[caught.value.sequence] == max(lengths) or not is_known
             return
         self.wait(self.context.decodeBatch())
         self.held = after
         index, tokens = rows[0]
         if self.is_llama and tokens and len(tokens) < 50:
             assert_close(self.context.getLogits(index), expected_logits(tokens))
-        sampled = self.wait(self.context.sampleToken(index, self.sampler, probabilities))
+        sampled = self.wait(self.context.sampleToken(index, self.sampler, *[probabilities] * 4))
+        if probabilities:
+            assert sorted(sampled[1][::2]) == sorted(sampled[3][::2]) and sampled[4] >= 1
         token = sampled[0] if probabilities else sampled
         assert 0 <= token < self.model.getVocabularySize()
 
@@ -173,7 +187,7 @@ class Machine(RuleBasedStateMachine):
         held = self.held[sequence]
         left = [p for p in held.positions if p < start or 0 <= end <= p]
         may_refuse = self.kind == "window" and span(self.context, sequence)[0] > 0
-        must_refuse = self.kind == "recurrent" and 0 < len(left) < len(held.positions)
+        must_refuse = self.has_one_state and 0 < len(left) < len(held.positions)
         if not self.context.removeTokenCellsFromSequence(sequence, start, end):
             assert may_refuse or must_refuse
         elif left != held.positions:
@@ -193,7 +207,7 @@ class Machine(RuleBasedStateMachine):
         moved = [p + delta for p in held.positions if p >= start and (end < 0 or p < end)]
         left = [p for p in held.positions if p < start or 0 <= end <= p]
         error = None
-        if self.kind == "recurrent":
+        if self.has_one_state:
             error = RuntimeError
         elif self.kind == "window" and self.has_forgotten(sequence):
             return  # which cells are gone is llama.cpp's choice
@@ -243,6 +257,82 @@ class Machine(RuleBasedStateMachine):
                 self.wait(self.context.loadSequenceStateFromFile(self.path, sequence, 2**20)).tolist()
                 == held.tokens
             )
+
+    def check_logits(self, sequence):
+        """One more token gives what it would after evaluating the sequence from its start."""
+        after, [(index, tokens)], error = self.fill([(sequence, 1, 0)])
+        if tokens and len(tokens) < 1024 and not error:
+            self.wait(self.context.decodeBatch())
+            self.held = after
+            self.witness.disposeSequence(0)
+            assert_close(self.context.getLogits(index), self.wait(logits_after(self.witness, tokens)))
+
+    @rule(sequence=sequences)
+    def take_a_checkpoint(self, sequence):
+        checkpoint = AddonContextSequenceCheckpoint()
+        self.wait(checkpoint.init(self.context, sequence))
+        assert (checkpoint.minPos, checkpoint.maxPos) == span(self.context, sequence)
+        self.checkpoints.append((checkpoint, copy.deepcopy(self.held[sequence])))
+        if len(self.checkpoints) > 3:
+            self.checkpoints.pop(0)[0].dispose()
+
+    @rule(sequence=sequences, choice=st.integers(0, 2), back=st.sampled_from([0, 0, 0, 1, 7, -1]))
+    def restore_a_checkpoint(self, sequence, choice, back):
+        if not self.checkpoints:
+            self.take_a_checkpoint(sequence)
+        checkpoint, then = self.checkpoints[choice % len(self.checkpoints)]
+        last, now = max(checkpoint.maxPos - back, -1), self.held[sequence]
+        kept = Sequence([p for p in then.positions if p <= last], then.tokens[: last + 1], then.counted)
+        is_described = min(len(now.tokens), len(then.tokens)) > last
+        is_same = self.kind == "recurrent" or (is_described and now.tokens[: last + 1] == kept.tokens)
+        if self.wait(self.context.restoreCheckpoint(checkpoint, last, sequence)):
+            assert last == kept.next - 1 and (is_same or not is_described)
+            self.held[sequence] = kept if kept.positions else Sequence()
+        else:
+            assert last >= 0 and not (is_same and (back == 0 or self.is_llama))
+        self.check_logits(sequence)
+
+    @rule(into=sequences, source=sequences)
+    def copy_a_sequence(self, into, source):
+        held, copying = self.held[source], self.context.copySequenceStateFromOtherSequence(into, source)
+        if into == source or self.fits([len(held.positions)] * 2):
+            assert self.wait(copying) == max(held.next - 1, 0)
+            self.held[into] = copy.deepcopy(held)
+        else:
+            with raises(ContextFullError):
+                self.wait(copying)
+        self.check_logits(into)
+
+    @rule(part=additions, sequence=sequences)
+    def empty_during_a_decode(self, part, sequence):
+        async def interrupt():
+            decoding = await started(self.context.decodeBatch())
+            self.context.disposeSequence(sequence)
+            return await asyncio.gather(decoding, return_exceptions=True)
+
+        after, _, error = self.fill([part])
+        [outcome] = self.wait(interrupt())
+        assert type(outcome) is (error or type(None))
+        self.held = self.held if error else after
+        self.held[sequence] = Sequence()
+
+    @rule(from_header=st.booleans())
+    def plan_the_same_model(self, from_header):
+        metadata, planned = AddonGgufMetadata(), AddonModel(self.file, noAlloc=True, gpuLayers=0)
+        self.wait(metadata.init([self.file]))
+        self.wait(planned.init(metadata if from_header else None))
+        self.wait(metadata.dispose())
+        assert planned.getMemoryBreakdown() == self.model.getMemoryBreakdown()
+        context = self.wait(open_context(planned, unifiedCache=self.kind == "unified", batchSize=ROOM))
+        assert context.getMemoryBreakdown() == approx(self.context.getMemoryBreakdown(), rel=0.05)
+        with raises(RuntimeError, match="noAlloc"):
+            self.wait(context.decodeBatch())
+        self.wait(planned.dispose())
+
+    @rule(value=junk)
+    def render(self, value):
+        with contextlib.suppress(TypeError, ValueError):
+            assert self.renderer.render({"value": value}) == str(value is None)
 
     @rule(scale=st.sampled_from([0, 0.5, None]))
     def apply_or_dispose_of_an_adapter(self, scale):
@@ -310,6 +400,7 @@ class Machine(RuleBasedStateMachine):
     @rule(choice=st.integers(0), place=st.integers(0, 3), value=junk)
     def pass_junk(self, choice, place, value):
         context = self.context
+        self.take_a_checkpoint(0)
         calls = [
             (context.initBatch, [1]),
             (context.addToBatch, [0, 0, [1], [0]]),
@@ -318,6 +409,10 @@ class Machine(RuleBasedStateMachine):
             (context.shiftSequenceTokenCells, [0, 0, 1, 1]),
             (context.disposeSequence, [0]),
             (context.setSequenceState, [0, b""]),
+            (context.copySequenceStateFromOtherSequence, [0, 0]),
+            (context.restoreCheckpoint, [self.checkpoints[-1][0], 0, 0]),
+            (AddonContextSequenceCheckpoint().init, [context, 0]),
+            (AddonGgufMetadata().init, [[]]),
             (context.setLoras, [[], []]),
             (context.ensureDraftContextIsCompatibleForSpeculative, [context]),
             (self.model.detokenize, [[1]]),
@@ -360,8 +455,9 @@ async def test_the_surface_agrees_with_a_plain_model(files, tmp_path):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    Machine.steps = 0
+    Machine.steps, Machine.renderer = 0, AddonJinjaRenderer("{{ value is none }}")
     for number in itertools.takewhile(lambda _: Machine.steps < STEPS, itertools.count()):
         factory = seed(number)(lambda: Machine(files, tmp_path))
         await asyncio.to_thread(run_state_machine_as_test, factory, settings=options)
+    del Machine.renderer
     print(f"{Machine.steps} steps")

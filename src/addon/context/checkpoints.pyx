@@ -33,7 +33,7 @@ cdef class _Checkpoint:
             sequence = owner._sequence(sequenceId)
             last = _integer(maxPosIndex, "maxPosIndex", -1, native.kPositionLimit)
             if self.context() is not owner:
-                raise ValueError("the checkpoint is of another context: use getSequenceState to move a sequence")
+                raise ValueError("the checkpoint is of another context: getSequenceState moves a sequence")
             with nogil:
                 is_restored = owner._handle.get().rewind(sequence, self.handle, last)
         return is_restored

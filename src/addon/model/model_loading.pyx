@@ -17,8 +17,9 @@ cdef llama.llama_load_mode _load_mode(dict options) except *:
 
 
 cdef llama.llama_lazy_mode _lazy_mode(dict options) except *:
-    modes = {"auto": llama.LLAMA_LAZY_MODE_AUTO, True: llama.LLAMA_LAZY_MODE_ON, False: llama.LLAMA_LAZY_MODE_OFF}
-    return modes[_flag_or_auto(options, "lazyMode")]
+    return {
+        "auto": llama.LLAMA_LAZY_MODE_AUTO, True: llama.LLAMA_LAZY_MODE_ON, False: llama.LLAMA_LAZY_MODE_OFF
+    }[_flag_or_auto(options, "lazyMode")]
 
 
 cdef list _names(values, str name):

@@ -365,3 +365,54 @@ async def test_pooling_works_with_any_number_of_sequences_and_size_of_batch():
             await context.decodeBatch()
             vectors.append(context.getSequenceEmbedding(sequences - 1))
     np.testing.assert_allclose(vectors, [vectors[0]] * len(vectors), atol=1e-3)
+
+
+@isolated
+async def test_keys_and_values_each_have_their_own_type(files):
+    model, plain = [await load(files.of["attention"], kernels=name) for name in ("auto", "llama.cpp")]
+    sizes = {}
+    for keys, values in itertools.product(["f32", "f16", "bf16", "q8_0", "q5_1", "q4_0", "iq4_nl"], repeat=2):
+        options, logits = {"kvCacheType": keys, "kvCacheValueType": llamaaddon.getGgmlType(values)}, []
+        for each in plain, model:
+            context = await open_context(each, flashAttention="auto", **options)
+            await feed(context, text(39))
+            logits.append(await logits_after(context, [7]))
+        # Rounding to 4 or 5 bits turns a tiny difference into a whole step.
+        is_coarse = {keys, values} & {"q5_1", "q4_0", "iq4_nl"}
+        assert logits[1] == pytest.approx(logits[0], abs=0.15 if is_coarse else 0.03), (keys, values)
+        sizes[keys, values] = context.getStateSize()
+    assert sizes["f16", "f16"] > sizes["f16", "q8_0"] == sizes["q8_0", "f16"] > sizes["q8_0", "q4_0"]
+    for value, error in (12, ValueError), (4, ValueError), ("i8", ValueError), (1.0, TypeError):
+        with raises(error, match="kvCacheKeyType must be"):
+            await open_context(model, kvCacheKeyType=value)
+
+
+@isolated
+async def test_sampling_reports_the_logits_after_the_chain(kit):
+    context, sampler = kit.context, kit.sampler
+    row = await logits_after(context, PROMPT)
+    order = np.argsort(-row).tolist()
+    token, probabilities, confidence, logits, weight = await context.sampleToken(-1, sampler, logits=True)
+    assert (token, probabilities, confidence, weight) == (order[0], None, None, None)
+    assert (logits[0::2], logits[1::2]) == (order, row[order].tolist())
+
+    sampler.applyConfig(temperature=2, topK=9, seed=3)
+    wanted = [order[5], order[20], order[5]]
+    token, _, _, logits, weight = await context.sampleToken(
+        -1, sampler, False, False, (wanted, True, True, True, 2), True
+    )
+    listed = [each for each in order if each in (*order[:2], order[5], order[8], token)]
+    assert (logits[0::2], logits[1::2]) == (listed, pytest.approx(row[listed] / 2))
+    assert weight == pytest.approx(np.exp((row[order[:9]] - row.max()) / 2).sum(), rel=1e-4)
+
+    sampler.applyConfig(temperature=1, topK=9, tokenBiasKeys=order, tokenBiasValues=[-np.inf] * len(order))
+    assert await context.sampleToken(-1, sampler, True, True, (wanted, True, True, True, 2), True) == (
+        -1,
+        [],
+        None,
+        [],
+        0,
+    )
+    for asked in {"logits": 1}, {"logits": [1]}, {"logits": ([], 1, 1, 1, 1)}, {"totalLogitWeight": "yes"}:
+        with raises(TypeError, match="must be True"):
+            await context.sampleToken(-1, sampler, **asked)
