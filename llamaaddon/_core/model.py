@@ -44,7 +44,9 @@ def read(
     """
     if not model._needs_reading():
         return model._staged
-    parts = model_file.check(path := path or model._file)
+    if (path := path or model._file) == "":
+        raise ValueError("a model whose path is empty needs a source")
+    parts = model_file.check(path)
     digests.note(model, parts)
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]

@@ -10,9 +10,10 @@ from llamaaddon._addon import AddonSampler
 from llamaaddon._core import footprint, state_file
 from llamaaddon._core.context import create
 from llamaaddon._core.worker import worker_of
+from llamaaddon.binding.holder import _Holder
 from llamaaddon.binding.lifetime import dispose_of
 from llamaaddon.binding.worker import run
-from llamaaddon.errors import ContextBusyError, DisposedError
+from llamaaddon.errors import ContextBusyError
 from llamaaddon.types import Integer, Integers, MemoryBreakdown, StrPath
 
 if TYPE_CHECKING:
@@ -200,46 +201,31 @@ class AddonContext(_addon.AddonContext):
         return result
 
 
-class AddonContextSequenceCheckpoint:
+class AddonContextSequenceCheckpoint(_Holder[_addon._Checkpoint]):
     """What trimming cannot bring back of a sequence: its recurrent state, or its sliding window."""
-
-    _taken: _addon._Checkpoint | None = None
-    _disposed = False
 
     async def init(self, context: AddonContext, sequenceId: Integer) -> None:
         """Record the sequence as it is now, for `restoreCheckpoint` in the same context."""
         self._refuse_if_disposed()
         if not isinstance(context, AddonContext):
             raise TypeError(f"context must be an AddonContext, not {type(context).__name__}")
-        taken = await context._run(lambda: _addon._Checkpoint(context, sequenceId))
-        self._refuse_if_disposed()
-        self._taken = taken
+        self._hold(await context._run(lambda: _addon._Checkpoint(context, sequenceId)))
 
     def dispose(self) -> None:
         """Free its memory. A restore that is queued already still happens. Idempotent."""
-        self._disposed, self._taken = True, None
+        self._drop()
 
     @property
     def size(self) -> int:
         """In bytes; 0 while it holds nothing."""
-        return self._taken.size if self._taken else 0
+        return self._value.size if self._value else 0
 
     @property
     def minPos(self) -> int:
         """The sequence's lowest position then; -1 while it holds nothing."""
-        return self._taken.first if self._taken else -1
+        return self._value.first if self._value else -1
 
     @property
     def maxPos(self) -> int:
         """The sequence's highest position then; -1 while it holds nothing."""
-        return self._taken.last if self._taken else -1
-
-    def _held(self) -> _addon._Checkpoint:
-        self._refuse_if_disposed()
-        if self._taken is None:
-            raise RuntimeError("the checkpoint is not initialised: its init() must succeed first")
-        return self._taken
-
-    def _refuse_if_disposed(self) -> None:
-        if self._disposed:
-            raise DisposedError("the checkpoint has been disposed of")
+        return self._value.last if self._value else -1

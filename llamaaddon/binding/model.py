@@ -43,8 +43,6 @@ class AddonModel(_addon.AddonModel):
             raise TypeError(f"source must be an AddonGgufMetadata, not {type(source).__name__}")
         if source is not None and not self._is_outline:
             raise ValueError("a source has no weights, so the model must be created with noAlloc=True")
-        if source is None and self._file == "":
-            raise ValueError("a model whose path is empty needs a source")
         headers = None if source is None else source._held()
         loop = asyncio.get_running_loop()
         failures: list[Exception] = []

@@ -207,5 +207,5 @@ async def test_misusing_a_checkpoint(kit):
 
     checkpoint.dispose()
     for call in checkpoint.init(context, 0), context.restoreCheckpoint(checkpoint, 0, 1):
-        with raises(DisposedError, match="checkpoint"):
+        with raises(DisposedError, match="Checkpoint"):
             await call
