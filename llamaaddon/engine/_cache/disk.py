@@ -28,9 +28,8 @@ class Lookup:
         self._store, self._items, self._scope = store, query.tokens[:], query.scope
         self._owner = Owner(query.adapter, query.scope.salt)
         self._words = b""
-        self._ends = (
-            _ends(self._items, self._scope) if spans or self._scope.caller else range(len(self._items) + 1)
-        )
+        is_plain = not spans and self._scope.caller is None
+        self._ends = range(len(self._items) + 1) if is_plain else _ends(self._items, self._scope)
         self._states: list[tuple[int, memoryview]] = []
         self._stored, self._last = 0, query.first_row
         usable = self._ends[query.first_row]

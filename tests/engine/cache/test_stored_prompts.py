@@ -156,3 +156,15 @@ def test_open_engines_share_a_folder(tiny_path, tmp_path):
         ask(tiny_path, tmp_path, TEXT)
         found = reader.complete(TEXT, max_tokens=1, n=6)
     assert [each.usage.cached_tokens for each in found.candidates] == [699, *[700] * 5]
+
+
+@pytest.mark.parametrize("user", ["", "a"])
+def test_a_users_prompt_is_compared_to_its_last_token(tiny_path, tmp_path, user):
+    for prompt, cached in (TEXT[:100], 0), ([*TEXT[:95], *[7] * 20], 95):
+        with SyncEngine(tiny_path, cache_dir=tmp_path, **OPTIONS) as engine:
+            found, fresh = (
+                engine.score(prompt, [1, 2], user=user, cache_salt=salt) for salt in (None, str(cached))
+            )
+        assert found.usage.cached_tokens == cached and found.logprobs == pytest.approx(
+            fresh.logprobs, abs=2e-3
+        )
