@@ -56,7 +56,7 @@ class Keeper:
         is_done = length == branch.prefill_length
         if isinstance(branch.output, Prefilled):  # each step's takes the place of the one before
             cache.checkpoint(slot, replaces=length - _READ_AHEAD >= min(branch.checkpoint_at, default=length))
-        elif is_done and branch.takes_logits and branch.is_first:
+        elif length == len(branch.tokens) and branch.takes_logits and branch.is_first:
             # A short prompt is quicker to read again than a state is to save.
             is_short = cache.kind.needs_checkpoints and branch.cells(length) < policy.WORTH_KEEPING
             if not is_short or branch.family is not None:

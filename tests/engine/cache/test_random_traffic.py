@@ -134,3 +134,15 @@ def test_conversations_edits_forks_cancels_and_preemptions(request, small_pool, 
 def test_and_for_longer(request, small_pool, tmp_path, model, seed):
     more = [{"sequences": 1}, {"flash_attention": False}, {"sequences": 8}, {}][seed]
     drive(request.getfixturevalue(model), seed, 2_000_000, 144, **more)
+
+
+async def test_a_resumed_answer_may_end_a_batch_where_its_prompt_ends(hybrid_path, monkeypatch):
+    monkeypatch.setattr("llamaaddon.engine._planning._LARGEST_POOL", 0)
+    options = {"logprobs": True, "ignore_eos": True, "max_tokens": 300}
+    async with Engine(hybrid_path, cache_ram=0, **EXACT | {"context_size": 1024}) as engine:
+        prompts = [[1] * 400, [2] * 512]  # the second is read again in one whole batch
+        results = await asyncio.gather(*(engine.complete(prompt, **options) for prompt in prompts))
+        expected = await engine.score(prompts[1], results[1].tokens, cache_salt="new")
+        assert engine.stats().preemptions and results[1].logprobs == pytest.approx(
+            expected.logprobs, abs=0.01
+        )
