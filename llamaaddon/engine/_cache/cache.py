@@ -65,14 +65,15 @@ class Cache:
         slot = self._slot_for(target, match.donor)
         state = None if match.donor is slot else self._state_of(match.donor)
         slot.query = query
+        # A next turn has no more use for the answer that it replaces, but after a retry any may be chosen.
+        keeps_tail = not _is_replaced(slot, target) or match.length >= len(query.tokens) - 1
         is_moved = False
         try:
-            is_moved = self._move(slot, target, state, keeps_tail=not _is_replaced(slot, target))
+            is_moved = self._move(slot, target, state, keeps_tail)
         finally:
             if not is_moved:
                 slot.query = None
                 self._retreat(slot, None, keeps_tail=False)
-        slot.query = query
         slot.prompt_length = query.prompt_length
         self._settle(slot)
         return slot

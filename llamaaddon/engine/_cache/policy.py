@@ -32,10 +32,18 @@ def checkpoint_places(
         is_first = last == 0 and at >= 2 * WORTH_KEEPING  # the end of the system prompt
         if (is_first or at >= last + spacing) and all(abs(at - other) >= WORTH_KEEPING for other in places):
             places.add(last := at)
+    before_end = end - 2 * _SPACING  # another question about the same text leaves it late
+    if before_end >= start + _SPACING and all(not -_SPACING < at - before_end <= _SPACING for at in places):
+        places.add(before_end)
     stride = max(_LONGEST_GAP, -(-2 * spacing // _LONGEST_GAP) * _LONGEST_GAP)
     for before, after in itertools.pairwise(sorted({start, *places, end})):
         places.update(range(before + stride, after - spacing, stride))
     return {at for at in places if at <= end - WORTH_KEEPING or at in wanted}
+
+
+def lacks_a_checkpoint(node: Node | None) -> bool:
+    """Whether its last one is far back, as after a long answer."""
+    return node is not None and node.end - last_state(node) >= _SPACING
 
 
 def thin(index: Index, last: Node) -> None:

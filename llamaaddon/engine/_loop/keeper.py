@@ -34,6 +34,8 @@ class Keeper:
         cache, slot, output, prompt = self._cache, branch.slot, branch.output, branch.output.prompt
         if lookup := branch.lookup:
             lookup.load(cache, slot, is_wanted=lookup.usable > slot.length == 0)
+        if cache.kind.needs_checkpoints and policy.lacks_a_checkpoint(slot.node):
+            cache.checkpoint(slot)
         places: set[int] = set()
         if isinstance(output, Prefilled):
             places = set(range(slot.length + _READ_AHEAD, branch.prefill_length, _READ_AHEAD))

@@ -186,6 +186,30 @@ def test_a_cancel_or_a_failure_touches_no_other_conversation(path, harm, monkeyp
 LONG_ANSWER = {"max_tokens": 300, "ignore_eos": True, "logit_bias": dict.fromkeys(b"abc", 100)}
 
 
+def test_after_retries_a_chat_goes_on_from_any_of_the_answers(path):
+    chat = [say("user", 100)]
+    with SyncEngine(path, **OPTIONS) as engine:
+        for result in [engine.chat(chat, seed=seed, temperature=9, **LONG_ANSWER) for seed in range(6)]:
+            usage = engine.chat([*chat, result.message, say("user", 20)], seed=0, **SHORT).usage
+            assert usage.cached_tokens >= result.usage.prompt_tokens + 299
+
+
+def test_an_edit_of_the_last_message_does_not_read_the_answer_before_it(path):
+    chat = [say("user", 100)]
+    with SyncEngine(path, **OPTIONS) as engine:
+        first = engine.chat(chat, seed=0, **LONG_ANSWER)
+        for _ in range(2):
+            usage = engine.chat([*chat, first.message, say("user", 60)], seed=0, **SHORT).usage
+            assert usage.cached_tokens >= first.usage.prompt_tokens + 299
+
+
+def test_a_second_question_in_the_same_message_as_a_text_reads_little_of_it(path):
+    text = say("user", 1800)["content"]
+    with SyncEngine(path, **OPTIONS) as engine:
+        engine.chat(text + say("user", 100)["content"], **SHORT)
+        assert engine.chat(text + say("user", 100)["content"], **SHORT).usage.cached_tokens > 1600
+
+
 async def test_while_idle_it_reads_the_answer_as_the_next_turn_will_spell_it(path):
     with_thinking = OPTIONS | {"chat_template": THINKING, "kv_type": "f32"}
     chat = [say("user", 100)]
