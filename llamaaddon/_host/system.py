@@ -45,6 +45,27 @@ def memory() -> MemoryAmount:
     return _tightest(limits)
 
 
+def address_space() -> int:
+    """The bytes that may still be mapped, used or not, under `ulimit -v` and `ulimit -d`."""
+    if sys.platform != "linux":
+        return _UNLIMITED
+    import resource
+
+    import psutil
+
+    used = psutil.Process().memory_info()
+    limits = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: used.data}
+    return max(min(resource.getrlimit(kind)[0] % _UNLIMITED - taken for kind, taken in limits.items()), 0)
+
+
+def return_freed_memory() -> None:
+    """Or glibc would keep it, and it would not count as free."""
+    import ctypes
+
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 def has_huge_pages() -> bool:
     """Whether the kernel gives transparent huge pages to memory that asks for them."""
     mode = _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
