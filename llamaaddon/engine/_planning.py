@@ -68,7 +68,8 @@ def plan(path: Path, settings: Settings) -> Plan:
         shape = _Shape(planner, count, settings)
         estimate = functools.cache(lambda cells: planner.estimate(count, context=shape.options(cells)))
         rooms = {device["name"]: room_on(device) for device in planner.devices}
-        rooms["CPU"] = system.memory()["free"] - headroom.margin()
+        # Threads and libraries also map much more than they use.
+        rooms["CPU"] = min(headroom.spare(), system.address_space() // 2)
 
         def fits(cells: int) -> bool:
             least = estimate(shape.least)["devices"]
@@ -101,7 +102,8 @@ def _offloaded(path: Path, settings: Settings) -> ModelOptions:
 
 def _planned(path: Path, options: ModelOptions, shape: _Shape, cells: int, estimate: MemoryEstimate) -> Plan:
     host, settings, size = estimate["devices"]["CPU"], shape.settings, min(shape.size, cells)
-    ram = max(host["free"] - host["weights"], 0) // 4 if settings.cache_ram is None else settings.cache_ram
+    left = min(host["free"] - host["weights"], system.address_space() - host["total"])
+    ram = max(left, 0) // 4 if settings.cache_ram is None else settings.cache_ram
     ram *= not (shape.pools or shape.kind.has_encoder)
     cell_bytes = (host["cache"] + host["compute"]) // cells if has_lazy_pages() else 0
     cells_in_all = cells if shape.kind.shares_cells or shape.pools else cells * settings.sequences

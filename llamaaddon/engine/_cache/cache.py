@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llamaaddon._core.context import Context
 from llamaaddon._core.model import MemoryKind
+from llamaaddon._host import system
 from llamaaddon.engine._cache import policy
 from llamaaddon.engine._cache.headroom import Headroom
 from llamaaddon.engine._cache.index import Block, Checkpoint, Index, Match, Node, Query, Slot, whole_pictures
@@ -39,6 +40,7 @@ class Cache:
         self._index, self._headroom = Index(self.kind), Headroom()
         self._scratch, self._no_state = layout.slots, context.save(0, True)
         self._committed = 0  # the most cells that have been in use
+        self._overdrawn = 0  # bytes that were saved while memory was short, for which others must go
         self._clock = 0
         context.disable_rollback()
 
@@ -56,7 +58,8 @@ class Cache:
         owed = sum(cells_in(slot.query.tokens[_recorded(slot) :]) for slot in running if slot.query)
         shared = next((node.end for node in match.node.upwards() if node in held), 0) if match.node else 0
         needed = cells_in(query.tokens[min(shared, match.length) :])
-        return self._commit(sum(node.cells for node in held) + owed + needed + spare)
+        cells = sum(node.cells for node in held) + owed + needed + spare
+        return cells <= self.layout.cells and self._headroom.has(self._growth(cells))
 
     def acquire(self, query: Query, match: Match) -> Slot:
         """An idle slot, which then holds the match. If the context refuses that, it holds nothing."""
@@ -94,6 +97,11 @@ class Cache:
         else:
             context.trim(slot.id, 0)
         return slot.length > 0
+
+    def whole_state(self, slot: Slot, most: int) -> NDArray[np.uint8] | None:
+        """Unless it has more than `most` bytes, or memory is short."""
+        size = self._context.state_size(slot.id, False)
+        return self._context.save(slot.id, False) if size <= most and self._headroom.take(size) else None
 
     def advance(self, slot: Slot, length: int) -> None:
         """It now holds this many of its request's items."""
@@ -133,7 +141,8 @@ class Cache:
             return True
         is_done = self._evict_for(cells)
         if not is_done and is_vital and self.cells_used + cells <= self.layout.cells:
-            policy.evict(self._index, 0, self._spared(), self._clock)
+            self._overdrawn = self._index.bytes
+            self._settle()
             is_done = self._commit(self.cells_used + cells, is_vital)
         self._settle()
         return is_done
@@ -155,6 +164,11 @@ class Cache:
         self._committed = 0
         self._settle()
 
+    def clear(self) -> None:
+        """Give all its memory back. No slot may be running."""
+        self._overdrawn = self._index.bytes
+        self.wipe(self.slots)
+
     def _record(self, slot: Slot) -> None:
         """Tell the index what a running slot has evaluated since the last time."""
         if slot.query and slot.query.scope and slot.length > _recorded(slot):
@@ -173,19 +187,32 @@ class Cache:
         for node in used.node.upwards() if used and used.node else ():
             node.last_used = self._clock
         spared = self._spared()
-        policy.evict(self._index, self.layout.ram, spared, self._clock)
-        self.parked_bytes = self._index.bytes - sum(one.checkpoint.size for one in spared if one.checkpoint)
+        exempt = sum(node.checkpoint.size for node in spared if node.checkpoint)
+        budget = min(self.layout.ram + exempt, max(self._index.bytes - self._overdrawn, exempt))
+        policy.evict(self._index, budget, spared, self._clock)
+        if self._overdrawn:
+            system.return_freed_memory()
+        self.parked_bytes, self._overdrawn = self._index.bytes - exempt, 0
 
     def _spared(self) -> set[Node]:
         return {node for slot in self.slots for node in slot.recent}
 
     def _commit(self, cells: int, is_vital: bool = False) -> bool:
         """Whether the pool, and the host's memory, allow this many cells to be in use."""
-        growth = max(cells - self._committed, 0) * self.layout.cell_bytes
-        if cells > self.layout.cells or not self._headroom.take(growth, is_vital):
+        if cells > self.layout.cells or not self._headroom.take(self._growth(cells), is_vital):
             return False
         self._committed = max(self._committed, cells)
         return True
+
+    def _growth(self, cells: int) -> int:
+        return max(cells - self._committed, 0) * self.layout.cell_bytes
+
+    def _may_save(self, size: int) -> bool:
+        """When memory is short, the bytes take the place of those that are worth least."""
+        if self._headroom.take(size):
+            return True
+        self._overdrawn += size
+        return size <= self._index.bytes and self._headroom.take(size, is_vital=True)
 
     def _evict_for(self, cells: int) -> bool:
         while not self._commit(self.cells_used + cells):
@@ -210,7 +237,7 @@ class Cache:
 
     def _save_state(self, slot: Slot) -> NDArray[np.uint8] | None:
         size = self._context.state_size(slot.id, self.kind.shares_cells)
-        return self._state_of(slot) if slot.is_live and self._headroom.take(size) else None
+        return self._state_of(slot) if slot.is_live and self._may_save(size) else None
 
     def _move(
         self, slot: Slot, target: Node | None, state: NDArray[np.uint8] | None, keeps_tail: bool
@@ -290,7 +317,7 @@ class Cache:
                 self._context.share(slot.id, self._scratch, piece.start_position, piece.end_position)
                 self._drop_state(self._scratch)
                 size = self._context.state_size(self._scratch, False)
-                if (room := room - size) >= 0 and self._headroom.take(size):
+                if (room := room - size) >= 0 and self._may_save(size):
                     self._index.set_block(
                         piece, Block(self._context.save_cells(self._scratch, self._no_state), piece.cells)
                     )

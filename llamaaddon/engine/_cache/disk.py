@@ -9,7 +9,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 
-from llamaaddon._core.context import Context
 from llamaaddon.engine._cache.cache import Cache
 from llamaaddon.engine._cache.files import WORTH_STORING, Found, Owner, Store
 from llamaaddon.engine._cache.index import Query, Slot, whole_pictures
@@ -59,11 +58,11 @@ class Lookup:
         places = {whole_pictures(self._items, max(at, 0)) for at in wanted}
         return {at for at in places if at > self._stored and self._ends[at] >= WORTH_STORING}
 
-    def save(self, context: Context, slot: Slot) -> None:
-        if self._store.has_room():
-            self._states.append((slot.length, context.save(slot.id, False).data))
+    def save(self, cache: Cache, slot: Slot) -> None:
+        if (state := cache.whole_state(slot, self._store.room())) is not None:
+            self._states.append((slot.length, state.data))
 
-    def store(self, context: Context, cache: Cache, slot: Slot) -> None:
+    def store(self, cache: Cache, slot: Slot) -> None:
         """At the end of a prompt whose cells are sound."""
         if not self._words:
             return
@@ -71,7 +70,7 @@ class Lookup:
         new = self._ends[length] - self._ends[self._stored]
         is_worth_it = new >= max(WORTH_STORING, _STORED_AGAIN_AFTER * self._ends[length])
         if is_worth_it and slot.length == length and rewinds(positions_in(self._items)):
-            self.save(context, slot)
+            self.save(cache, slot)
         for length, state in self._states:
             floor = 0 if rewinds(positions_in(self._items[:length])) else self._ends[length]
             self._store.add(self._words[: 4 * self._ends[length]], self._owner, floor, state)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from llamaaddon._host import digests
 from llamaaddon._host.files import replacing
 from llamaaddon._host.logger import logger
+from llamaaddon.engine._cache import headroom
 from llamaaddon.engine._requests import Adapter, common_length
 
 WORTH_STORING = 32  # tokens
@@ -85,8 +86,10 @@ class Store:
             (nothing := Future[Found]()).set_result(Found())
             return nothing
 
-    def has_room(self) -> bool:
-        return sum(len(each.state) for each in list(self._unwritten.values())) < _MOST_UNWRITTEN
+    def room(self) -> int:
+        """The bytes of the largest state that it takes now."""
+        unwritten = sum(len(each.state) for each in list(self._unwritten.values()))
+        return self._size if unwritten < _MOST_UNWRITTEN else 0
 
     def add(self, words: bytes, owner: Owner, floor: int, state: memoryview) -> None:
         """`floor` is the shortest beginning that can be continued, or 0 for any."""
@@ -221,6 +224,8 @@ def _read(path: Path, key: bytes, with_state: bool) -> tuple[_Entry, bytes]:
             raise ValueError("it is not a prompt for this model")
         if _HEADER.size + 4 * count + size != os.fstat(file.fileno()).st_size:
             raise ValueError("its length is wrong")
+        if with_state and size > headroom.spare():
+            raise MemoryError
         tokens, state = file.read(4 * count), file.read(size if with_state else 0)
     if path.name != _name(key, tokens) or (with_state and checksum != _checksum(header, tokens, state)):
         raise ValueError("its checksum is wrong")

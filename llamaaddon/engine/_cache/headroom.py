@@ -9,20 +9,26 @@ _GRANT = 32 << 20  # bytes, after which the system is asked again
 
 def margin() -> int:
     """The bytes that are left free for everything else."""
-    return min(max(system.memory()["total"] // 32, _GRANT), 1 << 30)
+    return min(max(system.memory()["total"] // 32, 2 * _GRANT), 1 << 30)
+
+
+def spare() -> int:
+    return system.memory()["free"] - margin()
 
 
 class Headroom:
     def __init__(self) -> None:
         self._granted = 0
 
+    def has(self, size: int) -> bool:
+        return size <= self._granted or size <= spare()
+
     def take(self, size: int, is_vital: bool = False) -> bool:
-        """Whether that many more bytes may be used. What `is_vital` may eat into the margin and the swap."""
+        """For bytes that are used at once. What `is_vital` may eat into the margin and the swap."""
         if size > self._granted:
-            spare = system.memory()["free"]
-            spare += system.swap_space()["free"] - _GRANT if is_vital else -margin()
-            if size > spare:
+            room = system.memory()["free"] + system.swap_space()["free"] - _GRANT if is_vital else spare()
+            if size > room:
                 return False
-            self._granted = size if is_vital else min(spare, size + _GRANT)
+            self._granted = size if is_vital else min(room, size + _GRANT)
         self._granted -= size
         return True

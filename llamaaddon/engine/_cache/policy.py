@@ -75,7 +75,6 @@ def cheapest_slot(slots: Iterable[Slot], now: int) -> Slot:
 
 def evict(index: Index, budget: int, spared: Collection[Node], now: int) -> None:
     """Drop what saves the fewest tokens for its bytes and age, but no checkpoint of the `spared`."""
-    budget += sum(node.checkpoint.size for node in spared if node.checkpoint)
     if index.bytes <= budget and len(index.nodes) <= _MOST_NODES:
         return
     budget, most_nodes = budget - budget // 16, _MOST_NODES - _MOST_NODES // 16  # so that this is rare

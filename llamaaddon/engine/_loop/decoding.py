@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import weakref
 from collections.abc import Hashable, Sequence
 from concurrent import futures
 from operator import attrgetter
@@ -52,6 +53,7 @@ _OUTPUTS: dict[type, Any] = {
     Prefill: Prefilled,
 }
 _TASK, _SEQUENCE, _CALL = attrgetter("task"), attrgetter("task.slot.id"), attrgetter("call")
+_RUNNERS: weakref.WeakValueDictionary[int, Decoding] = weakref.WeakValueDictionary()  # which share the memory
 
 
 class Decoding(Runner[Branching]):
@@ -74,6 +76,7 @@ class Decoding(Runner[Branching]):
         self._speculator = speculator
         self._adapter: Hashable = None
         self._drafted = self._accepted = 0
+        _RUNNERS[id(self)] = self
 
     def arrive(self) -> int:
         arrival = super().arrive()
@@ -203,14 +206,23 @@ class Decoding(Runner[Branching]):
         """A batch that there are cells for."""
         scheduler = self._scheduler
         while chunks := scheduler.plan(self._encoding.is_ready):
-            is_alone = len(scheduler.running) == 1
-            if self._cache.make_room(sum(map(_cells, chunks)), is_alone):
+            is_alone, cells = len(scheduler.running) == 1, sum(map(_cells, chunks))
+            is_vital = is_alone and not isinstance(chunks[0].task.output, Prefilled)
+            if self._cache.make_room(cells, is_vital) or (is_vital and self._take_from_idle_engines(cells)):
                 break
             if is_alone:
                 self._fail([chunks[0].task.call], DecodeError(_OUT_OF_MEMORY, -2))
             else:
                 self._encoding.forget(scheduler.preempt())
         return chunks
+
+    def _take_from_idle_engines(self, cells: int) -> bool:
+        for reference in _RUNNERS.valuerefs():
+            if (other := reference()) is not None:
+                other._do_if_idle(other._cache.clear)
+            if self._cache.make_room(cells, is_vital=True):
+                return True
+        return False
 
     def _step(self, chunks: list[Chunk[Branch]]) -> None:
         """Runs on caches that the weights have just flushed, so every call here counts."""

@@ -48,7 +48,7 @@ class Keeper:
                 branch.stored_at = lookup.places(prompt.marks)
         branch.checkpoint_at = {whole_pictures(branch.tokens, at) for at in places} | branch.stored_at
         if lookup and slot.length in branch.stored_at:
-            lookup.save(self._context, slot)
+            lookup.save(cache, slot)
 
     def remember(self, branch: Branch, length: int) -> None:
         """Leave in the cache what later requests may need of a prompt that has been read this far."""
@@ -66,7 +66,7 @@ class Keeper:
         elif length in branch.checkpoint_at:
             cache.checkpoint(slot)
         if lookup and length in branch.stored_at:
-            lookup.save(self._context, slot)
+            lookup.save(cache, slot)
         if lookup and is_done:
-            lookup.store(self._context, cache, slot)
+            lookup.store(cache, slot)
             branch.lookup = None

@@ -107,6 +107,18 @@ class Runner(ABC, Generic[C]):
             if self._in_batch and all(map(_CANCELLED, self._in_batch)):
                 self._context.set_aborted(True)
 
+    def _do_if_idle(self, function: Callable[[], None]) -> None:
+        """From another runner's worker, which waits for it. The call is ahead of any request."""
+        if is_inherited(self._context):
+            return
+        job, done = Job(function, [self._context]), threading.Event()
+        job.notify = done.set
+        with self._lock:
+            if self._queued or self._thread is not None or self._context.disposed:
+                return
+            worker_of(self._context).submit(job)
+        done.wait()
+
     def _run(self) -> None:
         with self._lock:
             self._queued, self._thread = False, threading.get_ident()

@@ -54,7 +54,7 @@ def test_the_default_is_the_trained_length_unless_memory_is_short(long_paths, mo
     for name in "plain", "hybrid", "window":
         with SyncEngine(long_paths[name], **CPU) as engine:
             assert engine.context_size == LONG <= engine.stats().cells_total
-    leave_free(monkeypatch, 400 << 20)
+    leave_free(monkeypatch, 432 << 20)
     with SyncEngine(long_paths["wide"], **CPU) as engine:
         cells = engine.stats().cells_total
         assert engine.context_size == cells and 300 << 20 < cells * (48 * 256 + 1024) < 400 << 20
@@ -155,3 +155,83 @@ def test_100000_tokens_with_an_edit_in_the_middle(long_paths, model):
     )
     size, cached, early, late = json.loads(done.stdout)
     assert size >= 100_000 and cached >= 44_000 and late <= 10 * early
+
+
+def under_a_limit(code, *arguments):
+    """`limit` acts as a container would, but kills nothing. The code fails if the process goes past it."""
+    before = """
+    import asyncio, random
+    from llamaaddon._host import system
+    def limit(size):
+        global top
+        top, process = used() + size, psutil.Process()
+        system.memory = lambda: {"total": top, "free": max(top - process.memory_info().rss, 0)}
+        system.swap_space = lambda: {"total": 0, "free": 0}
+    options = {"gpu_layers": 0, "threads": 1}
+    """
+    after = """
+    assert int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) * 1024 <= top
+    """
+    done = run_python(MEASURING + before + code + after, *arguments)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_burst_of_prompts_is_not_promised_the_same_memory_twice(long_paths):
+    code = """
+    async def main():
+        async with llamaaddon.Engine(sys.argv[1], sequences=12, **options) as engine:
+            await engine.complete([1], max_tokens=1)
+            limit(122 << 20)
+            await asyncio.gather(*(engine.complete([token] * 600, max_tokens=1) for token in range(12)))
+    asyncio.run(main())
+    """
+    under_a_limit(code, long_paths["wide"])
+
+
+def test_when_memory_is_short_new_conversations_take_the_place_of_old_ones(long_paths):
+    code = """
+    with SyncEngine(sys.argv[1], **options) as engine:
+        engine.complete([1], max_tokens=1)
+        limit(87 << 20)
+        for token in range(200):
+            engine.complete([token] * 300, max_tokens=1)
+        hits = [engine.complete([token] * 301, max_tokens=1).usage.cached_tokens for token in range(190, 200)]
+        assert hits == [300] * 10 and not engine.complete([0] * 301, max_tokens=1).usage.cached_tokens, hits
+    """
+    under_a_limit(code, long_paths["hybrid"])
+
+
+def test_an_idle_engine_gives_its_memory_to_one_that_needs_it(long_paths):
+    code = """
+    with SyncEngine(sys.argv[1], **options) as first, SyncEngine(sys.argv[1], **options) as second:
+        limit(142 << 20)
+        answers = [first.complete([token] * 600, max_tokens=2, temperature=0).tokens for token in range(12)]
+        second.complete([9] * 3600, max_tokens=1)
+        assert first.stats().cells_used == 0
+        assert first.complete([7] * 600, max_tokens=2, temperature=0).tokens == answers[7]
+    """
+    under_a_limit(code, long_paths["wide"])
+
+
+def test_no_state_goes_to_or_from_the_disk_without_memory_for_it(long_paths, tmp_path, monkeypatch):
+    monkeypatch.setattr("llamaaddon.engine._cache.headroom._GRANT", 1)
+    scarce, plenty = 16 << 20, 1 << 30  # the first is within the margin, which only cells may take
+    for free, cached, files in (scarce, 0, 0), (plenty, 0, 1), (scarce, 0, 1), (plenty, 99, 1):
+        leave_free(monkeypatch, free)
+        with SyncEngine(long_paths["plain"], cache_dir=tmp_path, **CPU) as engine:
+            assert engine.complete([1] * 100, max_tokens=1).usage.cached_tokens == cached
+        assert len([*tmp_path.glob("*.prompt")]) == files
+
+
+@pytest.mark.parametrize(("kind", "taken"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_the_default_context_fits_within_a_ulimit(long_paths, kind, taken):
+    code = f"""
+    import resource
+    resource.setrlimit(resource.{kind}, [psutil.Process().memory_info().{taken} + (2 << 30)] * 2)
+    with SyncEngine(sys.argv[1], gpu_layers=0, threads=1) as engine:
+        print(engine.context_size, len(engine.complete([1], max_tokens=2, ignore_eos=True).tokens))
+    """
+    done = run_python(MEASURING + code, long_paths["wide"])
+    assert done.returncode == 0, done.stderr
+    size, tokens = map(int, done.stdout.split())
+    assert 16_384 < size < LONG and tokens == 2
