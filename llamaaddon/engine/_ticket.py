@@ -75,6 +75,7 @@ class Ticket(Generic[R]):
                 if (call := self._call) is None:
                     if isinstance(request := self._build(), Known):
                         wake(self._receive([], cast("R", request.result)))
+                        self.runner.start()  # its arrival has interrupted what was done while idle
                         return False
                     call = self._call = self.runner.call_for(request, self.arrival or 0, self._receive)
                     self._account.output = call.output

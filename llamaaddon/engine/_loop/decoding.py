@@ -96,6 +96,9 @@ class Decoding(Runner[Branching]):
     def call_for(self, request: Any, arrival: int, listener: Listener) -> Branching:
         return Branching(_OUTPUTS[type(request)](request), arrival, listener)
 
+    def _has_work(self) -> bool:
+        return super()._has_work() or not self.read_ahead.is_idle
+
     def _add(self, call: Branching) -> None:
         try:
             if isinstance(call.output, Group):

@@ -93,7 +93,7 @@ class Runner(ABC, Generic[C]):
     def start(self) -> None:
         """Make sure that the worker will see what has been submitted."""
         with self._lock:
-            if self._inbox and not self._queued:
+            if self._has_work() and not self._queued:
                 worker_of(self._context).submit(Job(self._run, [self._context]))
                 self._queued = True
 
@@ -106,6 +106,9 @@ class Runner(ABC, Generic[C]):
             self._context.set_interrupted(True)
             if self._in_batch and all(map(_CANCELLED, self._in_batch)):
                 self._context.set_aborted(True)
+
+    def _has_work(self) -> bool:
+        return bool(self._inbox)
 
     def _do_if_idle(self, function: Callable[[], None]) -> None:
         """From another runner's worker, which waits for it. The call is ahead of any request."""

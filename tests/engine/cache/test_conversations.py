@@ -215,12 +215,13 @@ async def test_while_idle_it_reads_the_answer_as_the_next_turn_will_spell_it(pat
     chat = [say("user", 100)]
     async with Engine(path, **with_thinking) as engine:
         chat += [(await engine.chat(chat, **LONG_ANSWER)).message, say("user", 20)]
+        await engine.render(chat)  # which interrupts it, though it never reaches the loop
         wait_until_idle(engine)
         result = await engine.chat(chat, logprobs=True, **SHORT)
         assert result.usage.prompt_tokens - result.usage.cached_tokens == 20 + len(
             ">\n<assistant\n(thinking)\n"
         )
-        assert engine.stats().finished == 2
+        assert engine.stats().finished == 3
     async with Engine(path, **with_thinking) as fresh:
         assert result.logprobs == pytest.approx(
             (await fresh.chat(chat, logprobs=True, **SHORT)).logprobs, abs=0.005
