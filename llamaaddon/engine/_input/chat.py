@@ -32,6 +32,7 @@ from llamaaddon.errors import ContextFullError
 _MOST_PLAIN_CALLS = 16  # a weak model would repeat one for ever
 _USUAL_ANSWER = 512
 _NEXT_TURN = {"role": "user"}
+_PUBLIC = ("tools", "reasoning_effort")  # template variables that callers share
 _FRAME, _CALL = 6, 24  # rough counts of the tokens around a message, and of a call
 
 
@@ -74,6 +75,10 @@ class ChatArguments:
         given = variables or {}
         switches = () if reasoning is None else ("enable_thinking", "thinking")
         self.switches = {name: bool(reasoning) for name in switches if name not in given}
+        # A template may put these before the first turn, as it does documents.
+        self.private = [
+            name for name, item in given.items() if name not in _PUBLIC and type(item) is not bool
+        ]
         # Only these can change how the answer begins.
         self.settings = self.switches | {name: item for name, item in given.items() if _is_setting(item)}
         if "beams" in options and (reasoning or self.offers_tools):
@@ -214,7 +219,9 @@ class ChatPrompts:
         """How many of the tokens are the leading system prompt and the tools."""
         roles = chat.conversation.roles
         leading = len([*itertools.takewhile(("system", "developer").__contains__, roles)])
-        return self._shared(chat, changes._replace(dropped=range(leading, len(roles))), [_NEXT_TURN], tokens)
+        variables = {**changes.variables, **dict.fromkeys(chat.private, "")}
+        changes = changes._replace(variables=variables, dropped=range(leading, len(roles)))
+        return self._shared(chat, changes, [_NEXT_TURN], tokens)
 
     def _shared(
         self, chat: ChatArguments, changes: Changes, appended: Sequence[dict[str, Any]], tokens: list[int]

@@ -138,6 +138,16 @@ def test_callers_share_only_the_system_prompt_and_salts_nothing(path, tier, tmp_
     engine.close()
 
 
+def test_a_callers_template_variables_are_its_own(tiny_path):
+    template = (
+        "{{ reasoning_effort + ' effort' }}{% for text in documents or [] %}{{ text }}{% endfor %}" + CHATML
+    )
+    variables = {"documents": ["A secret. " * 20], "reasoning_effort": "low"}
+    with SyncEngine(tiny_path, **OPTIONS | {"chat_template": template}) as engine:
+        usages = [engine.chat("Hi", template_variables=variables, user=user, **SHORT).usage for user in "aba"]
+    assert [usage.cached_tokens for usage in usages] == [0, len("low effort"), usages[0].prompt_tokens]
+
+
 async def test_requests_that_arrive_together_with_other_salts_each_read_their_own(tiny):
     results = await asyncio.gather(*(tiny.complete([5] * 900, cache_salt=salt, **SHORT) for salt in "abc"))
     assert [result.usage.cached_tokens for result in results] == [0, 0, 0]
