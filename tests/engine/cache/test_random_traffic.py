@@ -56,7 +56,7 @@ class Traffic:
 
     async def request(self):
         draw, engine, chat = self.random, self.engine, self.next_chat()
-        who = {"user": draw.choice([None, None, "a", "b"])}
+        who = {"user": draw.choice([None, None, "a", ""])}
         options = {
             "max_tokens": draw.choice([1, 8, 40, 150]),
             "logit_bias": LETTERS,
@@ -115,7 +115,7 @@ def drive(path, seed, ram, requests=36, tolerance=0.01, **options):
 
     checks, stats = asyncio.run(run())
     for prompt, tokens, logprobs in checks:
-        with SyncEngine(path, cache_ram=0, **options | {"sequences": 1}) as fresh:
+        with SyncEngine(path, cache_ram=0, **options | {"sequences": 1, "cache_dir": None}) as fresh:
             assert logprobs == pytest.approx(fresh.score(prompt, tokens).logprobs, abs=tolerance)
     return stats
 
@@ -132,7 +132,7 @@ def test_conversations_edits_forks_cancels_and_preemptions(request, small_pool, 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("model", ["tiny_path", "hybrid_path", "swa_path", "recurrent_path", "phi_path"])
 def test_and_for_longer(request, small_pool, tmp_path, model, seed):
-    more = [{"sequences": 1}, {"flash_attention": False}, {"sequences": 8}, {}][seed]
+    more = [{"sequences": 1}, {"flash_attention": False}, {"sequences": 8}, {"cache_dir": tmp_path}][seed]
     drive(request.getfixturevalue(model), seed, 2_000_000, 144, **more)
 
 
