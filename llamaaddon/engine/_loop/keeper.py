@@ -34,6 +34,8 @@ class Keeper:
         cache, slot, output, prompt = self._cache, branch.slot, branch.output, branch.output.prompt
         if lookup := branch.lookup:
             lookup.load(cache, slot, is_wanted=lookup.usable > slot.length == 0)
+        if cache.kind.needs_checkpoints and policy.lacks_a_checkpoint(slot.node):
+            cache.checkpoint(slot)
         places: set[int] = set()
         if isinstance(output, Prefilled):
             places = set(range(slot.length + _READ_AHEAD, branch.prefill_length, _READ_AHEAD))
@@ -46,7 +48,7 @@ class Keeper:
                 branch.stored_at = lookup.places(prompt.marks)
         branch.checkpoint_at = {whole_pictures(branch.tokens, at) for at in places} | branch.stored_at
         if lookup and slot.length in branch.stored_at:
-            lookup.save(self._context, slot)
+            lookup.save(cache, slot)
 
     def remember(self, branch: Branch, length: int) -> None:
         """Leave in the cache what later requests may need of a prompt that has been read this far."""
@@ -56,7 +58,7 @@ class Keeper:
         is_done = length == branch.prefill_length
         if isinstance(branch.output, Prefilled):  # each step's takes the place of the one before
             cache.checkpoint(slot, replaces=length - _READ_AHEAD >= min(branch.checkpoint_at, default=length))
-        elif is_done and branch.takes_logits and branch.is_first:
+        elif length == len(branch.tokens) and branch.takes_logits and branch.is_first:
             # A short prompt is quicker to read again than a state is to save.
             is_short = cache.kind.needs_checkpoints and branch.cells(length) < policy.WORTH_KEEPING
             if not is_short or branch.family is not None:
@@ -64,7 +66,7 @@ class Keeper:
         elif length in branch.checkpoint_at:
             cache.checkpoint(slot)
         if lookup and length in branch.stored_at:
-            lookup.save(self._context, slot)
+            lookup.save(cache, slot)
         if lookup and is_done:
-            lookup.store(self._context, cache, slot)
+            lookup.store(cache, slot)
             branch.lookup = None

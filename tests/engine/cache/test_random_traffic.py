@@ -58,7 +58,7 @@ class Traffic:
 
     async def request(self):
         draw, engine, chat = self.random, self.engine, self.next_chat()
-        who = {"user": draw.choice([None, None, "a", "b"])}
+        who = {"user": draw.choice([None, None, "a", ""])}
         options = {
             "max_tokens": draw.choice([1, 8, 40, 150]),
             "logit_bias": LETTERS,
@@ -116,8 +116,9 @@ def drive(path, seed, ram, requests=36, tolerance=0.01, reference="auto", **opti
             return traffic.checks, engine.stats()
 
     checks, stats = asyncio.run(run())
+    alone = {"sequences": 1, "cache_ram": 0, "cache_dir": None}
     for prompt, tokens, logprobs in checks:
-        with SyncEngine(path, cache_ram=0, kernels=reference, **options | {"sequences": 1}) as fresh:
+        with SyncEngine(path, kernels=reference, **options | alone) as fresh:
             assert logprobs == pytest.approx(fresh.score(prompt, tokens).logprobs, abs=tolerance)
     return stats
 
@@ -150,5 +151,17 @@ def test_states_that_our_kernels_update_in_place_agree_with_llama_cpps(small_poo
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("model", ["tiny_path", "hybrid_path", "swa_path", "recurrent_path", "phi_path"])
 def test_and_for_longer(request, small_pool, tmp_path, model, seed):
-    more = [{"sequences": 1}, {"flash_attention": False}, {"sequences": 8}, {}][seed]
+    more = [{"sequences": 1}, {"flash_attention": False}, {"sequences": 8}, {"cache_dir": tmp_path}][seed]
     drive(request.getfixturevalue(model), seed, 2_000_000, 144, **more)
+
+
+async def test_a_resumed_answer_may_end_a_batch_where_its_prompt_ends(hybrid_path, monkeypatch):
+    monkeypatch.setattr("llamaaddon.engine._planning._LARGEST_POOL", 0)
+    options = {"logprobs": True, "ignore_eos": True, "max_tokens": 300}
+    async with Engine(hybrid_path, cache_ram=0, **EXACT | {"context_size": 1024}) as engine:
+        prompts = [[1] * 400, [2] * 512]  # the second is read again in one whole batch
+        results = await asyncio.gather(*(engine.complete(prompt, **options) for prompt in prompts))
+        expected = await engine.score(prompts[1], results[1].tokens, cache_salt="new")
+        assert engine.stats().preemptions and results[1].logprobs == pytest.approx(
+            expected.logprobs, abs=0.01
+        )
