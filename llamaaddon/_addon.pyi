@@ -193,8 +193,8 @@ class AddonModel(_Resource):
     ) -> None: ...
     def abortActiveModelLoad(self) -> None:
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
-    def _correct(self, key: str, value: bool | str) -> None:
-        """An override of our own, which yields to the caller's and shows in no metadata or fingerprint."""
+    def _correct(self, corrections: dict[str, bool | str]) -> None:
+        """Set our own overrides, which yield to the caller's and show in no metadata or fingerprint."""
     def _needs_reading(self) -> bool: ...
     def _read(
         self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
