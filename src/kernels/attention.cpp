@@ -156,7 +156,8 @@ namespace {
 
 class Attending {
 public:
-    Attending(const InstructionSet& set, const ggml_tensor& node, std::shared_ptr<MaskIndex> mask_index, Scratch& partial)
+    Attending(const InstructionSet& set, const ggml_tensor& node, std::shared_ptr<MaskIndex> mask_index,
+              Scratch& partial)
         : set_(set),
           node_(node),
           index_(std::move(mask_index)),
@@ -176,10 +177,12 @@ public:
 
     void attend(size_t task, int threads) const {
         const int parts = this->parts(), each = heads_in_a_task(threads, parts), sets = int(divide_up(heads_, each));
-        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_), part = int(task / sets % parts);
+        const int begin = int(task % sets) * each, end = std::min(begin + each, heads_),
+                  part = int(task / sets % parts);
         const Run& run = index_->runs[task / sets / parts];
         const int rows = run.tokens * index_->group, at_once = rows <= set_.few_rows ? end - begin : 1;
-        float* scratch = Scratch::of_thread(Attention::kScratchFloats + at_once * GGML_PAD(rows, set_.tile_rows) * result_size_);
+        float* scratch =
+            Scratch::of_thread(Attention::kScratchFloats + at_once * GGML_PAD(rows, set_.tile_rows) * result_size_);
         for (int head = begin; head < end; head += at_once) {
             Attention job = describe(run, head, part);
             job.heads = at_once;

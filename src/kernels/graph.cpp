@@ -31,7 +31,8 @@ std::vector<Reader> readers_of(const ggml_cgraph& graph, int index) {
     const ggml_tensor& owner = *graph.nodes[index];
     if (owner.view_src || owner.flags & GGML_TENSOR_FLAG_OUTPUT) return {};
     const auto is_alias = [&](const ggml_tensor* tensor) {
-        while (tensor && tensor != &owner && tensor->view_src == &owner && ggml_op_is_empty(tensor->op)) tensor = tensor->src[0];
+        while (tensor && tensor != &owner && tensor->view_src == &owner && ggml_op_is_empty(tensor->op))
+            tensor = tensor->src[0];
         return tensor == &owner;
     };
     std::vector<Reader> readers;

@@ -114,7 +114,8 @@ void install() {
             decltype(list_ggml_buffer_types)(registry.get_proc_address(device->reg, kListBufferTypes));
         set_ggml_abort_callback =
             decltype(set_ggml_abort_callback)(registry.get_proc_address(device->reg, kSetAbortCallback));
-        set_ggml_threads = decltype(set_ggml_threads)(registry.get_proc_address(device->reg, "ggml_backend_set_n_threads"));
+        set_ggml_threads =
+            decltype(set_ggml_threads)(registry.get_proc_address(device->reg, "ggml_backend_set_n_threads"));
         device->iface.init_backend = init_backend;
         device->iface.supports_buft = supports_buffer_type;
         device->iface.supports_op = supports_op;

@@ -153,14 +153,16 @@ bool Plan::add_lookup(const ggml_tensor& node) {
     if (!is_packed(table) || table.view_src || !ggml_is_vector(&indexes) || !has_float_rows(node)) return false;
     const Matrix matrix = matrix_of(set_, table, 0);
     const auto unpack = product_for(set_, table)->unpack;
-    add_row_step(Uses().read(&indexes).write(&node), indexes.ne[0], table.ne[0], [=, &node, &table, &indexes](size_t row) {
-        const int32_t index =
-            *reinterpret_cast<const int32_t*>(static_cast<const char*>(indexes.data) + row * indexes.nb[0]);
-        GGML_ASSERT(index >= 0 && index < matrix.rows);
-        char* blocks = reinterpret_cast<char*>(Scratch::of_thread(matrix.columns));
-        unpack(matrix, index, blocks);
-        ggml_get_type_traits(table.type)->to_float(blocks, reinterpret_cast<float*>(row_of(node, row)), matrix.columns);
-    });
+    add_row_step(
+        Uses().read(&indexes).write(&node), indexes.ne[0], table.ne[0], [=, &node, &table, &indexes](size_t row) {
+            const int32_t index =
+                *reinterpret_cast<const int32_t*>(static_cast<const char*>(indexes.data) + row * indexes.nb[0]);
+            GGML_ASSERT(index >= 0 && index < matrix.rows);
+            char* blocks = reinterpret_cast<char*>(Scratch::of_thread(matrix.columns));
+            unpack(matrix, index, blocks);
+            ggml_get_type_traits(table.type)
+                ->to_float(blocks, reinterpret_cast<float*>(row_of(node, row)), matrix.columns);
+        });
     return true;
 }
 

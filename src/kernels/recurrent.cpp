@@ -77,7 +77,8 @@ const ggml_tensor* store_of(const std::vector<Reader>& readers, const ggml_tenso
 }
 
 bool fits_a_tile(const InstructionSet& set, int64_t key_size, int64_t value_size) {
-    return key_size % InstructionSet::kRowStep == 0 && key_size <= Recurrence::kLargestSize && value_size % set.tile_rows == 0;
+    return key_size % InstructionSet::kRowStep == 0 && key_size <= Recurrence::kLargestSize &&
+           value_size % set.tile_rows == 0;
 }
 
 // Of a tensor that is [value][head][token][sequence]. Heads and sequences may be shared.
@@ -119,7 +120,8 @@ void Plan::match_states(int index) {
 std::shared_ptr<States> Plan::match_convolution(const Reader& join, const ggml_tensor& extra) {
     const ggml_tensor &joined = *join.node, &transposed = *joined.src[1];
     const std::vector<Reader> readers = readers_of(graph_, join.index);
-    if (readers.size() != 2 || transposed.op != GGML_OP_TRANSPOSE || ggml_get_op_params_i32(&joined, 0) != 0) return nullptr;
+    if (readers.size() != 2 || transposed.op != GGML_OP_TRANSPOSE || ggml_get_op_params_i32(&joined, 0) != 0)
+        return nullptr;
     const ggml_tensor &store = *readers[0].node, &node = *readers[1].node, &inputs = *transposed.src[0];
     if (node.op != GGML_OP_SSM_CONV || node.src[0] != &joined || !writes_to(store, *extra.view_src)) return nullptr;
     const int taps = int(node.src[1]->ne[0]), channels = int(node.ne[0]), tokens = int(node.ne[1]);
@@ -144,8 +146,9 @@ std::shared_ptr<States> Plan::match_convolution(const Reader& join, const ggml_t
         if (std::any_of(graph_.nodes + current_ + 1, graph_.nodes + last + 1, reuses)) {
             ggml_tensor* copy = keep(node);
             copy->data = joined.data;
-            add_row_step(Uses().read(&inputs).write(kept = copy), ggml_nrows(copy), copy->ne[0],
-                         [copy, &inputs](size_t row) { std::memcpy(row_of(*copy, row), row_of(inputs, row), copy->nb[1]); });
+            add_row_step(
+                Uses().read(&inputs).write(kept = copy), ggml_nrows(copy), copy->ne[0],
+                [copy, &inputs](size_t row) { std::memcpy(row_of(*copy, row), row_of(inputs, row), copy->nb[1]); });
         }
         matched_[&node] = [this, states, kept, &node] { add_convolution(node, *kept, states); };
     };
@@ -191,7 +194,8 @@ void Plan::add_recurrence(const ggml_tensor& node, const ggml_tensor& values, in
                  job.values = series(values, head, sequence, first);
                  job.state = states->of(sequence, (head * size + first) * key_size);
                  job.output_stride = heads * size;
-                 job.outputs = static_cast<float*>(outputs->data) + (sequence * job.tokens * heads + head) * size + first;
+                 job.outputs =
+                     static_cast<float*>(outputs->data) + (sequence * job.tokens * heads + head) * size + first;
                  set.recur(job);
              });
 }
@@ -199,7 +203,8 @@ void Plan::add_recurrence(const ggml_tensor& node, const ggml_tensor& values, in
 std::shared_ptr<States> Plan::match_delta_net(const Reader& user, const ggml_tensor& extra) {
     const ggml_tensor &node = *user.node, &values = *node.src[2];
     const int size = int(values.ne[0]);
-    const ggml_tensor* store = store_of(readers_of(graph_, user.index), *extra.view_src, ggml_nelements(&values) * sizeof(float));
+    const ggml_tensor* store =
+        store_of(readers_of(graph_, user.index), *extra.view_src, ggml_nelements(&values) * sizeof(float));
     if (!store || user.source != node.src[5] || !fits_a_tile(set_, size, size)) return nullptr;
     const auto states = states_for(*store, extra, size * size * values.ne[1], int(values.ne[3]), int(values.ne[2]),
                                    ggml_get_op_params_i32(&node, 0));

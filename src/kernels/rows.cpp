@@ -22,10 +22,13 @@ bool Plan::add_transform(const ggml_tensor& node) {
     if (norm == InstructionSet::kNone && node.op != GGML_OP_CONT && !fusion.add(node, *input)) return false;
     fuse(fusion);
     const float epsilon = norm == InstructionSet::kNone ? 0 : ggml_get_op_params_f32(&node, 0);
-    add_row_step(fusion.uses(), ggml_nelements(&node) / width, width, [=, &set = set_, output = fusion.output](size_t row) {
-        const void* own = is_flat ? static_cast<const char*>(input->data) + row * width * sizeof(float) : row_of(*input, row);
-        set.transform(static_cast<const float*>(own), int(width), norm, epsilon, int(row), output, Scratch::of_thread(width));
-    });
+    add_row_step(
+        fusion.uses(), ggml_nelements(&node) / width, width, [=, &set = set_, output = fusion.output](size_t row) {
+            const void* own =
+                is_flat ? static_cast<const char*>(input->data) + row * width * sizeof(float) : row_of(*input, row);
+            set.transform(static_cast<const float*>(own), int(width), norm, epsilon, int(row), output,
+                          Scratch::of_thread(width));
+        });
     return true;
 }
 
@@ -94,15 +97,17 @@ bool Plan::add_rotation(const ggml_tensor& node) {
     if (is_offset || node.ne[3] != 1 || turned % InstructionSet::kRowStep || !(adjacent || in_halves)) return false;
     const ggml_tensor& table = angles(node);
     const size_t size = node.ne[0], heads = node.ne[1];
-    add_row_step(Uses().read(node.src[0], &table).write(&node), node.ne[2], size * heads, [=, &node, &table, &input = *node.src[0], rotate = set_.rotate](size_t token) {
-        for (size_t head = 0; head < heads; ++head) {
-            const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(input.data) +
-                                                              token * input.nb[2] + head * input.nb[1]);
-            auto* to = reinterpret_cast<float*>(static_cast<char*>(node.data) + token * node.nb[2] + head * node.nb[1]);
-            rotate(from, static_cast<const float*>(table.data) + token * size, turned, adjacent, to);
-            if (to != from) std::copy(from + turned, from + size, to + turned);
-        }
-    });
+    add_row_step(Uses().read(node.src[0], &table).write(&node), node.ne[2], size * heads,
+                 [=, &node, &table, &input = *node.src[0], rotate = set_.rotate](size_t token) {
+                     for (size_t head = 0; head < heads; ++head) {
+                         const auto* from = reinterpret_cast<const float*>(static_cast<const char*>(input.data) +
+                                                                           token * input.nb[2] + head * input.nb[1]);
+                         auto* to = reinterpret_cast<float*>(static_cast<char*>(node.data) + token * node.nb[2] +
+                                                             head * node.nb[1]);
+                         rotate(from, static_cast<const float*>(table.data) + token * size, turned, adjacent, to);
+                         if (to != from) std::copy(from + turned, from + size, to + turned);
+                     }
+                 });
     return true;
 }
 
@@ -118,14 +123,15 @@ bool Plan::add_narrowing(const ggml_tensor& node) {
         return false;
     if (input.ne[3] != 1) return false;
     // A token's heads go together, as they lie side by side in the input.
-    add_row_step(Uses().read(&input, places).write(&node), input.ne[1], input.ne[0] * input.ne[2], [=, &node, &input, narrow = set_.to_halves](size_t token) {
-        const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
-        GGML_ASSERT(place >= 0 && place < node.ne[1]);
-        for (int64_t head = 0; head < input.ne[2]; ++head) {
-            narrow(reinterpret_cast<const float*>(row_of(input, token) + head * input.nb[2]), int(input.ne[0]),
-                   reinterpret_cast<uint16_t*>(row_of(node, place) + head * node.nb[2]));
-        }
-    });
+    add_row_step(Uses().read(&input, places).write(&node), input.ne[1], input.ne[0] * input.ne[2],
+                 [=, &node, &input, narrow = set_.to_halves](size_t token) {
+                     const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
+                     GGML_ASSERT(place >= 0 && place < node.ne[1]);
+                     for (int64_t head = 0; head < input.ne[2]; ++head) {
+                         narrow(reinterpret_cast<const float*>(row_of(input, token) + head * input.nb[2]),
+                                int(input.ne[0]), reinterpret_cast<uint16_t*>(row_of(node, place) + head * node.nb[2]));
+                     }
+                 });
     return true;
 }
 
@@ -134,7 +140,8 @@ bool Plan::add_padding(const ggml_tensor& node) {
     if (node.op != GGML_OP_PAD) return false;
     const ggml_tensor& input = *node.src[0];
     const int32_t appended[9] = {0, 0, 0, 0, 0, int32_t(node.ne[2] - input.ne[2])};  // at each end of each axis
-    if (!is_plain(node) || !is_plain(input) || node.ne[3] != 1 || std::memcmp(node.op_params, appended, sizeof appended))
+    if (!is_plain(node) || !is_plain(input) || node.ne[3] != 1 ||
+        std::memcmp(node.op_params, appended, sizeof appended))
         return false;
     const size_t width = node.ne[0] * node.ne[1];
     add_row_step(Uses().read(&input).write(&node), node.ne[2], width, [width, &node, &input](size_t token) {

@@ -58,7 +58,8 @@ bool Plan::add_small(ggml_tensor& node) {
         uses.read(source);
     }
     const auto planned = std::make_shared<Planned>(workspace_.lone_cpu, graph_, &node);
-    add_step(uses.write(&node), 1, [planned](size_t) { planned->cpu->iface.graph_plan_compute(planned->cpu, planned->plan); });
+    add_step(uses.write(&node), 1,
+             [planned](size_t) { planned->cpu->iface.graph_plan_compute(planned->cpu, planned->plan); });
     return true;
 }
 

@@ -70,7 +70,8 @@ bool Fusion::place_operand(const ggml_tensor& node, const ggml_tensor& operand, 
     stage.stride = ggml_nrows(&operand) == 1 && !is_whole ? 0 : has_its_rows ? *stride : output.stride;
     stage.is_scalar = operand.ne[0] == 1 && !is_whole;
     if (!has_its_rows) return is_whole && is_plain(operand);
-    return (stage.is_scalar || operand.ne[0] == node.ne[0]) && (!stage.stride || ggml_nrows(&operand) == ggml_nrows(&node));
+    return (stage.is_scalar || operand.ne[0] == node.ne[0]) &&
+           (!stage.stride || ggml_nrows(&operand) == ggml_nrows(&node));
 }
 
 Uses Fusion::uses() const {

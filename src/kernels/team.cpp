@@ -63,7 +63,8 @@ void Team::do_phases(int thread, int threads) {
     for (size_t phase = 0; phase < phases_.size() && outcome_.goes_on(); ++phase) {
         const std::vector<Step>& steps = phases_[phase];
         size_t starts[kMostSteps + 1] = {0};
-        for (size_t i = 0; i < steps.size(); ++i) starts[i + 1] = starts[i] + (steps[i].count ? steps[i].count(threads) : 1);
+        for (size_t i = 0; i < steps.size(); ++i)
+            starts[i + 1] = starts[i] + (steps[i].count ? steps[i].count(threads) : 1);
         const size_t count = starts[steps.size()];
         due += count;
         for (int turn = 0; turn < shares && !(turn && is_done(due)); ++turn) {

@@ -105,7 +105,8 @@ const uint16_t* codebook() {
         const std::set<float> distinct(sizes.begin(), sizes.end());
         std::array<uint16_t, kEntries + 1> made{};
         for (size_t at = 0; at < sizes.size(); ++at)
-            made[at / kWeights] |= std::distance(distinct.begin(), distinct.find(sizes[at])) << at % kWeights * 16 / kWeights;
+            made[at / kWeights] |= std::distance(distinct.begin(), distinct.find(sizes[at]))
+                                   << at % kWeights * 16 / kWeights;
         return made;
     }();
     return entries.data();

@@ -132,7 +132,8 @@ private:
         for (int at = 0; at < size_; at += kLanes) {
             Floats column[kBlock + 1];
             Ints largest{};
-            PAIRED_FOR (int i = 0; i <= count; ++i) largest = larger_magnitude(largest, column[i] = Cells::read(heads[i], at));
+            PAIRED_FOR(int i = 0; i <= count; ++i)
+            largest = larger_magnitude(largest, column[i] = Cells::read(heads[i], at));
             const Floats factor = kLargestValue / larger(splat(1e-30f), Floats(largest));
             store(value_scales_ + at, Floats(largest) * (1 / (kLargestValue * kLargestWeight)));
             uint32_t* pairs = values_ + at * (kBlock / 2);
@@ -161,8 +162,8 @@ private:
         Floats scores[kBlock + 1][kTileVectors], fading[kTileVectors], share[kTileVectors];
         Words weights[kBlock / 2][kTileVectors];
         const Floats* scales = scales_ + tile * kTileVectors;
-        multiply_panel(queries_ + tile * pairs_ * kTileVectors, pairs_, Scalars<uint32_t>{keys_, size_t(pairs_), 1}, count,
-                       zero, [&](int cell, int v, Ints dot) KERNELS_LAMBDA {
+        multiply_panel(queries_ + tile * pairs_ * kTileVectors, pairs_, Scalars<uint32_t>{keys_, size_t(pairs_), 1},
+                       count, zero, [&](int cell, int v, Ints dot) KERNELS_LAMBDA {
                            scores[cell][v] = to_floats(dot) * scales[v] * key_scales_[cell];
                        });
         weigh(tile, first, count, scores, weights, fading, share);
@@ -209,7 +210,8 @@ private:
 
     void deliver(int tile) const {
         const int stride = size_ + 2, first = tile * kTileRows;
-        tile_to_rows(totals_ + tile * size_ * kTileVectors, size_, job_.results + first * stride, stride * sizeof(float));
+        tile_to_rows(totals_ + tile * size_ * kTileVectors, size_, job_.results + first * stride,
+                     stride * sizeof(float));
         for (int row = first; row < first + kTileRows; ++row) {
             job_.results[row * stride + size_] = highest_[row / kLanes][row % kLanes];
             job_.results[row * stride + size_ + 1] = weights_[row / kLanes][row % kLanes];
@@ -301,7 +303,8 @@ private:
         }
         for (int r = 0; r < kRows; ++r) {
             for (int cell = 0; cell < kBlock; cell += 8) {
-                store(reinterpret_cast<float*>(scores[r]) + cell, cell < count_ ? sum_each(parts[r] + cell) : EightFloats{});
+                store(reinterpret_cast<float*>(scores[r]) + cell,
+                      cell < count_ ? sum_each(parts[r] + cell) : EightFloats{});
             }
         }
     }

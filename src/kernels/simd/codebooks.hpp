@@ -34,7 +34,8 @@ struct Coded : Base {
 
     // In a pass of its own, so that the codebook can stay in registers.
     KERNELS_INLINE void look_up_groups(const uint16_t* codebook, int first, int end) {
-        _Pragma("GCC unroll 1") for (int run = first * kRuns; run < end * kRuns; ++run) own().rank(codebook, run, ranks_[run]);
+        _Pragma("GCC unroll 1") for (int run = first * kRuns; run < end * kRuns; ++run) own().rank(codebook, run,
+                                                                                                   ranks_[run]);
     }
 
     KERNELS_INLINE Words quants(int group, int step) const {

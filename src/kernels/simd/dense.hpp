@@ -49,7 +49,8 @@ KERNELS_INLINE void multiply_panel(const Vector* panel, int columns, Scalars<Sca
             UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) end(first + t, v, sums[t][v]);
         }
     }
-    if constexpr (kTokens > 1) multiply_panel<kStreams, kTokens * 2 / 3>(panel, columns, scalars, tokens, begin, end, first);
+    if constexpr (kTokens > 1)
+        multiply_panel<kStreams, kTokens * 2 / 3>(panel, columns, scalars, tokens, begin, end, first);
 }
 
 void copy_token(const float* row, int columns, int token, int count, char* prepared) {

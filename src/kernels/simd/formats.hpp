@@ -86,7 +86,9 @@ struct IQ4_NL : Block<20, 32, 18, 2> {
 struct IQ4_XS : Block<23, 256, 136> {
     using Block::Block;
     static constexpr int kLargest = 255, kOffset = 128;
-    KERNELS_INLINE Words quants(int group, int step) const { return look_up(kUnevenLevels, nibbles(2 + 4 * group, step)); }
+    KERNELS_INLINE Words quants(int group, int step) const {
+        return look_up(kUnevenLevels, nibbles(2 + 4 * group, step));
+    }
     KERNELS_INLINE Floats scale(int group) const {
         return factor_ * to_floats(Ints((field<4>(1, group) & 15) | (word(0) >> (12 + 2 * group) & 48)) - 32);
     }

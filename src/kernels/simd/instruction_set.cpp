@@ -23,14 +23,15 @@
 namespace kernels {
 namespace {
 
-// The numbers of tokens are where `python -m benchmarks.products --mapped` finds that packing on the way pays.
+// The numbers of tokens are where `python -m benchmarks.products` finds that converting the weights pays.
 constexpr Product kProducts[] = {
-    quantized_product<Q8_0>(),   quantized_product<Q4_0>(),    quantized_product<Q4_1>(),   quantized_product<Q5_0>(),
-    quantized_product<Q5_1>(),   quantized_product<Q2_K>(),    quantized_product<Q3_K>(),   quantized_product<Q4_K>(),
-    quantized_product<Q5_K>(),   quantized_product<Q6_K>(),    quantized_product<IQ4_NL>(), quantized_product<IQ4_XS>(),
-    quantized_product<MXFP4>(),  quantized_product<IQ3_XXS>(), quantized_product<IQ3_S>(),  quantized_product<IQ2_XXS>(),
-    quantized_product<IQ2_XS>(), quantized_product<IQ2_S>(),   dense_product<F16>(64),      dense_product<BF16>(64),
-    dense_product<F32>(1),
+    quantized_product<Q8_0>(),    quantized_product<Q4_0>(),    quantized_product<Q4_1>(),
+    quantized_product<Q5_0>(),    quantized_product<Q5_1>(),    quantized_product<Q2_K>(),
+    quantized_product<Q3_K>(),    quantized_product<Q4_K>(),    quantized_product<Q5_K>(),
+    quantized_product<Q6_K>(),    quantized_product<IQ4_NL>(),  quantized_product<IQ4_XS>(),
+    quantized_product<MXFP4>(),   quantized_product<IQ3_XXS>(), quantized_product<IQ3_S>(),
+    quantized_product<IQ2_XXS>(), quantized_product<IQ2_XS>(),  quantized_product<IQ2_S>(),
+    dense_product<F16>(64),       dense_product<BF16>(64),      dense_product<F32>(1),
 };
 
 }  // namespace

@@ -56,7 +56,8 @@ const char* part_of_next_tile(const Matrix& matrix, int tile, int block) {
 template <class Format>
 void pack_on_the_way(const char* source, size_t stride, int blocks, char* packed, const char* ahead) {
     for (int block = 0; block < blocks; ++block) {
-        pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows, ahead + block * Format::kBytes * kTileRows);
+        pack_block<Format>(source + block * Format::kBytes, stride, packed + block * Format::kBytes * kTileRows,
+                           ahead + block * Format::kBytes * kTileRows);
     }
 }
 

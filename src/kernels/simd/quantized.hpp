@@ -85,7 +85,8 @@ void round_token(const float* row, int columns, int token, int count, char* prep
 }
 
 template <class Format>
-KERNELS_INLINE Floats scaled(Ints dot, const Rounded<Format::kGroupColumns>& token, Floats scale, Floats minimum, Floats sum) {
+KERNELS_INLINE Floats scaled(Ints dot, const Rounded<Format::kGroupColumns>& token, Floats scale, Floats minimum,
+                             Floats sum) {
     if (Format::kHasMinimum) return fma(to_floats(dot) * token.scale, scale, fma(minimum, splat(token.sum), sum));
     return fma(fma(to_floats(dot), splat(token.scale), splat(token.sum)), scale, sum);
 }
@@ -134,7 +135,8 @@ struct Group {
 
 // Calls visit(vectors, group) for each group of some packed blocks. Meanwhile as many bytes are fetched from `ahead`.
 template <class Format, bool kUnrolls, class Visit>
-KERNELS_INLINE void each_group(const char* packed, int blocks, const char* ahead, const uint16_t* codebook, Visit visit) {
+KERNELS_INLINE void each_group(const char* packed, int blocks, const char* ahead, const uint16_t* codebook,
+                               Visit visit) {
     constexpr int kGroups = Format::kColumns / Format::kGroupColumns, kBlockBytes = Format::kBytes * kTileRows;
     constexpr int kGroupBytes = kBlockBytes / kGroups;
     for (int block = 0; block < blocks; ++block, packed += kBlockBytes, ahead += kBlockBytes) {
@@ -194,7 +196,8 @@ void add_remainders(const Matrix& matrix, int tile, const Tokens& tokens, Floats
         const char* packed = matrix.packed ? start_of<Format>(matrix, tile) + at * kTileRows : own;
         Format vectors[kTileVectors] = {{packed, 0}, {packed, 1}};
         for (Format& vector : vectors) vector.look_up_groups(matrix.codebook, group % kGroups, group % kGroups + 1);
-        Group<Format>(vectors, group % kGroups).template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
+        Group<Format>(vectors, group % kGroups)
+            .template add_to<1>(&each[token].rounded, 1, sums + token * kTileVectors);
     }
 }
 
@@ -215,9 +218,12 @@ void multiply_quantized(const Matrix& matrix, int first_tile, int end_tile, cons
         for (int part = 0, block = 0; part < runs; ++part, block += run) {
             const int count = min(run, blocks - block);
             const char* packed = matrix.packed ? weights + size_t(block) * Format::kBytes * kTileRows : own;
-            if (!matrix.packed) pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), count, own, part_of_next_tile<Format>(matrix, tile, block));
+            if (!matrix.packed)
+                pack_on_the_way<Format>(weights + block * Format::kBytes, row_bytes<Format>(matrix), count, own,
+                                        part_of_next_tile<Format>(matrix, tile, block));
             prefetch_outputs(matrix, tile, tokens, output, part, runs);
-            multiply(packed, count, matrix.packed ? packed + (16 << 10) : part_of_next_tile<Format>(matrix, tile, block),
+            multiply(packed, count,
+                     matrix.packed ? packed + (16 << 10) : part_of_next_tile<Format>(matrix, tile, block),
                      matrix.codebook, rounded + size_t(block) * kGroups * tokens.count, tokens.count, sums);
         }
         add_remainders<Format>(matrix, tile, tokens, sums);

@@ -27,7 +27,8 @@ KERNELS_INLINE void apply_stages(const Output& output, const Places& places, int
                 const float* operand = operand_of(stage, places, row);
                 Floats* own = values + row * vectors;
                 for (int i = 0; i < vectors; ++i)
-                    own[i] = combine(own[i], stage.is_scalar ? splat(*operand) : load<Floats>(operand + column + i * kLanes));
+                    own[i] = combine(own[i],
+                                     stage.is_scalar ? splat(*operand) : load<Floats>(operand + column + i * kLanes));
             }
         };
         const auto clamped_gate = [&](Floats x, Floats y) KERNELS_LAMBDA {

@@ -141,9 +141,10 @@ KERNELS_INLINE EightFloats fma_eight(EightFloats a, EightFloats b, EightFloats c
 // 32 values as signed bytes. With `kTransposed`, each 16 are a square whose rows and columns change places.
 template <bool kTransposed>
 KERNELS_INLINE EightInts to_bytes(const EightInts (&values)[4]) {
-    const auto shorts = [&](int i) KERNELS_LAMBDA { return _mm256_packs_epi32(__m256i(values[i]), __m256i(values[i + 1])); };
-    const __m256i bytes =
-        _mm256_permutevar8x32_epi32(_mm256_packs_epi16(shorts(0), shorts(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const auto shorts = [&](int i)
+                            KERNELS_LAMBDA { return _mm256_packs_epi32(__m256i(values[i]), __m256i(values[i + 1])); };
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(shorts(0), shorts(2)),
+                                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     const __m128i square = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     return EightInts(kTransposed ? _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(square)) : bytes);
 }
@@ -152,7 +153,8 @@ KERNELS_INLINE EightInts to_bytes(const EightInts (&values)[4]) {
 template <class Combine>
 KERNELS_INLINE int32_t reduce(EightInts values, Combine combine) {
     using Four = int32_t __attribute__((vector_size(16)));
-    Four four = combine(Four(_mm256_castsi256_si128(__m256i(values))), Four(_mm256_extracti128_si256(__m256i(values), 1)));
+    Four four =
+        combine(Four(_mm256_castsi256_si128(__m256i(values))), Four(_mm256_extracti128_si256(__m256i(values), 1)));
     four = combine(four, Four(_mm_shuffle_epi32(__m128i(four), 0b01001110)));
     return combine(four, Four(_mm_shuffle_epi32(__m128i(four), 0b10110001)))[0];
 }
