@@ -61,9 +61,8 @@ def tokenizer_for(model: Model) -> Tokenize:
         return _WordPiece(metadata)
     if kind == _BPE:
         pre = metadata.get("tokenizer.ggml.pre")
-        plain = (
-            _composed if _flag(metadata, "normalizer.nfc", pre in _QWEN) else _native
-        )  # old files do not say
+        composes = _flag(metadata, "normalizer.nfc", pre in _QWEN)  # old files do not say
+        plain = _composed if composes else _native
         return _Cased(plain) if pre in (*_O200K, "granite-embed-multi-97m", "tekken") else plain
     if kind == _SENTENCE_PIECE and metadata.get(PREPEND_SCHEME) in ("first", "always"):
         return _Metaspace(model) if _flag(metadata, "add_space_prefix", True) else _native

@@ -54,8 +54,8 @@ def convert_model(
     if target.exists() and any(target.samefile(file) for file in source_files(path)):
         raise ValueError(f"the output {target} would overwrite the source")
     _convert(path, target, file_type, settings)
-    for kind in _side_files(path):
-        with _optional():
+    with _optional():
+        for kind in _side_files(path):
             _convert_side_file(path, target.with_name(f"{kind}-{target.name}"), file_type, kind)
     return target
 
@@ -66,8 +66,8 @@ def convert_once(source: Path, type: str | None, base: Path | None = None) -> Pa
 
     def convert(target: Path) -> None:
         _convert(source, target, file_type, base)
-        for kind in _side_files(source):  # if this is interrupted, they are made when they are looked for
-            with _optional():
+        with _optional():  # if this is interrupted, they are made when they are looked for
+            for kind in _side_files(source):
                 side_file_once(source, file_type, kind)
 
     also = [base / "config.json"] if base else []

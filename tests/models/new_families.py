@@ -32,6 +32,10 @@ _SEEING = {"text_config": _QWEN | {"vocab_size": 151936}, "vision_config": _EYES
 _GEMMA = _TEXT | {"vocab_size": 272, "vocab_size_per_layer_input": 272, "hidden_size_per_layer_input": 32}
 _GEMMA |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
 _GEMMA |= {"global_head_dim": 64, "num_kv_shared_layers": 2, "final_logit_softcapping": 30.0}
+_ENCODER = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+_PATCHES = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+_SENSING = {"text_config": _GEMMA, "vision_config": _ENCODER | _PATCHES}
+_SENSING["audio_config"] = _ENCODER | {"output_proj_dims": 32}
 _EXPERTS = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
 _BERT = {key: _TEXT[key] for key in _TEXT if "head_dim" not in key and "key_value" not in key}
 _BERT |= {"vocab_size": 50265, "local_attention": 8, "layer_norm_eps": 1e-5, "pad_token_id": 1}
@@ -40,6 +44,7 @@ MODELS = {
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", _SEEING),
     "qwen3.5 without its head": ("Qwen3_5ForCausalLM", _QWEN),
     "gemma 4": ("Gemma4ForCausalLM", _GEMMA),
+    "gemma 4 with encoders": ("Gemma4ForConditionalGeneration", _SENSING),
     "gpt-oss": ("GptOssForCausalLM", _TEXT | _EXPERTS | {"max_position_embeddings": 131072}),
     "modernbert": ("ModernBertModel", _BERT),
 }
@@ -88,6 +93,9 @@ def _write_model(folder, name):
         tensors |= {key: torch.from_numpy(values) for key, values in draft_head(tensors).items()}
         sizes = {"size": {"shortest_edge": 1024, "longest_edge": 4096}, "patch_size": 16, "merge_size": 2}
         _write_json(folder, "preprocessor_config", sizes | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    if name == "gemma 4 with encoders":
+        colours = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+        _write_json(folder, "processor_config", {"image_processor": colours})
     if name == "gpt-oss":
         _pack_experts(folder, model, tensors)
     if name == "modernbert":
@@ -106,7 +114,7 @@ def _write_json(folder, name, content):
 
 def _write_tokenizer(folder, name):
     """llama.cpp takes only the byte-level tokenizers that it knows, so those are real ones."""
-    if name == "gemma 4":
+    if name.startswith("gemma 4"):
         pieces = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
         pieces += [*"▁abcdefghij", "▁a"]
         model = {"type": "BPE", "byte_fallback": True, "unk_token": "<unk>", "merges": [["▁", "a"]]}

@@ -133,6 +133,8 @@ def write_gguf(source: Path, target: Path, file_type: str) -> str:
         else:
             # Unlike the quantizer, it keeps weights that have four bits already, such as gpt-oss's.
             written = "q8_0" if file_type == "q8_0" else written
+            if written != file_type and "fp4" in str(folder.config.get("quantization_config")).lower():
+                raise ValueError(f"it has four-bit weights already, so take q8_0 instead of {file_type}")
             bundled.write(folder, target, written)
             return written
         weights.refuse_remaining()

@@ -67,6 +67,12 @@ def assert_scores(llm, recorded, tolerance, **options):
         assert found == pytest.approx(recorded["log_probabilities"][count - 1], abs=tolerance)
 
 
+def assert_sees(llm):
+    options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
+    first, second = (llm.chat(asking(noise(64, 64, seed)), **options) for seed in (0, 1))
+    assert first.logprobs != second.logprobs
+
+
 @pytest.mark.parametrize(
     ("name", "tolerance"), [("qwen3.5 without its head", 0.02), ("gemma 4", 0.02), ("gpt-oss", 0.05)]
 )
@@ -78,26 +84,28 @@ async def test_a_folder_predicts_as_in_transformers(folders, tmp_path, name, tol
     assert sorted(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["gemma 4", "gpt-oss"])
-def test_a_folder_opens_by_its_path_and_then_needs_no_extra(folders, cache, monkeypatch, name):
-    types = tensor_types(resolve_model(folders / name))
-    assert (
-        types["blk.0.attn_q.weight"] == "Q8_0" and types.get("blk.0.ffn_up_exps.weight", "MXFP4") == "MXFP4"
-    )
+def test_gpt_oss_opens_by_its_path_and_keeps_its_four_bit_experts(folders, cache):
+    types = tensor_types(resolve_model(folder := folders / "gpt-oss"))
+    assert (types["blk.0.attn_q.weight"], types["blk.0.ffn_up_exps.weight"]) == ("Q8_0", "MXFP4")
+    with SyncEngine(folder) as llm:
+        assert_scores(llm, RECORDED["gpt-oss"], 0.3)
+    with pytest.raises(ModelLoadError, match="four-bit weights already, so take q8_0 instead of q4_k_m"):
+        convert_model(folder, type="q4_k_m")
+
+
+def test_gemma_opens_with_its_projector_and_then_needs_no_extra(folders, cache, monkeypatch):
+    resolve_model(folder := folders / "gemma 4 with encoders")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with SyncEngine(folders / name) as llm:
-        assert_scores(llm, RECORDED[name], 0.3)
+    with SyncEngine(folder, chat_template="{{ messages[0].content }}") as llm:
+        assert_scores(llm, RECORDED[folder.name], 0.3)
+        assert_sees(llm)
 
 
 def test_qwen_opens_with_its_projector_and_keeps_its_draft_head(folders, cache):
     name = folders / "qwen3.5"
     with SyncEngine(name, chat_template="{{ messages[0].content }}") as llm:
         assert_scores(llm, RECORDED["qwen3.5"], 0.3)
-        answers = [
-            llm.chat(asking(noise(64, 64, seed)), max_tokens=1, temperature=0, logprobs=True)
-            for seed in (0, 1)
-        ]
-        assert answers[0].logprobs != answers[1].logprobs
+        assert_sees(llm)
         assert llm.model.getMetadata()["qwen35.nextn_predict_layers"] == "1"
     [stored] = list_models()
     assert (

@@ -11,9 +11,11 @@ from models import families, tiny_bert, tiny_llama, vocabularies
 from models.evaluation import log_softmax, logits, metadata
 from models.families import QUERY, TEXTS
 
+import llamaaddon
 from llamaaddon import AddonModel, Engine, ModelLoadError, SyncEngine, resolve_model
 from llamaaddon.cli import main
 from llamaaddon.models import convert_model
+from llamaaddon.models.conversion.bundled import jobs
 from llamaaddon.models.conversion.converters import check_settings
 
 RECORDED = json.loads((Path(__file__).parents[2] / "data/family-results.json").read_bytes())
@@ -201,6 +203,14 @@ def test_without_the_extra_gemma_3_reads_text_and_says_what_pictures_need(
         assert llm.chat("a", max_tokens=1).tokens and "its projector needs the `convert` extra" in caplog.text
         with pytest.raises(ModelLoadError, match="its projector needs the `convert` extra"):
             llm.chat(asking(noise(9, 9)))
+
+
+def test_gemma_3_converts_in_a_build_without_llama_cpps_converters(hub, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(llamaaddon._addon.__spec__, "origin", str(tmp_path / "_addon.so"))
+    jobs.architectures.cache_clear()
+    folder = families.write_folder(tmp_path / "m", "gemma3 with a vision tower")
+    assert resolve_model(folder).read_bytes() == convert_model(folder, tmp_path / "m.gguf").read_bytes()
+    assert "LLAMAADDON_LLAMA_PREFIX lacks" in caplog.text
 
 
 def test_a_control_token_with_no_embedding_is_left_out(convert):

@@ -43,9 +43,5 @@ def write(folder: Folder, base: Folder, target: Path, file_type: str) -> None:
             ):
                 raise Unsupported(f"the tensor {name}")
     with jobs.view(folder.path, replaced) as view:
-        arguments = (
-            "convert_lora_to_gguf.py",
-            ["--outtype", file_type, "--base", str(view)],
-            target.absolute(),
-        )
-        jobs.run(folder.path, "Converting", scripts.convert, view, *arguments, {}, False)
+        script, options = "convert_lora_to_gguf.py", ["--outtype", file_type, "--base", str(view)]
+        jobs.run(folder.path, "Converting", scripts.convert, view, script, options, target.absolute())

@@ -52,9 +52,8 @@ def view(source: Path, replaced: Mapping[str, Any] | None = None, weights: bool 
     names, replaced = files.listing(source), replaced or {}
     with tempfile.TemporaryDirectory(prefix="llamaaddon-") as scratch:
         (folder := Path(scratch, "view", model_name(source) or "model")).mkdir(parents=True)
-        for name in {*files.data_files(names), *(files.weight_files(names) if weights else ())} - set(
-            replaced
-        ):
+        linked = {*files.data_files(names), *(files.weight_files(names) if weights else ())}
+        for name in linked - replaced.keys():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).symlink_to((source / name).absolute())
         for name, content in replaced.items():
@@ -75,5 +74,6 @@ def tokenizer_json(source: Path) -> Any:
     """What transformers makes of a folder's vocabulary files."""
     require_extra("a tokenizer without tokenizer.json")
     with view(source, weights=False) as folder:
-        run(source, "Reading the tokenizer of", scripts.save_tokenizer, folder)
-        return json.loads((folder / "tokenizer.json").read_bytes())
+        target = folder.parents[1] / "tokenizer.json"  # in the view, it could be a link to the user's file
+        run(source, "Reading the tokenizer of", scripts.save_tokenizer, folder, target)
+        return json.loads(target.read_bytes())

@@ -16,10 +16,8 @@ from llamaaddon.models.conversion.vocabulary.unigram import add_trailing_space
 
 _HEADS_APART = {"DeepseekV4ForCausalLM"}  # the others keep their draft head in the model's file
 _WITH_DENSE_MODULES = {"Gemma3TextModel"}
-_INEXACT = {
-    "BertForSequenceClassification",
-    "DistilBertForSequenceClassification",
-}  # their heads come out wrong
+# Their heads come out wrong.
+_INEXACT = {"BertForSequenceClassification", "DistilBertForSequenceClassification"}
 
 
 def default_type(folder: Folder) -> str:

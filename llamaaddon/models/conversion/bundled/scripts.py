@@ -72,7 +72,12 @@ def _reason(error: BaseException) -> str:
 
 
 def convert(
-    folder: Path, script: str, options: list[str], target: Path, metadata: Metadata, has_head: bool
+    folder: Path,
+    script: str,
+    options: list[str],
+    target: Path,
+    metadata: Metadata | None = None,
+    has_head: bool = False,
 ) -> None:
     """Write `target` with one of llama.cpp's scripts. Our `metadata` has the last word."""
     gguf: Any = import_module("gguf")
@@ -81,7 +86,7 @@ def convert(
     write_header = gguf.GGUFWriter.write_header_to_file
 
     def write_header_with_ours(writer: Any, path: object = None) -> None:
-        for key, (value, kind) in metadata.items():
+        for key, (value, kind) in (metadata or {}).items():
             writer.kv_data[0][key.replace("{arch}", writer.arch)] = gguf.GGUFValue(
                 value, gguf.GGUFValueType(kind)
             )
@@ -108,9 +113,9 @@ def check_tokenizer(folder: Path) -> None:
             raise
 
 
-def save_tokenizer(folder: Path) -> None:
+def save_tokenizer(folder: Path, target: Path) -> None:
     tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(folder)
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.backend_tokenizer.save(str(target))
 
 
 def _prepare(has_head: bool) -> None:
