@@ -31,6 +31,7 @@ DECODERS = {
     "mistral": _config("MistralForCausalLM", "mistral", _LLAMA, sliding_window=None),
     "qwen2": _config("Qwen2ForCausalLM", "qwen2", _LLAMA, head_dim=16, tie_word_embeddings=True),
     "qwen3": _config("Qwen3ForCausalLM", "qwen3", _LLAMA),
+    "smollm3": _config("SmolLM3ForCausalLM", "smollm3", _LLAMA, num_hidden_layers=5),
     "gemma3": _config(
         "Gemma3ForCausalLM", "gemma3_text", _GEMMA, sliding_window_pattern=2, rope_local_base_freq=50.0
     ),
@@ -152,7 +153,7 @@ def _decoder_shapes(name, config):
         layer[f"self_attn.{part}_proj.weight"] = rows, 64
         if name == "qwen2":
             layer[f"self_attn.{part}_proj.bias"] = (rows,)
-        elif name != "mistral" and part != "v":
+        elif name not in ("mistral", "smollm3") and part != "v":
             layer[f"self_attn.{part}_norm.weight"] = (head,)
     layer |= {"self_attn.o_proj.weight": (64, 4 * head), "mlp.down_proj.weight": (64, 96)}
     layer |= {"mlp.gate_proj.weight": (96, 64), "mlp.up_proj.weight": (96, 64)}

@@ -26,6 +26,7 @@ from llamaaddon.models.conversion.architectures import (
     qwen3,
     roberta,
     rwkv,
+    smollm3,
     t5,
 )
 from llamaaddon.models.conversion.folder import Folder
@@ -61,6 +62,7 @@ _CONVERTERS: dict[str, _Converter] = {
         (qwen3, "Qwen3ForCausalLM Qwen3Model"),
         (roberta, "RobertaModel RobertaForMaskedLM RobertaForSequenceClassification"),
         (roberta, "XLMRobertaModel XLMRobertaForMaskedLM XLMRobertaForSequenceClassification"),
+        (smollm3, "SmolLM3ForCausalLM"),
         (t5, "T5ForConditionalGeneration"),
     )
     for architecture in architectures.split()

@@ -11,13 +11,13 @@ from llamaaddon.models.conversion.tensors import Tensor, Weights
 default_type = decoder.default_type
 
 
-def metadata(folder: Folder, positions: int | None = None) -> GGUFWriter:
+def metadata(
+    folder: Folder, positions: int | None = None, architecture: MODEL_ARCH = MODEL_ARCH.LLAMA
+) -> GGUFWriter:
     config = folder.config
     decoder.require_silu(config)
     positions = positions or config.get("max_position_embeddings", 2048)
-    return decoder.metadata(
-        folder, MODEL_ARCH.LLAMA, config | {"max_position_embeddings": positions}, "llama3"
-    )
+    return decoder.metadata(folder, architecture, config | {"max_position_embeddings": positions}, "llama3")
 
 
 def tensors(folder: Folder, weights: Weights) -> Named:
