@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from llamaaddon._chat import Messages, checked_messages, is_pillows
 from llamaaddon._core import arguments
 from llamaaddon.engine._input.chat import kept_tools
-from llamaaddon.engine._input.constraints import KINDS
 from llamaaddon.engine._input.tools import Toolbox
-from llamaaddon.engine._requests import refuse_value
 from llamaaddon.engine.options import ChatOptions
 from llamaaddon.engine.results import Result, ToolCall, Transcript, Usage
 
@@ -26,8 +23,6 @@ class Agent:
         self._steps = arguments.integer(max_steps, "max_steps", 1, 2**31 - 1)
         self._options = arguments.merge_options(None, options, ChatOptions)
         self._options["tools"] = kept_tools(self._options.get("tools", ()))
-        self._constraint = {kind: self._options.pop(kind) for kind in KINDS if kind in self._options}
-        self._final, self._is_constrained = {"tool_choice": "none", **self._constraint}, False
         self._replies: list[Result] = []
         if several := {"n", "beams", "continue_final_message"} & self._options.keys():
             raise ValueError(
@@ -43,20 +38,12 @@ class Agent:
     def steps(self) -> Iterator[dict[str, Any]]:
         """The options of each chat. Its reply must be given to `take` before the next."""
         options = self._options
-        if self._constraint:  # only to have it compiled, before any function has had an effect
-            yield options | self._final | {"max_tokens": 0}
-            self.messages.pop()
-            self._replies.clear()
         for _ in range(self._steps):
             yield options
             if not self._replies[-1].tool_calls:
                 break
             if options.get("tool_choice") != "none":  # or a call that is required would never let it answer
                 options = options | {"tool_choice": "auto"}
-        if self._constraint and self._replies[-1].finish_reason == "stop":
-            self.messages.pop()
-            self._is_constrained = True
-            yield options | self._final
 
     def take(self, reply: Result) -> list[ToolCall]:
         self._replies.append(reply)
@@ -92,8 +79,6 @@ class Agent:
         usages = [dataclasses.astuple(reply.usage) for reply in self._replies]
         fields = {field.name: getattr(last, field.name) for field in dataclasses.fields(last)}
         fields |= {"usage": Usage(*map(sum, zip(*usages, strict=True))), "_reader": vars(last)["_reader"]}
-        if self._constraint and not self._is_constrained:
-            fields["_reader"] = functools.partial(refuse_value, "max_steps or the token limit")
         return Transcript(**fields, messages=self.messages)
 
     @contextlib.contextmanager

@@ -165,6 +165,10 @@ class Constraint(NamedTuple):
         return self.parse if cut_by is None else functools.partial(refuse_value, cut_by)
 
 
+def refuse_calls(text: str) -> NoReturn:
+    raise GrammarError("there is no value: the model was still calling tools (see tool_calls, or max_steps)")
+
+
 def refuse_value(cut_by: str, text: str) -> NoReturn:
     raise GrammarError(f"there is no value: {cut_by} cut the output short after {len(text)} characters")
 
@@ -178,6 +182,7 @@ class ReplyStyle(NamedTuple):
     grammar: AddonGrammar | None = None  # of calls in the model's own format
     plain_tools: Sequence[str] = ()  # their names, if it has none; the constraint is then the calls'
     requires_call: bool = False  # one of `plain_tools`
+    lacks_value: bool = False  # the caller's constraint is for another answer, which calls no tool
 
 
 class Known(NamedTuple):
@@ -214,6 +219,7 @@ class Sample(NamedTuple):
     each: Generate
     size: int
     seed: int | None
+    otherwise: Generate | None = None  # replaces a sample that calls no tool
 
 
 class Search(NamedTuple):

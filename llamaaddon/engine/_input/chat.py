@@ -114,6 +114,13 @@ class ChatPrompts:
         grammar = tool_grammar(format) if toolbox and format else None
         return turn._replace(style=style._replace(grammar=grammar))
 
+    def without_calls(self, chat: ChatArguments, turn: Turn) -> Turn:
+        """The same prompt, so that it is cached, for an answer that calls no tool."""
+        format = self._format(chat, None, turn.text)
+        assert turn.style
+        style = ReplyStyle(format, chat.budget, turn.style.continues) if format else None
+        return Turn(turn.prompt, turn.text, style)
+
     def straight(self, turn: Turn) -> Prompt:
         """The prompt with all that comes before an answer's content, and no reasoning."""
         if turn.style is None or turn.style.format is None:

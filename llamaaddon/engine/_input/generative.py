@@ -14,6 +14,7 @@ from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._input import constraints
 from llamaaddon.engine._input.adapters import Adapters
 from llamaaddon.engine._input.chat import ChatArguments, ChatPrompts, Turn
+from llamaaddon.engine._input.constraints import ConstraintSpec
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
@@ -77,16 +78,18 @@ class Generative:
         self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
     ) -> Preparation[Result]:
         prompts, chat, options = self._begin_chat(messages, variables, given)
-        if chat.offers_tools and (kinds := options.given.keys() & constraints.KINDS):
-            raise ValueError(
-                f'{min(kinds)} would leave the model no way to call a tool: use tool_choice="none", or run()'
-            )
 
-        def turn() -> Turn:
-            prepared = prompts.prepare(chat, options.max_tokens)
-            return Turn(prompts.straight(prepared)) if options.beams else prepared
+        def turns() -> Sequence[Turn]:
+            turn = prompts.prepare(chat, options.max_tokens)
+            if options.beams:
+                return [Turn(prompts.straight(turn))]
+            if chat.offers_tools and options.given.keys() & constraints.KINDS:
+                assert turn.style
+                calling = turn._replace(style=turn.style._replace(lacks_value=True))
+                return [calling, prompts.without_calls(chat, turn)]
+            return [turn]
 
-        return self._generate(turn, options)
+        return self._generate(turns, options)
 
     def render(
         self, messages: Messages, variables: Mapping[str, Any] | None, given: Mapping[str, Any]
@@ -109,10 +112,10 @@ class Generative:
         scoped = functools.partial(dataclasses.replace, scope=options.scope)
         if suffix is not None:
             make_prompt = vocabulary.around_a_gap(prompt, suffix)
-            return self._generate(lambda: Turn(scoped(make_prompt())), options)
+            return self._generate(lambda: [Turn(scoped(make_prompt()))], options)
         kept = vocabulary.kept(prompt, "the prompt")
         return self._generate(
-            lambda: Turn(scoped(vocabulary.prompt(kept))), options, len(kept) > _QUICK_TO_TOKENIZE
+            lambda: [Turn(scoped(vocabulary.prompt(kept)))], options, len(kept) > _QUICK_TO_TOKENIZE
         )
 
     def classify(
@@ -171,53 +174,56 @@ class Generative:
         return Preparation(build)
 
     def _generate(
-        self, make_turn: Callable[[], Turn], options: Options, is_slow: bool = True
+        self, make_turns: Callable[[], Sequence[Turn]], options: Options, is_slow: bool = True
     ) -> Preparation[Result]:
-        vocabulary, spec = self._vocabulary, constraints.chosen(options.given)
+        """The constraint binds the last of the turns. If there are two, the first is for calls."""
+        spec = constraints.chosen(options.given)
 
         def build() -> Generate | Sample | Search:
-            adapter, (prompt, _, style, calls, sequel) = (
-                self._adapters.get(options.given.get("lora")),
-                make_turn(),
-            )
-            vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
-            constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
-            if calls:  # they follow their tag with no space
-                constraint = constraints.compiled(
-                    vocabulary, dataclasses.replace(prompt, is_answered=False), calls
-                )
-            sampler = Sampler(self._model)
-            base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
-            room = self._limit - prompt.start
-            stops = options.stops + (style.format.stops if style and style.format else [])
-            seed = None if options.seed == 2**32 - 1 else options.seed  # which asks for a random one
-            each = Generate(
-                prompt,
-                adapter,
-                vocabulary,
-                sampler,
-                constraint,
-                banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
-                stops=stops,
-                unseen=vocabulary.controls_in(stops),
-                limit=room if options.max_tokens is None else min(options.max_tokens, room),
-                logprobs=options.logprobs,
-                top_logprobs=options.top_logprobs is not None,
-                processor=options.processor,
-                style=style,
-                is_seeded=seed is not None,
-                sequel=sequel
-                if seed is None
-                else None,  # its timing would show in the next turn's last digits
-            )
+            *calling, turn = make_turns()
+            each = self._request(turn, spec, options)
+            if calling:
+                return Sample(self._request(calling[0], None, options), options.n or 1, options.seed, each)
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)
             if spec and spec.kind == "choices" and _weighs_whole(spec.value, each, options):
                 return Search(each, min(len(spec.value), _CHOICES_WEIGHED), 1)
-            return Sample(each, options.n, seed) if options.n and options.n > 1 else each
+            return Sample(each, options.n, options.seed) if options.n and options.n > 1 else each
 
         is_slow = is_slow or spec is not None or bool({"dry_strength", "lora"} & options.given.keys())
         return Preparation(build, is_slow, width=options.beams or options.n or 1, streams=not options.beams)
+
+    def _request(self, turn: Turn, spec: ConstraintSpec | None, options: Options) -> Generate:
+        vocabulary, (prompt, _, style, calls, sequel) = self._vocabulary, turn
+        adapter = self._adapters.get(options.given.get("lora"))
+        vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
+        constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
+        if calls:  # they follow their tag with no space
+            constraint = constraints.compiled(
+                vocabulary, dataclasses.replace(prompt, is_answered=False), calls
+            )
+        sampler = Sampler(self._model)
+        base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
+        room = self._limit - prompt.start
+        stops = options.stops + (style.format.stops if style and style.format else [])
+        return Generate(
+            prompt,
+            adapter,
+            vocabulary,
+            sampler,
+            constraint,
+            banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
+            stops=stops,
+            unseen=vocabulary.controls_in(stops),
+            limit=room if options.max_tokens is None else min(options.max_tokens, room),
+            logprobs=options.logprobs,
+            top_logprobs=options.top_logprobs is not None,
+            processor=options.processor,
+            style=style,
+            is_seeded=options.seed is not None,
+            # The timing of reading ahead would show in the next turn's last digits.
+            sequel=sequel if options.seed is None else None,
+        )
 
 
 def _weighs_whole(choices: Sequence[str], request: Generate, options: Options) -> bool:

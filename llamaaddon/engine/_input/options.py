@@ -20,6 +20,7 @@ _MOST_STRINGS = 1024
 _LONGEST_NAME = 4096
 _ALL_STOPS = 16384
 _MOST_TOP_LOGPROBS = 1000
+_RANDOM_SEED = 2**32 - 1
 
 _SAMPLER_KEYS = {
     "temperature": "temperature",
@@ -64,7 +65,8 @@ class Options:
         self.max_tokens = self._integer("max_tokens", 0, 2**63 - 1)
         self.n = self._integer("n", 1, MOST_CANDIDATES)
         self.beams = self._integer("beams", 1, MOST_CANDIDATES)
-        self.seed = self._integer("seed", 0, 2**32 - 1)
+        seed = self._integer("seed", 0, _RANDOM_SEED)
+        self.seed = None if seed == _RANDOM_SEED else seed
         self.top_logprobs = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
         self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.top_logprobs is not None
         self.ignores_ends = flag(options.get("ignore_eos", False), "ignore_eos")

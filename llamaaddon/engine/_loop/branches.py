@@ -36,7 +36,8 @@ class Branch(Task):
         if isinstance(output, Scores):
             self.tokens += output.continuation[:-1]
         elif isinstance(output, Answer):
-            self.tokens += output.take([])  # what a constraint forces
+            output.take([])  # what a constraint forces
+            self.tokens += output.tokens
         self.prefill_length = len(self.tokens)
 
     @property

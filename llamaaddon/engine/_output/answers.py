@@ -80,6 +80,15 @@ class Answer(Decoded):
     def halts(self) -> bytes:
         return self._halts
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether it has begun to call a tool, or has no choice but to."""
+        return False
+
+    def reason_as(self, other: Answer) -> int:
+        """Begin with the reasoning of another answer to this prompt. Returns how many tokens that is."""
+        return 0
+
     def count(self) -> int:
         return len(self.tokens)
 

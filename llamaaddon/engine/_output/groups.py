@@ -13,8 +13,8 @@ import numpy as np
 from llamaaddon.engine._output.answers import NOT_NUMBERS, Answer
 from llamaaddon.engine._output.outputs import Decoded, Output, Scores
 from llamaaddon.engine._output.replies import answer_to
-from llamaaddon.engine._requests import Classify, Sample, ScoreTokens
-from llamaaddon.engine.results import PromptProgress, Result
+from llamaaddon.engine._requests import Classify, Generate, Sample, ScoreTokens
+from llamaaddon.engine.results import Event, PromptProgress, Result
 from llamaaddon.errors import DecodeError
 
 B = TypeVar("B", bound=Decoded)
@@ -45,32 +45,57 @@ class Group(Output, ABC, Generic[B]):
 
 
 class Samples(Group[Answer]):
+    """With `otherwise`, a sample shows nothing until it calls a tool, and is replaced if it never does."""
+
     def __init__(self, request: Sample) -> None:
         super().__init__(request.each.prompt.size)
         self._request = request
+        self._answers: list[Answer] = []  # for each sample that has begun
         self._indexes: dict[Answer, int] = {}
-        self._ended = 0
+        self._undecided: dict[Answer, list[Event]] = {}  # with the pieces that are held back
+        self._replacements: list[Answer] = []
+        self._ended = self._repeated = 0
 
     def count(self) -> int:
-        return sum(answer.count() for answer in list(self._indexes))
+        return sum(answer.count() for answer in list(self._indexes)) - self._repeated
 
     def branch(self) -> Answer | None:
-        each, size, seed = self._request
-        if (index := len(self._indexes)) == size:
+        if self._replacements:
+            return self._replacements.pop()
+        if (index := len(self._answers)) == self._request.size:
             return None
-        answer = answer_to(each.fork(None if seed is None else (seed + index * _SEED_STRIDE) % 2**63))
+        self._answers.append(answer := self._begin(self._request.each, index))
         self._indexes[answer] = index
+        if self._request.otherwise:
+            self._undecided[answer] = []
         return answer
 
+    def _begin(self, request: Generate, index: int) -> Answer:
+        seed = self._request.seed
+        return answer_to(request.fork(None if seed is None else (seed + index * _SEED_STRIDE) % 2**63))
+
     def relay(self, branch: Answer) -> None:
-        pieces = [event for event in branch.events if not isinstance(event, PromptProgress)]
+        pieces: list[Event] = [
+            dataclasses.replace(event, candidate=self._indexes[branch])
+            for event in branch.events
+            if not isinstance(event, PromptProgress)
+        ]
         super().relay(branch)
-        self.events += [dataclasses.replace(piece, candidate=self._indexes[branch]) for piece in pieces]
+        self._undecided.get(branch, self.events).extend(pieces)
+        if branch.is_calling:
+            self.events += self._undecided.pop(branch, ())
 
     def take(self, branch: Answer) -> None:
+        if self._request.otherwise and self._undecided.pop(branch, None) is not None:
+            index = self._indexes[branch]
+            self._answers[index] = answer = self._begin(self._request.otherwise, index)
+            self._repeated += answer.reason_as(branch)
+            self._indexes[answer] = index
+            self._replacements.append(answer)
+            return
         self._ended += 1
         if self._ended == self._request.size:
-            self._finish([answer.outcome for answer in self._indexes])
+            self._finish([answer.outcome for answer in self._answers])
 
 
 class Labels(Group[Scores]):

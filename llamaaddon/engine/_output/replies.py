@@ -18,7 +18,7 @@ from llamaaddon._formats.steering import Order, Steering
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.plain_calls import PlainCalls
 from llamaaddon.engine._output.text import TextStream
-from llamaaddon.engine._requests import Generate, ReplyStyle
+from llamaaddon.engine._requests import Generate, ReplyStyle, refuse_calls
 from llamaaddon.engine.results import ReasoningDelta, ToolCall, ToolCallDelta
 
 
@@ -38,6 +38,7 @@ class Reply(Answer):
         self._plain: PlainCalls | None = None
         self._calls: list[Call] = []
         self._unfinished: list[str] = []
+        self._has_called = style.requires_call or bool(format and format.requires_call)
         self._script: deque[int] = deque()  # tokens that an order forces, before it takes effect
         self._order: Order | None = None
         self._detour: int | None = None
@@ -74,6 +75,21 @@ class Reply(Answer):
         if self._announcements and self._parser:  # which may show an announcement late
             return 1
         return min(super().unattended, self._steering.room if self._steering else sys.maxsize)
+
+    @property
+    def is_calling(self) -> bool:
+        return self._has_called or bool(self._unfinished)
+
+    def reason_as(self, other: Answer) -> int:
+        added = self.take([])  # with what is forced on it, which may set it apart
+        while (at := len(self.tokens)) < len(other.tokens) and other.tokens[at - len(added) : at] == added:
+            token, is_reasoning = other.tokens[at], self._steering and self._steering.is_reasoning
+            if self.outcome is not None or self._script or not (is_reasoning or token == self._detour):
+                break
+            self.request.sampler.remember(token)
+            self._logprobs += other._logprobs[at : at + 1]
+            added = self.take([token])
+        return len(self.tokens)
 
     def sample(self, row: NDArray[np.float32]) -> list[int]:
         if not self._script:
@@ -130,7 +146,8 @@ class Reply(Answer):
         self._close_parser(is_cut=False, keeps_content=bool(self._announcements))
         self._steering, self._announcements = None, []
         self._watch = TextStream()
-        self._plain = PlainCalls() if self._style.plain_tools else None
+        if self._style.plain_tools:
+            self._plain, self._has_called = PlainCalls(), True
         self._take_constraint()
         self._opens_text &= not begun
         self._say(begun.encode())
@@ -159,6 +176,7 @@ class Reply(Answer):
     def _pass(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
             if isinstance(delta, CallText):
+                self._has_called = True
                 self._show(ToolCallDelta, *delta)
             elif delta.part == "content":
                 self._say(delta.text.encode())
@@ -206,4 +224,6 @@ class Reply(Answer):
             "tool_calls": [ToolCall(call.id, call.name, call.arguments) for call in calls],
             "unfinished_call": unfinished,
         }
+        if self._style.lacks_value:
+            return fields | {"_reader": refuse_calls}
         return fields | ({"_reader": None} if self._style.plain_tools else {})

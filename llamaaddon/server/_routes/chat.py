@@ -6,7 +6,7 @@ from llamaaddon.engine import ReasoningDelta, Result, TextDelta, ToolCallDelta, 
 from llamaaddon.server._errors import Json
 from llamaaddon.server._fields import Fields
 from llamaaddon.server._job import Delta, Job
-from llamaaddon.server._routes import answering, messages, options
+from llamaaddon.server._routes import messages, options
 from llamaaddon.server._routes.chunks import Chunks
 from llamaaddon.server._routes.logprobs import logprobs_of
 from llamaaddon.server._service import Model, Service
@@ -36,7 +36,7 @@ async def answer(service: Service, body: Fields) -> Job:
         "top_logprobs": top_logprobs,
     }
     writer = _Writer(model, body, n, has_logprobs)
-    generation = await answering.begin(model.engine, messages.from_messages(body), chosen)
+    generation = model.engine.chat(messages.from_messages(body), **chosen)
     return Job(model, [generation], writer, writer.streams)
 
 

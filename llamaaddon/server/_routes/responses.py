@@ -12,7 +12,7 @@ from llamaaddon.engine import ReasoningDelta, Result, TextDelta, ToolCallDelta, 
 from llamaaddon.server._errors import Json, Refusal
 from llamaaddon.server._fields import Fields
 from llamaaddon.server._job import Delta, Job
-from llamaaddon.server._routes import answering, messages, options
+from llamaaddon.server._routes import messages, options
 from llamaaddon.server._routes.logprobs import logprobs_of
 from llamaaddon.server._service import Model, Service
 
@@ -41,7 +41,7 @@ async def answer(service: Service, body: Fields) -> Job:
     if body.one_of("truncation", "disabled", "auto") == "auto":
         chosen["overflow"] = "drop_oldest"
     writer = _Writer(model, body, [tool.given for tool in tools])
-    generation = await answering.begin(model.engine, messages.from_items(body), chosen)
+    generation = model.engine.chat(messages.from_items(body), **chosen)
     return Job(model, [generation], writer, writer.streams)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 from chains import dictating, ids, speaking
@@ -173,6 +174,35 @@ def test_a_constraint_binds_only_the_answer(chain_path, family, thought):
             _ = unfinished.value
 
 
+@pytest.mark.parametrize("family", ANSWERS)
+def test_beside_tools_a_constraint_binds_only_an_answer_that_calls_none(chain_path, family):
+    options = {"tools": TOOLS, "schema": {"const": {"n": 3}}}
+    with speaking(chain_path, family) as engine:
+        called = chat(engine, **options, **dictating(ANSWERS[family]))
+        assert calls_of(called)[:1] == BOTH[:1]
+        with pytest.raises(GrammarError, match="still calling tools"):
+            _ = called.value
+        thought = re.match(r"(?s)(.*?(</think>|\[/THINK]|<\|end\|>))?", ANSWERS[family])[0]
+        final = "<|start|>assistant<|channel|>final<|message|>" * ("oss" in family)
+        answered = chat(engine, **options, **dictating(f"{thought}{final}Three.", ""))
+        assert (answered.value, answered.tool_calls, answered.finish_reason) == ({"n": 3}, [], "stop")
+        assert answered.reasoning == called.reasoning  # which the second script does not have
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": True}, {"n": 3}, {"reasoning": 2}], ids=str)
+def test_an_answer_beside_tools_reads_its_prompt_and_reasons_only_once(chain_path, options):
+    options = GREEDY | {"tools": TOOLS, "stop": "Z"} | options
+    with speaking(chain_path, "Qwen3.5-4B") as engine:
+        result, free = (engine.chat("Hi", regex=regex, max_tokens=9, **options) for regex in ("[0-9]", None))
+        assert result.usage.prompt_tokens == free.usage.prompt_tokens
+        assert {(each.reasoning, each.value) for each in result.candidates} == {(free.reasoning, "1")}
+        added = len(ids("\n\n1")) * len(result.candidates)
+        assert result.usage.completion_tokens <= free.usage.completion_tokens + added
+        if "logprobs" in options:
+            expected = engine.score(engine.render("Hi", tools=TOOLS).tokens, result.tokens).logprobs
+            assert result.logprobs == pytest.approx(expected, abs=0.01)
+
+
 def test_channels_become_reasoning_and_text_and_can_be_sent_back(chain_path):
     with speaking(chain_path, "openai-gpt-oss-120b") as engine:
         result = chat(engine, **dictating(f"<|channel|>analysis<|message|>Hm.{HEADER}final<|message|>Yes."))
@@ -222,7 +252,7 @@ def test_the_choice_of_tool_is_enforced(qwen):
         ({"tools": TOOLS, "tool_choice": "rm"}, "tool_choice must be one of"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [{"name": "a", "parameters": {"properties": {"<|im_end|>": {}}}}]}, "control token"),
-        ({"tools": TOOLS, "regex": "a"}, "no way to call a tool"),
+        ({"tools": TOOLS, "regex": "("}, "cannot use the pattern"),
         ({"tools": TOOLS, "beams": 2}, "takes no tools"),
         ({"tools": TOOLS, "template_variables": {"tools": TOOLS}}, "given twice"),
         ({"reasoning": -1}, "reasoning"),
