@@ -94,6 +94,15 @@ class AddonGrammar(_addon.AddonGrammar):
         return cls._of(guidance.regex_language(pattern))
 
     @classmethod
+    def fromLark(cls, text: str) -> AddonGrammar:
+        """A grammar in Lark's syntax, as OpenAI's custom tools have. It begins at the rule `start`."""
+        from llamaaddon._grammars import guidance
+
+        if not isinstance(text, str):
+            raise TypeError(f"the grammar must be a str, not {type(text).__name__}")
+        return cls._of(guidance.lark_language(text))
+
+    @classmethod
     def _of(cls, language: Language | Choices) -> AddonGrammar:
         grammar = cls.__new__(cls)
         grammar._language = language

@@ -6,6 +6,7 @@ import copy
 import ctypes
 import functools
 import json
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -18,6 +19,7 @@ from llamaaddon._grammars.schema_keywords import Rigour
 from llamaaddon.errors import GrammarError
 
 _CACHED_LANGUAGES = 128
+_LONGEST_LARK = 1 << 16
 _FLEXIBLE = {"whitespace_pattern": r" |\r?\n[ \t]{0,40}"}
 _FIXED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ADVICE = "; with strict=False it is checked afterwards instead"
@@ -81,6 +83,15 @@ def regex_language(pattern: str) -> Language:
         return Language("pattern", [{"lark_grammar": lark}], shallow)
 
     return compiling.run("pattern", build, shallow)
+
+
+@functools.lru_cache(_CACHED_LANGUAGES)
+def lark_language(text: str) -> Language:
+    if len(text) > _LONGEST_LARK:
+        raise GrammarError(f"the grammar is longer than the limit of {_LONGEST_LARK:,} characters")
+    if found := re.search(r"%(json|lark|regex|llguidance)\s*\{", text):  # they would pass by our own limits
+        raise GrammarError(f"the grammar uses %{found[1]}, which is llguidance's and not Lark's")
+    return compiling.run("grammar", lambda: Language("grammar", [{"lark_grammar": text}]))
 
 
 class Language:
