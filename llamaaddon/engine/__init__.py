@@ -1,5 +1,7 @@
 """Many streaming requests on one model, awaited or blocking."""
 
+from llamaaddon.engine._card import ModelCard
+from llamaaddon.engine._input.pixels import image_size
 from llamaaddon.engine.blocking import Stream, SyncEngine
 from llamaaddon.engine.engine import Engine
 from llamaaddon.engine.generation import Generation, Request
@@ -24,6 +26,7 @@ __all__ = [
     "Engine",
     "Event",
     "Generation",
+    "ModelCard",
     "PromptProgress",
     "ReasoningDelta",
     "RenderedPrompt",
@@ -39,4 +42,5 @@ __all__ = [
     "ToolCallDelta",
     "Transcript",
     "Usage",
+    "image_size",
 ]

@@ -12,6 +12,7 @@ from llamaaddon._core import arguments, lifetime
 from llamaaddon._core.lifetime import Owner
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
+from llamaaddon.engine._card import ModelCard, card_of
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loading import Kind, Loaded, load
@@ -125,6 +126,10 @@ class _Base:
     def estimate(self) -> EngineEstimate:
         """What opening it now would take, once its cache is full. It blocks, and reads no weights."""
         return plan(resolve_model(self._settings.model), self._settings).estimate
+
+    def describe(self) -> ModelCard:
+        """What the model's file says about it. It blocks, and reads no weights."""
+        return card_of(self._settings)
 
     def _begin_opening(self) -> bool:
         """False if it is open already."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import contextlib
 import io
-import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,8 +50,9 @@ def _inline(url: str, name: str) -> bytes:
     head, _, data = url.partition(",")
     try:
         if head.lower().endswith(";base64"):
-            text = "".join(urllib.parse.unquote(data).split())
-            return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+            # Quoted-printable is the same escaping, and `unquote` would take 70 times the URL's memory.
+            text = binascii.a2b_qp(data.replace("=", "%3D").replace("%", "=")).translate(None, b" \t\r\n")
+            return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError:
         pass
     raise ValueError(f"{name} is not a valid URL of the form data:image/png;base64,...")
@@ -61,6 +62,11 @@ def size_of(image: Image) -> tuple[int, int]:
     """Of an image that has been `read`, from its header alone, so perhaps before it is turned."""
     with _opened(image) as opened:
         return opened.size
+
+
+def image_size(url: str, name: str = "the image") -> tuple[int, int]:
+    """The width and height of the image in a `data:` URL. It blocks, and decodes no pixel."""
+    return size_of(read(Image(url, name)))
 
 
 def decoded(image: Image) -> PIL.Image.Image:
