@@ -1,4 +1,7 @@
-"""The exceptions that llamaaddon raises. Wrong arguments get the built-in ones."""
+"""The exceptions that llamaaddon raises. Wrong arguments get the built-in ones.
+
+An Engine's error about a sampling option, the tools or a constraint has that keyword as its `argument`.
+"""
 
 from __future__ import annotations
 

@@ -239,6 +239,7 @@ class ScoreTokens(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
     continuation: list[int]
+    top_logprobs: int | None = None
 
 
 class Prefill(NamedTuple):

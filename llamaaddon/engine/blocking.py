@@ -270,10 +270,13 @@ class SyncEngine(_Base):
         lora: Lora | None = None,
         cache_salt: str | None = None,
         user: str | None = None,
+        top_logprobs: int | None = None,
     ) -> Score:
         """As `Engine.score`."""
         return self._result(
-            self._inputs(Generative, "score").score(context, continuation, lora, scope(cache_salt, user))
+            self._inputs(Generative, "score").score(
+                context, continuation, lora, scope(cache_salt, user), top_logprobs
+            )
         )
 
     def embed(

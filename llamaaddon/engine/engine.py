@@ -180,11 +180,14 @@ class Engine(_Base):
         lora: Lora | None = None,
         cache_salt: str | None = None,
         user: str | None = None,
+        top_logprobs: int | None = None,
     ) -> Request[Score]:
         """The log-probability of each token of `continuation`, after `context`."""
         return Request(
             self._pending(
-                self._inputs(Generative, "score").score(context, continuation, lora, scope(cache_salt, user))
+                self._inputs(Generative, "score").score(
+                    context, continuation, lora, scope(cache_salt, user), top_logprobs
+                )
             )
         )
 

@@ -115,6 +115,8 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     unfinished_call: str | None = None
     """The raw text of a last call that was cut short, or that cannot be read. It is not in `tool_calls`."""
+    stop: str | None = None
+    """The stop string that ended it, if one did."""
     # These are no fields, so that `dataclasses.asdict` gives plain data, yet `replace` keeps them.
     _reader: InitVar[Callable[[str], Any] | None] = None
     _candidates: InitVar[list[Result] | None] = None
@@ -175,6 +177,8 @@ class Score:
     is_greedy: bool
     """Whether every one was the model's first choice."""
     usage: Usage
+    top_logprobs: list[dict[int, float]] | None = None
+    """As `Result.top_logprobs`."""
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ class ChatPrompts:
             style = style._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
             calls = ConstraintSpec("schema", _calls_schema(toolbox, names, most), False)
             return turn._replace(style=style, calls=calls)
-        grammar = tool_grammar(format) if toolbox and format else None
+        with arguments.blaming("tools"):
+            grammar = tool_grammar(format) if toolbox and format else None
         return turn._replace(style=style._replace(grammar=grammar))
 
     def without_calls(self, chat: ChatArguments, turn: Turn) -> Turn:
@@ -129,6 +130,7 @@ class ChatPrompts:
         tokens = self._vocabulary.unspaced(header, "the answer's header", special=True)
         return dataclasses.replace(turn.prompt, tokens=[*turn.prompt.tokens, *tokens])
 
+    @arguments.blaming("tools")
     def _toolbox(self, chat: ChatArguments) -> Toolbox | None:
         if not chat.tools and chat.choice is None:
             return None
@@ -136,6 +138,7 @@ class ChatPrompts:
         toolbox.refuse_spellings(self._formats.control)
         return toolbox if chat.offers_tools else None
 
+    @arguments.blaming("tools")
     def _native(self, chat: ChatArguments, toolbox: Toolbox) -> ChatFormat | None:
         """The model's own format for calls, if it has one and its template can show them afterwards."""
         capabilities = self.template.capabilities

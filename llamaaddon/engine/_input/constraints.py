@@ -49,7 +49,8 @@ def chosen(options: Mapping[str, Any]) -> ConstraintSpec | None:
         return None
     kind, value = kinds[0], options[kinds[0]]
     snapshot: Callable[[Any], Any] | None = {"schema": schema_text.snapshot, "choices": _listed}.get(kind)
-    return ConstraintSpec(kind, snapshot(value) if snapshot else value, strict)
+    with arguments.blaming(kind):
+        return ConstraintSpec(kind, snapshot(value) if snapshot else value, strict)
 
 
 def _listed(value: object) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from llamaaddon._chat import ChatTemplate, Messages
+from llamaaddon._core.arguments import blaming
 from llamaaddon._core.context import Sampler
 from llamaaddon._core.model import Model
 from llamaaddon._host.cancellation import stop_if_cancelled
@@ -155,9 +156,15 @@ class Generative:
         return Preparation(build, width=len(texts))
 
     def score(
-        self, context: str | Integers, continuation: str | Integers, lora: object, scope: Scope
+        self,
+        context: str | Integers,
+        continuation: str | Integers,
+        lora: object,
+        scope: Scope,
+        top_logprobs: int | None,
     ) -> Preparation[Score]:
         vocabulary = self._vocabulary
+        top = Options({"top_logprobs": top_logprobs}, 0, RequestOptions).top_logprobs
         before, after = (
             vocabulary.kept(context, "the context"),
             vocabulary.kept(continuation, "the continuation"),
@@ -169,7 +176,7 @@ class Generative:
             if not tokens:
                 raise ValueError("the continuation is empty")
             vocabulary.check_fit("the text", max(prompt.start + len(tokens), prompt.size))
-            return ScoreTokens(dataclasses.replace(prompt, scope=scope), adapter, tokens)
+            return ScoreTokens(dataclasses.replace(prompt, scope=scope), adapter, tokens, top)
 
         return Preparation(build)
 
@@ -197,11 +204,11 @@ class Generative:
         vocabulary, (prompt, _, style, calls, sequel) = self._vocabulary, turn
         adapter = self._adapters.get(options.given.get("lora"))
         vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
-        constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
-        if calls:  # they follow their tag with no space
-            constraint = constraints.compiled(
-                vocabulary, dataclasses.replace(prompt, is_answered=False), calls
-            )
+        with blaming(spec.kind if spec and not calls else "tools"):
+            constraint = constraints.compiled(vocabulary, prompt, spec) if spec else None
+            if calls:  # they follow their tag with no space
+                unanswered = dataclasses.replace(prompt, is_answered=False)
+                constraint = constraints.compiled(vocabulary, unanswered, calls)
         sampler = Sampler(self._model)
         base = self._defaults | {"grammarEvaluationState": constraint.position if constraint else None}
         room = self._limit - prompt.start

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from llamaaddon._core.arguments import flag, integer, merge_options
+from llamaaddon._core.arguments import blamed, blaming, flag, integer, merge_options
 from llamaaddon._core.context import Sampler
 from llamaaddon.engine._requests import Item, Scope
 from llamaaddon.engine.options import LogitsProcessor
@@ -83,7 +83,8 @@ class Options:
         biases = options.get("logit_bias", {})
         if not isinstance(biases, Mapping):
             raise TypeError(f"logit_bias must map token ids to numbers, not be a {type(biases).__name__}")
-        integer(len(biases), "the number of tokens in logit_bias", 0, vocabulary_size)
+        with blaming("logit_bias"):
+            integer(len(biases), "the number of tokens in logit_bias", 0, vocabulary_size)
         self.biases = dict(biases)
         if self.beams:
             self._suit_beams(self.beams)
@@ -118,7 +119,9 @@ class Options:
             sampler.applyConfig(cast("SamplerConfig", config))
         except (TypeError, ValueError) as error:  # name the option as the request spelled it
             message = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
+            renamed = (TypeError if isinstance(error, TypeError) else ValueError)(message)
+            key = next((word for word in re.findall(r"\w+", str(error)) if word in _OPTION_NAMES), None)
+            raise (blamed(renamed, _OPTION_NAMES[key]) if key else renamed) from None
         if self.logprobs:
             sampler.keep_logprobs(self.top_logprobs or 0)
         return {token for token, bias in biases.items() if bias == -math.inf}
@@ -129,7 +132,8 @@ def scope(salt: str | None, caller: str | None) -> Scope:
     for name, value in ("cache_salt", salt), ("user", caller):
         if not isinstance(value, (str, type(None))):
             raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-        integer(len(value or ""), f"the length of {name}", 0, _LONGEST_NAME)
+        with blaming(name):
+            integer(len(value or ""), f"the length of {name}", 0, _LONGEST_NAME)
     return Scope(salt) if caller is None else Scope(salt, caller, 0)
 
 

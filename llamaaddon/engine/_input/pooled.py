@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core import arguments
 from llamaaddon._core.model import Model
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._requests import Pool, Preparation, Span, Text
@@ -75,6 +76,7 @@ class Pooled:
         texts = _texts(given, "document")
         return Preparation(lambda: self._pool(self._around_document(query), texts, truncate, None))
 
+    @arguments.blaming("prompt_name")
     def _prompt(self, name: str | None, given: str | None) -> str:
         """What goes before each text: the prompt that is given, or the model's own."""
         for argument, value in (("prompt_name", name), ("prompt", given)):
@@ -92,6 +94,7 @@ class Pooled:
             )
         return prompt
 
+    @arguments.blaming("query")
     def _around_document(self, query: str) -> _Frame:
         tokens, is_whole = self._beginning("", _readable(query, "query", False, self._limit), "")
         if not is_whole:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from llamaaddon._core.arguments import integer
+from llamaaddon._core.arguments import blamed, integer
 from llamaaddon._core.model import Model, end_tokens, memory_kind
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._requests import Prompt, Span
@@ -106,7 +106,8 @@ class Vocabulary:
         if not isinstance(suffix, str):
             raise TypeError(f"suffix must be a str, not {type(suffix).__name__}")
         if min(before, after, gap) < 0:
-            raise ValueError("suffix needs a model with fill-in-the-middle tokens, and this one has none")
+            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            raise blamed(ValueError(message), "suffix")
         given = self.kept(prefix, "the prompt")
 
         def prompt() -> Prompt:

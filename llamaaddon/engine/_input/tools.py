@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from llamaaddon._core.arguments import blaming
 from llamaaddon._formats.description import target_of
 from llamaaddon.engine._input import docstrings
 
@@ -81,6 +82,7 @@ class Toolbox:
                         f"the tool {name} has the control token {found[0]} in a name or in a fixed value"
                     )
 
+    @blaming("tool_choice")
     def _chosen(self, choice: object) -> str:
         name = choice
         if isinstance(choice, Mapping):

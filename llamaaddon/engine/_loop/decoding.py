@@ -328,7 +328,8 @@ class Decoding(Runner[Branching]):
             first = end - rows + 1 - branch.prompt_length
             if output.keeps_row:
                 output.last_row = self._context.last_logits(slot.id)
-            output.take(first, self._context.score(slot.id, rows, output.continuation[first : first + rows]))
+            scores = self._context.score(slot.id, rows, output.continuation[first : first + rows])
+            output.take(first, scores, (self._context.last_logits(slot.id, n) for n in reversed(range(rows))))
         elif isinstance(output, Prefilled) and end == branch.prefill_length:
             output.outcome = True
 

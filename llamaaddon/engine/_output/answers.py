@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core.arguments import blamed
 from llamaaddon._core.context import Sampler
 from llamaaddon._core.grammar import Position
 from llamaaddon.engine._output.outputs import Decoded
@@ -151,7 +152,8 @@ class Answer(Decoded):
             raise DecodeError(NOT_NUMBERS, -3)
         if token < 0 and not (position and position.may_end()):
             others = "logits_processor" if request.processor else "logit_bias"
-            raise GrammarError(f"no token can come next: the constraint and {others} rule out them all")
+            message = f"no token can come next: the constraint and {others} rule out them all"
+            raise blamed(GrammarError(message), others)
         self._finish("stop")
 
     def _append(self, token: int) -> None:
@@ -216,5 +218,6 @@ class Answer(Decoded):
             self.usage,
             *self._logprobs_from(0),
             dropped=list(self.prompt.dropped),
+            stop=self._text.stop,
             **fields,
         )

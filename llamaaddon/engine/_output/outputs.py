@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -92,13 +93,28 @@ class Scores(Decoded):
         self.keeps_row = False
         self.last_row: NDArray[np.float32]  # the logits that the last token was scored by, if `keeps_row`
         self._found: list[tuple[float, bool]] = []
+        self._top_size = request.top_logprobs
+        self._top: list[dict[int, float]] = []
 
     def count(self) -> int:
         return len(self._found)
 
-    def take(self, first: int, scores: list[tuple[float, bool]]) -> None:
-        """Record the scores of the continuation's tokens from `first` on."""
+    def take(self, first: int, scores: list[tuple[float, bool]], rows: Iterable[NDArray[np.float32]]) -> None:
+        """Record the scores of the continuation's tokens from `first` on. `rows` are drawn only if needed."""
         self._found[first:] = scores
+        if self._top_size is not None:
+            self._top[first:] = [
+                _likeliest(row, self._top_size, token, logprob)
+                for row, token, (logprob, _) in zip(rows, self.continuation[first:], scores, strict=False)
+            ]
         if len(self._found) == len(self.continuation):
             logprobs, greedy = [score for score, _ in self._found], all(best for _, best in self._found)
-            self.outcome = Score(self.continuation, logprobs, greedy, self.usage)
+            top = None if self._top_size is None else self._top
+            self.outcome = Score(self.continuation, logprobs, greedy, self.usage, top)
+
+
+def _likeliest(row: NDArray[np.float32], size: int, token: int, logprob: float) -> dict[int, float]:
+    """They are measured from `token`, whose `logprob` is known, so that it has that very value here too."""
+    best = np.argpartition(-row, min(size, len(row) - 1))[:size]
+    best = best[np.argsort(-row[best], kind="stable")]
+    return dict(zip(best.tolist(), (row[best].astype(float) - row[token] + logprob).tolist(), strict=True))

@@ -21,7 +21,8 @@ class TextStream:
         self.rest = ""  # from the stop string on
         self._marks = {spelling: chr(_FIRST_MARK + index) for index, spelling in enumerate(unseen[:2048])}
         self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
-        self._stops = sorted({*stops, *map(self._marked, stops)})
+        self._spelled = {each: stop for stop in stops for each in (stop, self._marked(stop))}
+        self._stops = sorted(self._spelled)
         self._unfinished = b""  # the beginning of a character
         self._held = ""  # might be the beginning of a stop string
 
@@ -29,6 +30,11 @@ class TextStream:
         for spelling in sorted(self._marks, key=len, reverse=True):
             stop = stop.replace(spelling, self._marks[spelling])
         return stop
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that was met."""
+        return next((self._spelled[each] for each in self._stops if self.rest.startswith(each)), None)
 
     def fork(self) -> TextStream:
         return copy.copy(self)

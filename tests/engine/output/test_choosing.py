@@ -285,3 +285,13 @@ async def test_a_result_keeps_its_value_and_candidates_when_it_is_replaced_or_pi
     assert not any(name.startswith("_") for name in dataclasses.asdict(result))
     with pytest.raises(GrammarError, match="cut the output short"):
         _ = dataclasses.replace(await tiny.complete("a", schema={"const": [1, 2]}, max_tokens=2)).value
+
+
+async def test_a_score_lists_the_likeliest_tokens_as_a_generation_does(any_tiny):
+    reply = await any_tiny.complete(PROMPT, max_tokens=40, ignore_eos=True, seed=1, top_logprobs=3)
+    score = await any_tiny.score(PROMPT, reply.tokens, top_logprobs=3)
+    for found, expected in zip(score.top_logprobs, reply.top_logprobs, strict=True):
+        assert list(found.values()) == pytest.approx(list(expected.values()), abs=0.02)
+    for token, logprob, top in zip(score.tokens, score.logprobs, score.top_logprobs, strict=True):
+        assert top[token] == logprob if token in top else logprob <= min(top.values())
+    assert (await any_tiny.score(PROMPT, reply.tokens)).top_logprobs is None

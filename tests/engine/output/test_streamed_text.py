@@ -187,3 +187,9 @@ async def test_the_engine_exposes_its_model_and_default_size(tiny_path):
     async with Engine(tiny_path) as engine:
         assert isinstance(engine.model, AddonModel)
         assert engine.context_size == 4096
+
+
+async def test_the_result_names_the_stop_string_that_was_met(smol):
+    options = {"temperature": 0, "max_tokens": 8}
+    assert (await smol.complete("The capital of France is", stop=["?", "ris"], **options)).stop == "ris"
+    assert (await smol.complete("The capital of France is", stop="?", **options)).stop is None
