@@ -1,4 +1,4 @@
-"""`llamaaddon serve`: models behind OpenAI's HTTP interface."""
+"""`llamaaddon serve`: models behind OpenAI's, Anthropic's and Ollama's HTTP interfaces."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import argparse
 import importlib.util
 import ipaddress
 import os
-import re
 import socket
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,20 @@ from llamaaddon.cli import common
 from llamaaddon.models import DEFAULT_MODEL
 
 _KEY_VARIABLE = "LLAMAADDON_API_KEY"
-_APP_OPTIONS = "allow_grammars max_body_size max_requests client_timeout"
+_APP_OPTIONS = "idle_timeout max_loaded allow_grammars max_body_size max_requests client_timeout"
 _ENGINE_OPTIONS = "max_waiting speculate draft mmap chat_template cache_dir cache_size"
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     """Add the `serve` command."""
-    parser = commands.add_parser("serve", help="serve models to OpenAI's clients")
+    parser = commands.add_parser("serve", help="serve models to OpenAI's, Anthropic's and Ollama's clients")
     parser.set_defaults(run=_serve)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8080, help="0 picks a free one (%(default)s)")
-    add("--api-key", metavar="KEY", help=f"what clients have to send; by default ${_KEY_VARIABLE}")
+    add_key = parser.add_mutually_exclusive_group().add_argument
+    add_key("--api-key", metavar="KEY", help=f"what clients have to send; by default ${_KEY_VARIABLE}")
+    add_key("--no-api-key", action="store_true", help="listen beyond loopback even if there is no key")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--allow-host", **repeated, metavar="NAME", help="a name by which clients reach the server, or *")
     add("--allow-origin", **repeated, metavar="URL", help="a web page that may call the server, or *")
@@ -41,6 +41,11 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
     common.add_memory_flags(group := common.add_engine_flags(parser, DEFAULT_MODEL, several=True))
     add = group.add_argument
+    add("--pulled", action="store_true", help="offer every model that `llamaaddon list` shows, on demand")
+    add("--config", type=Path, metavar="FILE", help="a TOML file of models, each with its own options")
+    add("--lora", **repeated, metavar="NAME=ADAPTER", help="serve the model with an adapter, under this name")
+    add("--idle-timeout", type=float, metavar="SECONDS", help="unload an idle model (300; for -m, never)")
+    add("--max-loaded", type=int, metavar="N", help="models in memory at once (as many as fit)")
     add("--max-waiting", type=int, default=256, metavar="N", help="past these, a request gets 429 (256)")
     add("--speculate", action=argparse.BooleanOptionalAction, help="draft tokens (on where it can be)")
     add("--draft", metavar="MODEL", help="draft with a smaller model")
@@ -52,50 +57,46 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _serve(args: argparse.Namespace) -> None:
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client", "tomli"))):
         raise RuntimeError('serve needs an extra: run `pip install ".[server]"` in llamaaddon\'s checkout')
-    from llamaaddon.cli.listening import run
+    from llamaaddon.cli.catalogue import Catalogue
+    from llamaaddon.cli.listening import bound, run
     from llamaaddon.server import create_app
 
     if not 0 <= args.shutdown_timeout < float("inf"):
         raise ValueError(f"--shutdown-timeout must be 0 or more seconds, not {args.shutdown_timeout}")
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     family, address = _resolved(args.host, args.port)
-    if key is None and not ipaddress.ip_address(address[0]).is_loopback:
-        warnings.warn(
-            f"{args.host} is not loopback and there is no key, so anyone who can reach it can use the models;"
-            f" set {_KEY_VARIABLE} or --api-key",
-            stacklevel=1,
+    if key is None and not (args.no_api_key or ipaddress.ip_address(address[0]).is_loopback):
+        raise ValueError(
+            f"{args.host} is not loopback, so anyone who can reach it could use the models:"
+            f" set {_KEY_VARIABLE} or --api-key, or say that this is meant with --no-api-key"
         )
-    options = common.engine_options(args) | _given(args, _ENGINE_OPTIONS)
-    engines = {
-        name: llamaaddon.Engine(model, cap_context_size=True, **options)
-        for name, model in _named(args.model).items()
-    }
-    app = create_app(
-        engines,
-        api_key=key,
-        allowed_hosts=[args.host, *args.allow_host],
-        allowed_origins=args.allow_origin,
+    options = {
+        "api_key": key,
+        "allowed_hosts": [args.host, *args.allow_host],
+        "allowed_origins": args.allow_origin,
         **_given(args, _APP_OPTIONS),
-    )
-    run(app, engines, family, address, args.client_timeout, args.shutdown_timeout, args.access_log)
+    }
+    create_app({"any": llamaaddon.Engine}, **options)  # refuses a bad option before anything is downloaded
+    catalogue = Catalogue(common.engine_options(args) | _given(args, _ENGINE_OPTIONS))
+    with bound(family, address) as listener:
+        usual = [] if args.config or args.pulled else [DEFAULT_MODEL]
+        catalogue.add_named(args.model or usual, stays=args.idle_timeout is None)
+        if args.config:
+            catalogue.add_configured(args.config)
+        catalogue.add_adapters(args.lora)
+        if args.pulled:
+            catalogue.add_pulled()
+        kinds = {
+            name: each.card.kind if each.card else "cannot be read" for name, each in catalogue.served.items()
+        }
+        app = create_app(catalogue.served, **options)
+        run(app, kinds, listener, args.client_timeout, args.shutdown_timeout, args.access_log)
 
 
 def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
-
-
-def _named(models: list[str] | None) -> dict[str, str]:
-    """Each is served under the text that was typed for it, or as NAME in NAME=MODEL."""
-    named: dict[str, str] = {}
-    for text in models or [DEFAULT_MODEL]:
-        pair = None if os.path.exists(text) else re.fullmatch(r"(?!hf:)(\w[\w.:/-]*)=(.+)", text)
-        name, model = pair.groups() if pair else (text, text)
-        if name in named:
-            raise ValueError(f"two models are named {name}; tell them apart with -m NAME=MODEL")
-        named[name] = model
-    return named
 
 
 def _resolved(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:

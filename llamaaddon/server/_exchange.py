@@ -5,30 +5,40 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from llamaaddon.server._errors import Json, Refusal, overloaded, refusal_for
 from llamaaddon.server._fields import Fields, growth_of
 from llamaaddon.server._guard import Key
 from llamaaddon.server._job import Job
-from llamaaddon.server._service import Service
+from llamaaddon.server._service import Call, Service
 
-Handler: TypeAlias = Callable[[Service, Fields], Awaitable[Json | Job]]
+Handler: TypeAlias = Callable[[Call], Awaitable[Json | list[Json] | Job]]
+Page: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
 
 _BODIES_AT_ONCE = 16  # of the largest size
 _PART = 1 << 16  # bytes in one write, which is about what a connection holds for a client that does not read
 _JSON = (b"content-type", b"application/json")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    handlers: Mapping[str, Handler]  # of POST, by path
+    pages: Mapping[str, Page]  # of GET
+    error: Callable[[Refusal], Json]
+    stream_type: bytes = b"text/event-stream; charset=utf-8"
+    needs_content_type: bool = True  # even from a caller that is no web page
+
+    def response(self, refusal: Refusal) -> Response:
+        return JSONResponse(self.error(refusal), refusal.status, refusal.headers)
 
 
 @dataclass
@@ -44,6 +54,7 @@ class Room:
 
 @dataclass(frozen=True)
 class Endpoint:
+    protocol: Protocol
     handler: Handler
     service: Service
     key: Key
@@ -97,7 +108,8 @@ class _Exchange:
         headers = self._request.headers
         self._endpoint.key.check(headers)
         # A web page can send the other types without asking first.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        is_json = headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+        if not is_json and (self._endpoint.protocol.needs_content_type or "origin" in headers):
             raise Refusal("send the header `Content-Type: application/json`", "Content-Type", status=415)
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal("the body must not be compressed", "Content-Encoding", status=415)
@@ -136,24 +148,27 @@ class _Exchange:
         return since is not None and time.monotonic() - since > self._room.client_timeout
 
     async def _answer(self, body: Fields) -> None:
+        client, sources = self._request.client, body.notes.sources
         async with contextlib.AsyncExitStack() as stack:
             try:
-                reply = await self._endpoint.handler(self._endpoint.service, body)
+                reply = await self._endpoint.handler(
+                    Call(self._endpoint.service, body, client.host if client else None, stack)
+                )
                 if isinstance(reply, Job):
                     await (await stack.enter_async_context(contextlib.aclosing(reply))).accepted()
-                    reply = reply if reply.streams else await reply.whole()
+                    reply = reply if reply.writer.streams else await reply.whole()
                 ready = reply if isinstance(reply, Job) else to_json(reply, inf_nan_mode="null")
             except Exception as error:
                 await stack.aclose()
-                return await self._refuse(refusal_for(error, body.given))
+                return await self._refuse(refusal_for(error, sources))
             if isinstance(ready, Job):
-                return await self._stream(ready, body.given)
+                return await self._stream(ready, sources)
         del reply  # a slow reader holds only the bytes
         await self._begin(200, [_JSON, (b"content-length", b"%d" % len(ready))])
         await self._write(ready, more=False)
 
-    async def _stream(self, job: Job, fields: Collection[str]) -> None:
-        await self._begin(200, _STREAM_HEADERS)
+    async def _stream(self, job: Job, sources: Mapping[str, str]) -> None:
+        await self._begin(200, [(b"content-type", self._endpoint.protocol.stream_type), *_UNBUFFERED])
         async with contextlib.aclosing(job.stream()) as pieces:
             while True:
                 try:
@@ -161,17 +176,17 @@ class _Exchange:
                 except StopAsyncIteration:
                     return await self._write(b"", more=False)
                 except Exception as error:
-                    return await self._write(job.writer.failure(refusal_for(error, fields)), more=False)
+                    return await self._write(job.writer.failure(refusal_for(error, sources)), more=False)
                 if data:
                     await self._write(data)
 
     async def _refuse(self, refusal: Refusal) -> None:
-        response = refusal.response()
+        response = self._endpoint.protocol.response(refusal)
         await self._begin(refusal.status, response.raw_headers)
         await self._write(bytes(response.body), more=False)
 
     async def _begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        self._endpoint.service.statuses[status] += 1
+        self._endpoint.service.metrics.responses.labels(status).inc()
         self._writing_since = time.monotonic()
         await self._send({"type": "http.response.start", "status": status, "headers": [*headers]})
         self._writing_since = None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
 from llamaaddon import decode_text
-from llamaaddon.server._errors import Json, Refusal
+from llamaaddon.server._errors import SUBJECT, Json, Refusal
 
 T = TypeVar("T")
 
@@ -20,12 +19,22 @@ _MOST_OBJECTS = 50_000  # that are read, which is done on the event loop
 _KINDS = {str: "text", bool: "true or false", int: "an integer", float: "a number", list: "a list"}
 
 
+@dataclass
+class Notes:
+    """What has been learnt from reading one body."""
+
+    objects: int = 0
+    sources: dict[str, str] = field(default_factory=dict)  # the field behind each of the Engine's arguments
+    images: dict[str, str] = field(default_factory=dict)  # their URLs, by field
+
+
 class Fields:
     """A JSON object. A field that is null counts as absent, and one that nobody asks for is ignored."""
 
-    def __init__(self, value: object, path: str = "", count: Iterator[int] | None = None) -> None:
-        self._count = count or itertools.count()
-        if next(self._count) == _MOST_OBJECTS:
+    def __init__(self, value: object, path: str = "", notes: Notes | None = None) -> None:
+        self.notes = notes or Notes()
+        self.notes.objects += 1
+        if self.notes.objects > _MOST_OBJECTS:
             raise Refusal(f"the request has more than {_MOST_OBJECTS:,} messages, parts and calls", path)
         if not isinstance(value, dict):
             raise mismatch(path, "an object", value)
@@ -41,6 +50,10 @@ class Fields:
 
     def path(self, name: str) -> str:
         return self._prefix + name
+
+    def blame(self, name: str, *arguments: str) -> None:
+        """The Engine's errors about these arguments are this field's. With none, all the others are."""
+        self.notes.sources |= dict.fromkeys(arguments or [SUBJECT], self.path(name))
 
     def refusal(self, name: str, complaint: str) -> Refusal:
         return Refusal(f"{self.path(name)} {complaint}", self.path(name))
@@ -72,7 +85,7 @@ class Fields:
         return str(value)
 
     def child(self, name: str) -> Fields:
-        return Fields(self.given.get(name, {}), self.path(name), self._count)
+        return Fields(self.given.get(name, {}), self.path(name), self.notes)
 
     def items(self, name: str, most: int = _MOST_ITEMS) -> list[Any]:
         if len(items := self.get(name, list) or []) > most:
@@ -81,7 +94,7 @@ class Fields:
 
     def children(self, name: str) -> list[Fields]:
         path = self.path(name)
-        return [Fields(item, f"{path}[{index}]", self._count) for index, item in enumerate(self.items(name))]
+        return [Fields(item, f"{path}[{index}]", self.notes) for index, item in enumerate(self.items(name))]
 
     def refuse(self, reasons: dict[str, str]) -> None:
         """Fields that cannot be honoured. An empty one asks for nothing."""

@@ -6,7 +6,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,12 +20,19 @@ _ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^/\s*]+")
 class Guard:
     """Any web page can send a request to this machine, and point its own name at it to read the answer."""
 
-    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        hosts: Collection[str],
+        origins: Collection[str],
+        respond: Callable[[Scope, Refusal], ASGIApp],
+    ) -> None:
         self._app, self._hosts, self._origins = app, {"localhost", *hosts}, set(origins)
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._objection(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (self._respond(scope, refusal) if refusal else self._app)(scope, receive, send)
 
     def _objection(self, scope: Scope) -> Refusal | None:
         headers = Headers(scope=scope)

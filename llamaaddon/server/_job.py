@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import itertools
+import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from llamaaddon.engine import Generation, ReasoningDelta, Result, TextDelta, ToolCallDelta, Usage
+from llamaaddon.engine import Event, ReasoningDelta, Result, TextDelta, ToolCallDelta, Usage
 from llamaaddon.server._errors import Json, Refusal
-from llamaaddon.server._service import Model
+from llamaaddon.server._service import Call
 
 Delta: TypeAlias = TextDelta | ReasoningDelta | ToolCallDelta
 
@@ -20,71 +22,112 @@ _MOST_AT_ONCE = 256  # deltas, so that catching up with a slow reader holds up n
 _SILENCE = 15  # seconds, after which proxies and clients get a sign of life
 
 
-class Writer(Protocol):
-    """One protocol's form of an answer: `whole`, or as a stream with the other four."""
+class Answer(Protocol):
+    """What a `Job` uses of a `Generation`."""
 
-    def whole(self, deltas: list[Delta], results: list[Result], usage: Usage) -> Json: ...
-    def opening(self) -> bytes: ...
+    @property
+    def usage(self) -> Usage: ...
+    @property
+    def result(self) -> Result: ...
+    def events(self) -> AsyncIterator[Event]: ...
+    async def accepted(self) -> None: ...
+    async def aclose(self) -> None: ...
+    def __await__(self) -> Generator[Any, None, object]: ...
+
+
+class Outcome(NamedTuple):
+    results: list[Result]
+    usage: Usage
+    prompt_seconds: float  # until the first token
+    answer_seconds: float  # from then on
+
+
+class Writer(ABC):
+    """One protocol's form of an answer: `whole`, or with the other methods if it `streams`."""
+
+    streams: bool
+    late_errors: tuple[type[Exception], ...] = ()  # refusals that its clients expect inside the stream
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta], outcome: Outcome) -> Json: ...
+    @abstractmethod
+    def opening(self, usage: Usage) -> bytes: ...
+    @abstractmethod
     def piece(self, delta: Delta) -> bytes: ...
-    def closing(self, results: list[Result], usage: Usage) -> bytes: ...
+    @abstractmethod
+    def sign_of_life(self) -> bytes: ...
+    @abstractmethod
+    def closing(self, outcome: Outcome) -> bytes: ...
+    @abstractmethod
     def failure(self, refusal: Refusal) -> bytes: ...
 
 
-class Job:
-    """Each generation has `n` candidates, which are numbered on through all of them."""
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
-    def __init__(
-        self, model: Model, generations: Sequence[Generation], writer: Writer, streams: bool, n: int = 1
-    ) -> None:
-        self.writer, self.streams = writer, streams
-        self._model, self._generations, self._n = model, generations, n
-        self._readers = [generation.events() for generation in generations]  # dropping one would cancel
-        self._started: float | None = time.monotonic()  # until the first token
+
+def total(usages: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*(vars(usage).values() for usage in usages), strict=True)))
+
+
+class Job:
+    """Each answer has `n` candidates, which are numbered on through all of them."""
+
+    def __init__(self, call: Call, answers: Sequence[Answer], writer: Writer, n: int = 1) -> None:
+        self.writer, self._call, self._answers, self._n = writer, call, answers, n
+        self._readers = [answer.events() for answer in answers]  # dropping one would cancel
+        self._first_token: float | None = None
         self._deltas: list[Delta] = []
         self._pumps: list[asyncio.Task[None]] = []
 
     async def accepted(self) -> None:
-        for generation in self._generations:
-            await generation.accepted()
+        """One after another, so that the first compiles a constraint for all."""
+        for answer in self._answers:
+            try:
+                await answer.accepted()
+            except self.writer.late_errors:
+                if not self.writer.streams:
+                    raise
 
     async def aclose(self) -> None:
         for pump in self._pumps:
             # Only the first failure has been reported. asyncio would log the others.
             if not pump.cancel() and not pump.cancelled() and (error := pump.exception()):
                 error.__traceback__ = None  # as in `refusal_for`
-        for generation in self._generations:
-            await generation.aclose()
+        for answer in self._answers:
+            await answer.aclose()
 
     async def whole(self) -> Json:
-        for number, generation in enumerate(self._generations):
-            async for delta in self._read(number):
-                self._deltas.append(delta)
-                if len(self._deltas) == 1:  # the rest can be read at the end, without waking for each
-                    await generation
-            await generation
+        for number, answer in enumerate(self._answers):
+            async for event in self._readers[number]:
+                if self._take(event, number) and len(self._deltas) == 1:
+                    await answer  # the rest can be read at the end, without waking for each
+            await answer
+        outcome = self._outcome()
         if self._deltas and self._deltas[0].logprobs is not None:  # these take a while to spell out
-            return await asyncio.to_thread(self._whole)
-        return self._whole()
+            return await asyncio.to_thread(self._whole, outcome)
+        return self._whole(outcome)
 
-    def _whole(self) -> Json:
-        return self.writer.whole(_joined(self._deltas), *self._outcome())
+    def _whole(self, outcome: Outcome) -> Json:
+        return self.writer.whole(_joined(self._deltas), outcome)
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """Whatever is ready together is one piece of text, and one write."""
         loop, deltas, piece = asyncio.get_running_loop(), self._deltas, self.writer.piece
-        news = asyncio.Event()
-        for number in range(len(self._generations)):
+        news, beat = asyncio.Event(), asyncio.Event()
+        yield self.writer.opening(total(answer.usage for answer in self._answers))
+        for number in range(len(self._answers)):
             self._pumps.append(pump := loop.create_task(self._pump(number, news.set)))
             pump.add_done_callback(lambda _: news.set())
-        heart = loop.create_task(_beat(news.set))
+        heart = loop.create_task(_beat(beat, news))
         try:
-            yield self.writer.opening()
             while True:
                 await news.wait()
                 news.clear()
                 ended = [pump for pump in self._pumps if pump.done()]
-                if not deltas and len(ended) < len(self._pumps):
-                    yield b":\n\n"
+                if beat.is_set():
+                    beat.clear()
+                    yield self.writer.sign_of_life()
                 while deltas:
                     ready = deltas[:_MOST_AT_ONCE]
                     del deltas[:_MOST_AT_ONCE]
@@ -97,33 +140,39 @@ class Job:
                     break
         finally:
             heart.cancel()
-        yield self.writer.closing(*self._outcome())
+        yield self.writer.closing(self._outcome())
 
     async def _pump(self, number: int, announce: Callable[[], None]) -> None:
         """It does not pause while events are ready, so the writer finds them all when it wakes."""
-        async for delta in self._read(number):
-            self._deltas.append(delta)
-            announce()
-
-    async def _read(self, number: int) -> AsyncIterator[Delta]:
         async for event in self._readers[number]:
-            if isinstance(event, _DELTAS):
-                if self._started is not None:
-                    self._model.first_tokens.add(time.monotonic() - self._started)
-                    self._started = None
-                shift = number * self._n
-                yield dataclasses.replace(event, candidate=event.candidate + shift) if shift else event
+            if self._take(event, number):
+                announce()
 
-    def _outcome(self) -> tuple[list[Result], Usage]:
-        results = [generation.result for generation in self._generations]
-        counts = zip(*(vars(result.usage).values() for result in results), strict=True)
-        return [each for result in results for each in result.candidates], Usage(*map(sum, counts))
+    def _take(self, event: Event, number: int) -> bool:
+        if not isinstance(event, _DELTAS):
+            return False
+        if self._first_token is None:
+            self._first_token = time.monotonic()
+            self._call.note_first_token()
+        if shift := number * self._n:
+            event = dataclasses.replace(event, candidate=event.candidate + shift)
+        self._deltas.append(event)
+        return True
+
+    def _outcome(self) -> Outcome:
+        results, now = [answer.result for answer in self._answers], time.monotonic()
+        first = self._first_token or now
+        candidates = [each for result in results for each in result.candidates]
+        return Outcome(
+            candidates, total(each.usage for each in results), first - self._call.ready, now - first
+        )
 
 
-async def _beat(announce: Callable[[], None]) -> None:
+async def _beat(*events: asyncio.Event) -> None:
     while True:
         await asyncio.sleep(_SILENCE)
-        announce()
+        for event in events:
+            event.set()
 
 
 def _joined(deltas: list[Delta]) -> list[Delta]:

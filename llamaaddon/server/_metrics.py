@@ -1,60 +1,77 @@
-"""Prometheus's text format. What llama-server counts too has its name, so that dashboards carry over."""
+"""Prometheus's metrics. What llama-server counts too has its name, so that dashboards carry over."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from llamaaddon.engine import Stats
+from llamaaddon.server._models import Slot
+
+_Readings = dict[str, tuple[str, Callable[[Stats], float]]]
 
 _BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_FROM_STATS: dict[str, tuple[str, Callable[[Stats], int]]] = {
-    "llamacpp:prompt_tokens_total": ("Prompt tokens evaluated", lambda s: s.prompt_tokens - s.cached_tokens),
-    "llamacpp:tokens_predicted_total": ("Tokens generated", lambda s: s.completion_tokens),
+_COUNTERS: _Readings = {
+    "llamacpp:prompt_tokens": ("Prompt tokens evaluated", lambda s: s.prompt_tokens - s.cached_tokens),
+    "llamacpp:tokens_predicted": ("Tokens generated", lambda s: s.completion_tokens),
+    "llamaaddon:cached_tokens": ("Prompt tokens that came from the cache", lambda s: s.cached_tokens),
+    "llamaaddon:drafted_tokens": ("Tokens that speculation proposed", lambda s: s.drafted_tokens),
+    "llamaaddon:accepted_tokens": ("Drafted tokens that were kept", lambda s: s.accepted_tokens),
+    "llamaaddon:preemptions": ("Requests that waited again for want of cells", lambda s: s.preemptions),
+    "llamaaddon:requests_finished": ("Requests that ran to their end", lambda s: s.finished),
+    "llamaaddon:requests_failed": ("Requests that ended in an error", lambda s: s.failed),
+    "llamaaddon:requests_cancelled": ("Requests whose client left", lambda s: s.cancelled),
+    "llamaaddon:requests_refused": ("Requests that found the queue full", lambda s: s.refused),
+}
+_GAUGES: _Readings = {
     "llamacpp:requests_processing": ("Requests that are running", lambda s: s.running),
     "llamacpp:requests_deferred": ("Requests that are waiting", lambda s: s.waiting),
-    "llamaaddon:cached_tokens_total": ("Prompt tokens that came from the cache", lambda s: s.cached_tokens),
-    "llamaaddon:requests_finished_total": ("Requests that ran to their end", lambda s: s.finished),
-    "llamaaddon:requests_failed_total": ("Requests that ended in an error", lambda s: s.failed),
-    "llamaaddon:requests_cancelled_total": ("Requests whose client left", lambda s: s.cancelled),
-    "llamaaddon:requests_refused_total": ("Requests that found the queue full", lambda s: s.refused),
+    "llamacpp:kv_cache_tokens": ("Tokens in the cache's cells", lambda s: s.cells_used),
+    "llamacpp:kv_cache_usage_ratio": (
+        "The share of cells in use",
+        lambda s: s.cells_used / (s.cells_total or 1),
+    ),
+    "llamaaddon:cache_cells": ("Tokens that the cells can hold", lambda s: s.cells_total),
+    "llamaaddon:cache_parked_bytes": ("Conversations that are parked in RAM", lambda s: s.parked_bytes),
 }
 
 
-class Histogram:
-    def __init__(self) -> None:
-        self._counts, self._sum = [0] * (len(_BOUNDS) + 1), 0.0
+class Metrics:
+    """Names that share a load are counted under the first of them."""
 
-    def add(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self._sum += seconds
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.first_tokens = Histogram(
+            "llamaaddon:time_to_first_token_seconds",
+            "From a request's start on its model to its first token",
+            ["model"],
+            registry=registry,
+            buckets=_BOUNDS,
+        )
+        self.responses = Counter("llamaaddon:responses", "Answers to POST", ["status"], registry=registry)
+        self._slots = slots
+        self._earlier = {slot: dict.fromkeys(_COUNTERS, 0.0) for slot in slots}  # of Engines that have gone
+        for slot in slots:
+            slot.retired = functools.partial(self._keep, slot)
+            self.first_tokens.labels(slot.name)
+        registry.register(self)
 
-    def lines(self, name: str, label: str) -> Iterator[str]:
-        for bound, count in zip((*_BOUNDS, "+Inf"), itertools.accumulate(self._counts), strict=True):
-            yield f'{name}_bucket{{{label},le="{bound}"}} {count}'
-        yield f"{name}_sum{{{label}}} {self._sum}"
-        yield f"{name}_count{{{label}}} {sum(self._counts)}"
+    def _keep(self, slot: Slot, stats: Stats) -> None:
+        for name, (_, read) in _COUNTERS.items():
+            self._earlier[slot][name] += read(stats)
 
-
-def exposition(models: Mapping[str, tuple[Stats, Histogram]], statuses: Mapping[int, int]) -> str:
-    lines = []
-    for name, (meaning, read) in _FROM_STATS.items():
-        lines += _head(name, meaning, "counter" if name.endswith("_total") else "gauge")
-        lines += [f"{name}{{{_label(model)}}} {read(stats)}" for model, (stats, _) in models.items()]
-    name = "llamaaddon:time_to_first_token_seconds"
-    lines += _head(name, "From reading a request to its first token", "histogram")
-    for model, (_, first_tokens) in models.items():
-        lines += first_tokens.lines(name, _label(model))
-    name = "llamaaddon:responses_total"
-    lines += _head(name, "Answers to POST requests", "counter")
-    lines += [f'{name}{{status="{status}"}} {count}' for status, count in sorted(statuses.items())]
-    return "\n".join([*lines, ""])
-
-
-def _head(name: str, meaning: str, kind: str) -> list[str]:
-    return [f"# HELP {name} {meaning}.", f"# TYPE {name} {kind}"]
-
-
-def _label(model: str) -> str:
-    return 'model="{}"'.format(model.replace("\\", "\\\\").replace('"', '\\"'))
+    def collect(self) -> Iterator[Metric]:
+        stats = {slot: slot.engine.stats() if slot.engine else Stats() for slot in self._slots}
+        for name, (meaning, read) in (_COUNTERS | _GAUGES).items():
+            kind = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
+            family = kind(name, meaning, labels=["model"])
+            for slot in self._slots:
+                family.add_metric([slot.name], self._earlier[slot].get(name, 0) + read(stats[slot]))
+            yield family
+        loaded = GaugeMetricFamily("llamaaddon:model_loaded", "1 while it is in memory", labels=["model"])
+        for slot in self._slots:
+            loaded.add_metric([slot.name], slot.engine is not None)
+        yield loaded

@@ -1,4 +1,4 @@
-"""What a server asks of an Engine: a model's card, an image's size, and the argument that an error is about."""
+"""What a server asks of an Engine: a model's card, an image's size, and an error's argument."""
 
 import base64
 import tracemalloc

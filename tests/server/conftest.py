@@ -5,9 +5,10 @@ import logging
 import openai
 import pytest
 from engine.chains import write_chain_model
+from images.tiny_vision import write_model, write_projector
 
 import llamaaddon
-from server.serving import EMBEDDER, KEY, RERANKER, client_of, in_a_thread
+from server.serving import EMBEDDER, KEY, RERANKER, Dictated, client_of, in_a_thread
 
 
 @pytest.fixture(scope="package")
@@ -67,11 +68,44 @@ def impatient(small, small_engine):
 
 
 @pytest.fixture(scope="package")
-def thinker(tmp_path_factory):
-    """A client of a model in Qwen3's format, which thinks "abc", says "XYZ", and calls a tool if it may."""
-    engine = llamaaddon.Engine(write_chain_model(tmp_path_factory.mktemp("chain") / "a.gguf"), threads=1)
-    with in_a_thread(llamaaddon.server.create_app({"chat": engine})) as address, client_of(address) as made:
+def _chained(tmp_path_factory):
+    engine = Dictated(write_chain_model(tmp_path_factory.mktemp("chain") / "a.gguf"), threads=1)
+    with in_a_thread(llamaaddon.server.create_app({"chat": engine})) as address:
+        yield address, engine
+
+
+@pytest.fixture
+def chained(_chained):
+    """A server of a model in Qwen3's format, which thinks "abc", says "XYZ", and calls a tool if it may."""
+    return _chained[0]
+
+
+@pytest.fixture
+def dictated(_chained):
+    """Its Engine, which can be told what to write instead."""
+    yield _chained[1]
+    _chained[1].script.clear()
+
+
+@pytest.fixture
+def thinker(chained):
+    with client_of(chained) as made:
         yield made
+
+
+@pytest.fixture(scope="package")
+def sighted_path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sighted")
+    write_projector(folder / "mmproj-F32.gguf", "qwen2vl")
+    return write_model(folder / "tiny-F32.gguf", "qwen2vl")
+
+
+@pytest.fixture(scope="package")
+def sighted():
+    """A server of a trained model that reads a word in a picture."""
+    engine = llamaaddon.Engine("hf:HuggingFaceTB/SmolVLM-256M-Instruct", image_tokens=64)
+    with in_a_thread(llamaaddon.server.create_app({"chat": engine})) as address:
+        yield address
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Servers for the tests: a real uvicorn on loopback, in a thread or as the command."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -11,10 +12,16 @@ import threading
 import time
 from typing import Literal
 
+import anthropic
 import httpx
+import ollama
 import openai
 import uvicorn
+from engine.chains import dictating
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, Field
+
+import llamaaddon
 
 KEY = "test-key"
 HI = [{"role": "user", "content": "Hi"}]
@@ -76,6 +83,53 @@ def client_of(address):
     return openai.OpenAI(base_url=f"{address.url}/v1", api_key=KEY, max_retries=0, http_client=http)
 
 
+def anthropic_of(address, kind=anthropic.Anthropic):
+    is_async = kind is anthropic.AsyncAnthropic
+    http = (anthropic.DefaultAsyncHttpxClient if is_async else anthropic.DefaultHttpxClient)(trust_env=False)
+    return kind(base_url=address.url, api_key=KEY, max_retries=0, http_client=http)
+
+
+def ollama_of(address, kind=ollama.Client):
+    return kind(address.url, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False)
+
+
+def metrics_of(address):
+    """By name and model, or by name and the value of another label."""
+    families = text_string_to_metric_families(address.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    return {
+        (each.name, each.labels.get("le") or next(iter(each.labels.values()))): each.value for each in samples
+    }
+
+
+class Dictated(llamaaddon.Engine):
+    """Over the chain model. Each chat writes the next of `script`, as far as its constraints allow."""
+
+    def _set_up(self):
+        super()._set_up()
+        self.script, self.asked = [], []
+
+    def chat(self, messages, **options):
+        self.asked.append((messages, options))
+        dictation = (
+            {"logits_processor": dictating(self.script.pop(0))["logits_processor"]} if self.script else {}
+        )
+        return super().chat(messages, **options | dictation | {"temperature": 0})
+
+    def prompt(self, index=-1):
+        """The text that the model read."""
+        messages, options = self.asked[index]
+
+        async def render():
+            return (await self.render(messages, **options)).text
+
+        return asyncio.run(render())
+
+
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def data_in(text):
     lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
@@ -108,10 +162,12 @@ def in_a_thread(app, **options):
 
 
 @contextlib.contextmanager
-def as_a_command(*arguments):
+def as_a_command(*arguments, open_files=None, **variables):
     command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0", *map(str, arguments)]
+    if open_files:
+        command = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    environment = os.environ | {"LLAMAADDON_API_KEY": KEY}
+    environment = os.environ | {"LLAMAADDON_API_KEY": KEY} | variables
     with subprocess.Popen(command, cwd=tempfile.gettempdir(), env=environment, **pipes) as process:
         try:
             line = process.stdout.readline()

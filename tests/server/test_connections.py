@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import json
 import select
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,14 @@ from server.serving import HI, KEY, data_in, read_all, until
 CHAT, RESPOND = "/v1/chat/completions", "/v1/responses"
 FOREVER = {"max_tokens": -1, "ignore_eos": True, "seed": 1}
 ENDLESS = FOREVER | {"prompt": "Hi"}
-ROUTES = {CHAT: FOREVER | {"messages": HI}, "/v1/completions": ENDLESS, RESPOND: FOREVER | {"input": "Hi"}}
+ROUTES = {
+    CHAT: FOREVER | {"messages": HI},
+    "/v1/completions": ENDLESS,
+    RESPOND: FOREVER | {"input": "Hi"},
+    "/v1/messages": FOREVER | {"messages": HI},
+    "/api/chat": {"messages": HI, "options": FOREVER},
+    "/api/generate": {"prompt": "Hi", "options": FOREVER},
+}
 
 
 def load_of(engine):
@@ -186,3 +194,30 @@ def test_a_failure_after_the_headers_ends_the_stream_in_each_protocols_way(small
     *_, last = small.events(RESPOND, input="Hi", **body)
     assert last["type"] == "response.failed" and "no token" in last["response"]["error"]["message"]
     assert small.post(CHAT, messages=HI, **body).status_code == 400
+    text = small.post("/v1/messages", messages=HI, stream=True, **body).text
+    assert "\nevent: error\n" in text and "no token" in data_in(text)[-1]["error"]["message"]
+    *_, last = small.post("/api/chat", messages=HI, options=body).text.splitlines()
+    assert "no token" in json.loads(last)["error"]
+
+
+@pytest.mark.parametrize(
+    ("route", "sign"),
+    [
+        (RESPOND, "event: response.in_progress"),
+        ("/v1/messages", "event: ping"),
+        ("/api/chat", '"done":false'),
+    ],
+)
+def test_a_sign_of_life_is_an_event_where_clients_need_one(small, small_engine, monkeypatch, route, sign):
+    monkeypatch.setattr(_job, "_SILENCE", 0.02)
+    with small.send("/v1/completions", ENDLESS | {"n": 2}):
+        until(lambda: load_of(small_engine) == (1, 0) and small_engine.stats().completion_tokens)
+        with small.http.stream("POST", route, json=ROUTES[route] | {"stream": True}) as waiting:
+            assert len([*itertools.islice((line for line in waiting.iter_lines() if sign in line), 3)]) == 3
+
+
+def test_a_client_that_leaves_while_its_prompts_are_scored_cancels_that(small, small_engine):
+    cancelled = small_engine.stats().cancelled
+    with small.send("/v1/completions", {"prompt": ["v" * 45_000, "w" * 45_000], "echo": True, "logprobs": 1}):
+        until(lambda: small_engine.stats().running and sum(load_of(small_engine)) == 2)
+    until(lambda: small_engine.stats().cancelled == cancelled + 2)

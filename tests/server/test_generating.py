@@ -2,12 +2,17 @@
 
 import asyncio
 import json
+import threading
 
+import httpx
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel, Field
 
-from server.serving import HI, City
+from llamaaddon._grammars import json_schema
+from llamaaddon.server import create_app
+from server.serving import HI, City, in_a_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls Completions
 
@@ -187,3 +192,91 @@ def test_callers_are_kept_apart(small, field):
         return small.post("/v1/completions", **body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached("a"), cached("b"), cached("a")] == [0, 0, len(f"{field} has a secret")]
+
+
+def test_another_machine_that_names_no_user_is_kept_apart(small):
+    """All of these addresses are loopback."""
+
+    def cached(source):
+        with httpx.Client(transport=httpx.HTTPTransport(local_address=source), trust_env=False) as http:
+            body = {"prompt": "An address has a secret", "max_tokens": 1}
+            usage = http.post(f"{small.url}/v1/completions", json=body).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 10
+
+    assert [*map(cached, ["127.0.0.2", "127.0.0.3", "127.0.0.1", "127.0.0.2"])] == [False, False, False, True]
+    assert small.post("/v1/completions", prompt="An", user="\x00127.0.0.2").json()["error"]["param"] == "user"
+
+
+async def test_an_echo_has_the_prompts_logprobs_as_score_has(client, engines):
+    prompt, engine = "Café, the capital of France is Paris", engines["chat"]
+    ids = engine.model.tokenize(prompt).tolist()
+    score = await engine.score(ids[:1], ids[1:])
+    options = GREEDY | {"echo": True, "logprobs": 2, "max_tokens": 1}
+    for given in (prompt, ids):
+        [choice] = client.completions.create(prompt=given, **options).choices
+        rated = choice.logprobs
+        assert "".join(rated.tokens) == choice.text and choice.text.startswith(prompt)
+        assert all(map(choice.text.startswith, rated.tokens, rated.text_offset))
+        assert (rated.token_logprobs[0], rated.top_logprobs[0]) == (None, None)
+        assert rated.token_logprobs[1:-1] == pytest.approx(score.logprobs, abs=0.15)
+        for token, logprob, top in [
+            *zip(rated.tokens, rated.token_logprobs, rated.top_logprobs, strict=True)
+        ][1:]:
+            assert top[token] == logprob and len(top) in (2, 3)
+        chunks = [each.choices[0] for each in client.completions.create(prompt=given, stream=True, **options)]
+        assert [token for each in chunks if each.logprobs for token in each.logprobs.tokens] == rated.tokens
+    alone = client.completions.create(prompt=[ids, ids[:1]], **options | {"max_tokens": 0})
+    assert [len(choice.logprobs.tokens) for choice in alone.choices] == [len(ids), 1]
+
+
+def test_an_echo_has_an_entry_for_an_answer_that_ends_at_once(client):
+    """An evaluation drops the last entry, which would otherwise be the prompt's."""
+    options = GREEDY | {"echo": True, "logprobs": 1, "max_tokens": 1, "logit_bias": {"2": 100}}
+    [choice] = client.completions.create(prompt="The end", **options).choices
+    assert (choice.text, choice.logprobs.tokens) == ("The end", ["The", " end", "<|im_end|>"])
+
+
+def test_an_answer_has_a_fingerprint_and_timings(server, small):
+    body = {"messages": HI, "max_tokens": 3, "ignore_eos": True}
+    whole, (*_, last, _) = (
+        server.post("/v1/chat/completions", **body).json(),
+        server.events("/v1/chat/completions", **body),
+    )
+    other = small.post("/v1/chat/completions", **body).json()
+    assert whole["system_fingerprint"] == last["system_fingerprint"] != other["system_fingerprint"]
+    for timings in (whole["timings"], last["timings"]):
+        assert timings["cache_n"] + timings["prompt_n"] == whole["usage"]["prompt_tokens"]
+        assert timings["predicted_n"] == 3 and timings["prompt_ms"] > 0
+    counted = server.post("/v1/chat/completions/input_tokens", **body).json()
+    assert counted["input_tokens"] == whole["usage"]["prompt_tokens"]
+
+
+def test_a_schemas_descriptions_reach_the_model(thinker, dictated):
+    class Described(BaseModel):
+        age: int = Field(description="In months", le=9, ge=0)
+
+    for messages in (HI, [{"role": "system", "content": "Rules"}, *HI]):
+        thinker.chat.completions.parse(model="chat", messages=messages, response_format=Described)
+        assert "In months" in dictated.prompt() and messages[0]["content"] in dictated.prompt()
+    thinker.chat.completions.parse(model="chat", messages=HI, response_format=City)
+    assert "is_coastal" not in dictated.prompt()
+
+
+def test_many_prompts_share_one_copy_of_a_large_schema(small, small_engine, monkeypatch):
+    """No thread walks or compiles it for each prompt, least of all the event loop's."""
+    rewritten, rewrite = [], json_schema.rewrite
+    monkeypatch.setattr(
+        json_schema, "rewrite", lambda *given: rewritten.append(threading.current_thread()) or rewrite(*given)
+    )
+    given, complete = [], small_engine.complete
+    monkeypatch.setattr(
+        small_engine, "complete", lambda *a, **o: given.append(o["schema"]) or complete(*a, **o)
+    )
+    monkeypatch.setattr(small_engine._tally, "_max_waiting", None)
+    schema = {"enum": [f"word{number:020}" for number in range(44_000)]}
+    assert len(json.dumps(schema)) > 1_200_000
+    with in_a_thread(create_app({"tiny": small_engine})) as address:
+        reply = address.post("/v1/completions", prompt=["a"] * 64, json_schema=schema, max_tokens=2).json()
+    assert [choice["text"] for choice in reply["choices"]] == ['"w'] * 64
+    assert [thread.name for thread in rewritten] == ["llamaaddon-compiler"]
+    assert len({*map(id, given)}) == 1 and isinstance(given[0], str)

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from models import families
-from prometheus_client.parser import text_string_to_metric_families
 
 import llamaaddon
 from llamaaddon.models import convert_model
-from server.serving import in_a_thread
+from server.serving import in_a_thread, metrics_of
 
 TEXTS = ["A cat sleeps.", "Berlin has 3.7 million people.", "Bananas."]
 
@@ -71,27 +70,49 @@ def test_models_are_listed(client, server):
 
 
 def test_prometheus_reads_the_metrics_and_they_count(small):
-    def read():
-        families = text_string_to_metric_families(small.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
-        assert {sample.labels.get("model") for sample in samples} - {None} == {'tiny "one"'}
-        return {
-            (each.name, each.labels.get("le") or each.labels.get("status")): each.value for each in samples
-        }
-
-    before = read()
+    before, name = metrics_of(small), 'tiny "one"'
     for _ in range(2):
         small.post("/v1/completions", prompt="#0abcdefgh", max_tokens=5, ignore_eos=True)
     small.post("/v1/completions")
-    after = read()
+    after = metrics_of(small)
     expected = {
-        ("llamacpp:prompt_tokens_total", None): 10,
-        ("llamaaddon:cached_tokens_total", None): 10,
-        ("llamacpp:tokens_predicted_total", None): 10,
-        ("llamaaddon:requests_finished_total", None): 2,
-        ("llamaaddon:time_to_first_token_seconds_count", None): 2,
+        ("llamacpp:prompt_tokens_total", name): 10,
+        ("llamaaddon:cached_tokens_total", name): 10,
+        ("llamacpp:tokens_predicted_total", name): 10,
+        ("llamaaddon:requests_finished_total", name): 2,
+        ("llamaaddon:time_to_first_token_seconds_count", name): 2,
         ("llamaaddon:time_to_first_token_seconds_bucket", "+Inf"): 2,
         ("llamaaddon:responses_total", "200"): 2,
         ("llamaaddon:responses_total", "400"): 1,
     }
     assert {key: after[key] - before.get(key, 0) for key in expected} == expected
+
+
+def test_the_metrics_have_the_caches_use_and_the_drafts(server, engines):
+    prompt = "Repeat: " + "one two three four five six seven eight nine ten. " * 6
+    server.post("/v1/completions", prompt=prompt, max_tokens=40, temperature=0, seed=1)
+    stats, found = engines["chat"].stats(), metrics_of(server)
+    assert 0 < found["llamaaddon:accepted_tokens_total", "chat"] == stats.accepted_tokens
+    assert found["llamaaddon:drafted_tokens_total", "chat"] == stats.drafted_tokens
+    used, cells = found["llamacpp:kv_cache_tokens", "chat"], found["llamaaddon:cache_cells", "chat"]
+    assert 0 < found["llamacpp:kv_cache_usage_ratio", "chat"] == used / cells and cells == stats.cells_total
+    assert found["llamaaddon:model_loaded", "reranker"] == 1
+
+
+async def test_fewer_dimensions_are_the_first_ones_at_unit_length(client, engines):
+    first = (await engines["org/embedder"].embed(TEXTS))[:, :64]
+    reply = client.embeddings.create(model="org/embedder", input=TEXTS, dimensions=64)
+    expected = first / np.linalg.norm(first, axis=1, keepdims=True)
+    np.testing.assert_allclose([row.embedding for row in reply.data], expected, atol=3e-3)
+
+
+def test_coheres_second_version_and_teis_texts_rank_alike(server):
+    query = "How big is Berlin?"
+    results = server.post("/v2/rerank", query=query, documents=TEXTS).json()["results"]
+    listed = server.post("/rerank", query=query, texts=TEXTS, return_text=True).json()
+    assert [(each["index"], each["text"]) for each in listed] == [
+        (r["index"], TEXTS[r["index"]]) for r in results
+    ]
+    assert listed[0]["index"] == 1 and listed[0]["score"] == pytest.approx(
+        results[0]["relevance_score"], abs=0.01
+    )

@@ -11,6 +11,8 @@ from server.serving import HI, KEY
 CHAT, COMPLETE, RESPOND, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"
 TOOL = {"name": "f", "description": "d", "parameters": {"properties": {"a": {"type": "integer"}}}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+LARK = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
+CUSTOM = {"type": "custom", "name": "c", "format": LARK}
 GOOD = {
     CHAT: {"messages": HI},
     COMPLETE: {"prompt": "Hi"},
@@ -20,6 +22,7 @@ GOOD = {
     "/tokenize": {"content": "Hi"},
     "/detokenize": {"tokens": [1]},
 }
+IMAGE_URL = "[0].content[0].image_url.url"
 LONG = "word " * 1100
 
 
@@ -42,7 +45,7 @@ def schema(value):
         (CHAT, "messages", [{"role": "user", "content": "", "images": ["a.png"]}], "[0].images"),
         (CHAT, "messages", said({"type": "image", "image": "a.png"}), "[0].content[0].type"),
         (CHAT, "messages", said({"type": "image_url", "image_url": "a.png"}), "[0].content[0].image_url"),
-        (CHAT, "messages", said({"type": "image_url", "image_url": {"url": "data:,"}}), ""),
+        (CHAT, "messages", said({"type": "image_url", "image_url": {"url": "data:,"}}), IMAGE_URL),
         (CHAT, "model", "reranker", ""),
         (CHAT, "temperature", "hot", ""),
         (CHAT, "temperature", -1, ""),
@@ -62,9 +65,14 @@ def schema(value):
         (CHAT, "response_format", {"type": "xml"}, ".type"),
         (CHAT, "response_format", schema(None), ".json_schema.schema"),
         (CHAT, "response_format", schema({"type": "messages"}), ""),
-        (CHAT, "tools", [{"type": "custom"}], "[0].type"),
+        (CHAT, "tools", [{"type": "shell"}], "[0].type"),
         (CHAT, "tools", [{"function": {"name": "a b"}}], ""),
         (CHAT, "tool_choice", "required", ""),
+        (CHAT, "tools", [{"function": TOOL}] * 2, ""),
+        (CHAT, "user", "u" * 5000, ""),
+        (CHAT, "guided_regex", "a+", ""),
+        (CHAT, "typical_p", 0.5, ""),
+        (CHAT, "truncation", "middle", ""),
         (CHAT, "functions", [TOOL], ""),
         (CHAT, "modalities", ["audio"], ""),
         (CHAT, "grammar", 'root ::= "a"', ""),
@@ -80,10 +88,13 @@ def schema(value):
         (RESPOND, "input", [{"type": "item_reference", "id": "1"}], "[0].type"),
         (RESPOND, "input", said({"type": "input_image", "file_id": "1"}), "[0].content[0].image_url"),
         (RESPOND, "text", {"format": {"type": "json_schema", "schema": {"type": 1}}}, ""),
+        (RESPOND, "tools", [{"type": "local_shell"}], "[0].type"),
+        (RESPOND, "tools", [{"type": "namespace", "name": "a", "tools": [{}]}], "[0].tools[0].name"),
+        (RESPOND, "tools", [CUSTOM | {"format": LARK | {"definition": "start: a"}}], "[0].format.definition"),
         (EMBED, "input", [], ""),
         (EMBED, "input", ["a", 1], "[1]"),
         (EMBED, "input", ["a"] * 2049, ""),
-        (EMBED, "dimensions", 3, ""),
+        (EMBED, "dimensions", 385, ""),
         (EMBED, "prompt_name", "qery", ""),
         (EMBED, "encoding_format", "hex", ""),
         ("/rerank", "query", LONG * 4, ""),
@@ -142,6 +153,16 @@ def places(value, path=()):
         yield from places(value[key], (*path, key))
 
 
+def oddities(good):
+    for *path, last in places(good):
+        for odd in (None, True, -1.5, 10**400, "\0", [[]], {"type": {}}):
+            holder = body = copy.deepcopy(good)
+            for key in path:
+                holder = holder[key]
+            holder[last] = odd
+            yield body
+
+
 EVERY_FIELD = {
     CHAT: {
         "messages": [*said({"type": "text", "text": "Hi"}), {"role": "assistant", "tool_calls": [CALL]}],
@@ -166,8 +187,10 @@ EVERY_FIELD = {
             {"type": "reasoning", "summary": [{"text": "Hm"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "c", "namespace": "n", "input": "a"},
+            {"type": "tool_search_output", "call_id": "2", "tools": [TOOL]},
         ],
-        "tools": [TOOL],
+        "tools": [TOOL, {"type": "namespace", "name": "n", "description": "d", "tools": [CUSTOM]}],
         **dict.fromkeys(("instructions", "text", "reasoning", "include", "truncation", "metadata")),
     },
     EMBED: {"input": ["Hi"], **dict.fromkeys(("dimensions", "encoding_format", "truncate", "prompt"))},
@@ -182,15 +205,10 @@ def test_no_odd_value_in_any_place_is_a_server_error(server, small, route):
     post = (server if route in (EMBED, "/rerank") else small).post
     good = EVERY_FIELD[route] | {"max_tokens": 1}
     assert post(route, **good).status_code == 200
-    for *path, last in places(EVERY_FIELD[route]):
-        for odd in (None, True, -1.5, 10**400, "\0", [[]], {"type": {}}):
-            holder = body = copy.deepcopy(good)
-            for key in path:
-                holder = holder[key]
-            holder[last] = odd
-            reply = post(route, **body)
-            assert reply.status_code == 200 or reply.json()["error"]["param"], (path, last, odd, reply.text)
-            assert reply.status_code in (200, 400, 404)
+    for body in oddities(EVERY_FIELD[route]):
+        reply = post(route, **body, max_tokens=1)
+        assert reply.status_code == 200 or reply.json()["error"]["param"], (body, reply.text)
+        assert reply.status_code in (200, 400, 404)
 
 
 def test_no_request_fetches_a_url_or_reads_a_file(server, small, tmp_path):

@@ -3,15 +3,18 @@
 import contextlib
 import inspect
 import re
+import resource
+import select
 import signal
 import socket
 
 import fastapi
+import psutil
 import pytest
 from support import run_python
 
 import llamaaddon
-from llamaaddon.cli import main
+from llamaaddon.cli import listening, main
 from llamaaddon.server import create_app
 from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 
@@ -19,13 +22,12 @@ from server.serving import as_a_command, data_in, in_a_thread, read_all, until
 @pytest.mark.parametrize("limit", [600, 0.5], ids=["ample", "reached"])
 def test_sigterm_lets_answers_finish_within_a_limit(long_path, limit):
     options = ["--context-size=65536", "--threads=1", "--sequences=2", f"--shutdown-timeout={limit}"]
-    with as_a_command("-m", long_path, "-m", f"other={long_path}", *options) as (process, address):
+    with as_a_command("-m", f"other={long_path}", "-m", long_path, *options) as (process, address):
         assert [model["id"] for model in address.http.get("/v1/models").json()["data"]] == [
-            str(long_path),
             "other",
+            str(long_path),
         ]
         assert address.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
-        assert "to choose between" in address.post("/v1/completions", prompt="Hi").json()["error"]["message"]
 
         route, body = (
             "/v1/completions",
@@ -72,17 +74,21 @@ def test_each_of_the_engines_options_is_a_flag(capsys):
     assert options - flags == {"cap-context-size"}  # which a server always does
 
 
-@pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
-    ("flags", "warns"),
-    [("--host=0.0.0.0", True), ("--host=0.0.0.0 --api-key=a", False), ("--host=127.0.0.1", False)],
+    ("flags", "is_refused"),
+    [
+        ("--host=0.0.0.0", True),
+        ("--host=0.0.0.0 --api-key=a", False),
+        ("--host=0.0.0.0 --no-api-key", False),
+        ("--host=127.0.0.1", False),
+    ],
 )
-def test_leaving_loopback_without_a_key_warns(flags, warns, capsys, monkeypatch):
-    """The wrong number of sequences ends it before there is any socket."""
+def test_leaving_loopback_without_a_key_is_refused(flags, is_refused, capsys, monkeypatch):
+    """Otherwise the wrong number of sequences ends it, before there is any socket."""
     monkeypatch.delenv("LLAMAADDON_API_KEY", raising=False)
+    monkeypatch.setattr(listening, "bound", lambda *_: pytest.fail("it made a socket"))
     assert main(["serve", "--sequences=0", *flags.split()]) == 1
-    said = capsys.readouterr().err
-    assert "sequences" in said and ("warning: 0.0.0.0 is not loopback" in said) == warns
+    assert ("--no-api-key" if is_refused else "sequences") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -97,7 +103,9 @@ def test_leaving_loopback_without_a_key_warns(flags, warns, capsys, monkeypatch)
         ("--allow-host=*.example", "one name or address"),
         ("--allow-host=", "one name or address"),
         ("--max-requests=0", "max_requests"),
-        ("-m a=b -m a=c", "two models are named a"),
+        ("--idle-timeout=-1", "idle_timeout"),
+        ("--max-loaded=0", "max_loaded"),
+        ("--port=0 -m a=b -m a=c", "two models are named a"),
     ],
 )
 def test_what_stops_it_from_starting_is_one_line(flags, words, capsys):
@@ -159,6 +167,42 @@ def test_create_app_takes_named_engines():
 def test_the_shared_context_size_is_capped_for_each_model(tiny_path, long_path):
     models = ["-m", f"short={tiny_path}", "-m", f"long={long_path}"]
     with as_a_command(*models, "--threads=1", "--context-size=5000") as (_, address):
+        assert "to choose between" in address.post("/v1/completions", prompt="Hi").json()["error"]["message"]
         for model, size in {"short": 4096, "long": 5000}.items():
             refusal = address.post("/v1/completions", model=model, prompt="a" * 6000).json()["error"]
             assert f"context_size is {size}" in refusal["message"]
+
+
+def test_idle_connections_past_the_limit_on_files_keep_nobody_out(tiny_path):
+    ours, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(ours, 4096), most))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (ours, most))
+        options = ["-m", tiny_path, "--threads=1", "--client-timeout=600"]
+        process, address = stack.enter_context(as_a_command(*options, open_files=1024))
+        begun = stack.enter_context(address.send("/tokenize", {"content": "a"}, length=17))
+        assert address.http.get("/health").status_code == 200
+        for _ in range(1100):
+            stack.enter_context(socket.create_connection(("127.0.0.1", address.port), 60))
+        assert address.http.get("/health").status_code == 200
+        assert address.post("/v1/completions", prompt="Hi", max_tokens=1).status_code == 200
+        begun.sendall(b" ")
+        assert read_all(begun).endswith(b'{"tokens":[97]}')
+        process.terminate()
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+def test_with_a_request_on_every_connection_a_new_one_is_closed_quietly(tiny_path):
+    with contextlib.ExitStack() as stack:
+        options = ["-m", tiny_path, "--threads=1", "--client-timeout=600"]
+        process, address = stack.enter_context(as_a_command(*options, open_files=128))
+        with contextlib.ExitStack() as crowd:
+            connections = []
+            for _ in range(150):
+                with contextlib.suppress(ConnectionError):
+                    connections.append(crowd.enter_context(address.send("/tokenize", "", length=100)))
+            assert select.select(connections, [], [], 60)[0]
+        until(lambda: len(psutil.Process(process.pid).net_connections()) == 1)
+        assert address.http.get("/health").status_code == 200
+        process.terminate()
+        assert (process.wait(60), process.stderr.read()) == (0, "")

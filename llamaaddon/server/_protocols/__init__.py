@@ -1,1 +1,1 @@
-"""Each module turns one protocol's requests into calls of an Engine, and writes its answers."""
+"""Each folder reads one protocol's requests and writes its answers. The files here are what they share."""

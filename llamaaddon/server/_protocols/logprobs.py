@@ -1,19 +1,19 @@
-"""Tokens with their log-probabilities, as OpenAI spells them."""
+"""Tokens with their log-probabilities, as OpenAI and Ollama spell them."""
 
 from __future__ import annotations
 
+from llamaaddon.engine import Engine
 from llamaaddon.server._errors import Json
 from llamaaddon.server._job import Delta
-from llamaaddon.server._service import Model
 
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-def logprobs_of(model: Model, delta: Delta) -> list[Json]:
+def logprobs_of(engine: Engine, delta: Delta) -> list[Json]:
     """An entry for each of the delta's tokens; none if that was not asked for."""
     if delta.logprobs is None:
         return []
-    spell = model.engine.model.getTokenBytes
+    spell = engine.model.getTokenBytes
 
     def entry(token: int, logprob: float) -> Json:
         data = spell(token, True)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
+
 from llamaaddon.engine import ReasoningDelta, Result, TextDelta, ToolCallDelta, Usage
 from llamaaddon.server._errors import Json
-from llamaaddon.server._fields import Fields
-from llamaaddon.server._job import Delta, Job
-from llamaaddon.server._routes import messages, options
-from llamaaddon.server._routes.chunks import Chunks
-from llamaaddon.server._routes.logprobs import logprobs_of
-from llamaaddon.server._service import Model, Service
+from llamaaddon.server._job import Delta, Job, Outcome
+from llamaaddon.server._protocols import options
+from llamaaddon.server._protocols.conversations import Chat
+from llamaaddon.server._protocols.logprobs import logprobs_of
+from llamaaddon.server._protocols.openai import fields, messages
+from llamaaddon.server._protocols.openai.chunks import Chunks
+from llamaaddon.server._protocols.openai.tools import Tools
+from llamaaddon.server._protocols.openai.whole_calls import with_whole_calls
+from llamaaddon.server._service import Call
 
 _UNSUPPORTED = {
     "functions": "use tools",
@@ -19,76 +24,103 @@ _UNSUPPORTED = {
 }
 
 
-async def answer(service: Service, body: Fields) -> Job:
-    model = service.chosen(body, "generative")
+async def answer(call: Call) -> Job:
+    chat, tools = await _read(call)
+    return Job(call, [with_whole_calls(call, chat, tools)], _Writer(call, chat, tools))
+
+
+async def count(call: Call) -> Json:
+    chat, _ = await _read(call)
+    return {"object": "response.input_tokens", "input_tokens": await chat.count()}
+
+
+async def _read(call: Call) -> tuple[Chat, Tools]:
+    body, tools = call.body, Tools(call)
     body.refuse(_UNSUPPORTED)
     if body.items("modalities") not in ([], ["text"]):
         raise body.refusal("modalities", 'must be ["text"]')
     n = body.integer("n", 1, options.MOST_CHOICES) or 1
-    top_logprobs = options.top_logprobs(body, "top_logprobs", n) or None
-    has_logprobs = bool(body.get("logprobs", bool) or top_logprobs)
     chosen = {
-        **options.sampling(service, body),
-        **options.output_format(body.child("response_format")),
-        **options.conversing(body, body.children("tools"), body.get("reasoning_effort", str)),
+        **fields.generating(call),
+        **fields.output_format(body, "response_format", body.child("response_format")),
+        **fields.conversing(body, body.get("reasoning_effort", str)),
+        **tools.options(),
+        **options.logprobs(body, n),
         "n": n,
-        "logprobs": has_logprobs,
-        "top_logprobs": top_logprobs,
     }
-    writer = _Writer(model, body, n, has_logprobs)
-    generation = model.engine.chat(messages.from_messages(body), **chosen)
-    return Job(model, [generation], writer, writer.streams)
+    chat = Chat(call, messages.from_messages(body), chosen)
+    await call.lease("generative")
+    return chat, tools
 
 
 class _Writer(Chunks):
-    def __init__(self, model: Model, body: Fields, n: int, has_logprobs: bool) -> None:
-        super().__init__(model, body, "chatcmpl", "chat.completion", "chat.completion.chunk")
-        self._model, self._n, self._has_logprobs = model, n, has_logprobs
+    def __init__(self, call: Call, chat: Chat, tools: Tools) -> None:
+        super().__init__(call, "chatcmpl-", "chat.completion", "chat.completion.chunk")
+        self._chat, self._has_logprobs = chat, chat.options["logprobs"]
+        self._custom = {name for name, tool in tools.by_name.items() if tool.kind == "custom"}
         self._begun_calls: set[tuple[int, int]] = set()
 
-    def whole(self, deltas: list[Delta], results: list[Result], usage: Usage) -> Json:
-        entries: list[list[Json]] = [[] for _ in results]
+    def whole(self, deltas: list[Delta], outcome: Outcome) -> Json:
+        entries: list[list[Json]] = [[] for _ in outcome.results]
         for delta in deltas:
             if isinstance(delta, TextDelta):
-                entries[delta.candidate] += logprobs_of(self._model, delta)
+                entries[delta.candidate] += logprobs_of(self._engine, delta)
             elif isinstance(delta, ReasoningDelta):
                 self._reasoning_tokens += len(delta.tokens)
         choices = []
-        for index, result in enumerate(results):
+        for index, result in enumerate(outcome.results):
             content = result.text or (None if result.tool_calls else "")
             message = result.message | {"content": content, "refusal": None}
+            if result.tool_calls:
+                message["tool_calls"] = [
+                    self._call(each.id, each.name, json.dumps(each.arguments, ensure_ascii=False))
+                    for each in result.tool_calls
+                ]
             logprobs = {"content": entries[index], "refusal": None} if self._has_logprobs else None
             choices.append({"index": index, "message": message, "logprobs": logprobs, **_ending(result)})
-        return self._document(choices, usage)
+        return self._document(choices, outcome) | self._dropped(outcome)
 
-    def opening(self) -> bytes:
-        return b"".join(self._change(index, {"role": "assistant", "content": ""}) for index in range(self._n))
+    def opening(self, usage: Usage) -> bytes:
+        begun = {"role": "assistant", "content": ""}
+        return b"".join(self._chunk(_change(index, begun)) for index in range(self._chat.options["n"]))
 
     def piece(self, delta: Delta) -> bytes:
+        change: Json
         if isinstance(delta, ToolCallDelta):
-            return self._change(delta.candidate, {"tool_calls": [self._call(delta)]})
-        if isinstance(delta, ReasoningDelta):
+            change = {"tool_calls": [self._piece_of_call(delta)]}
+        elif isinstance(delta, ReasoningDelta):
             self._reasoning_tokens += len(delta.tokens)
-            return self._change(delta.candidate, {"reasoning_content": delta.text}) if delta.text else b""
-        if self._has_logprobs:
-            logprobs = {"content": logprobs_of(self._model, delta), "refusal": None}
-            return self._change(delta.candidate, {"content": delta.text}, logprobs=logprobs)
-        return self._change(delta.candidate, {"content": delta.text}) if delta.text else b""
+            change = {"reasoning_content": delta.text} if delta.text else {}
+        elif self._has_logprobs:
+            logprobs = {"content": logprobs_of(self._engine, delta), "refusal": None}
+            return self._chunk(_change(delta.candidate, {"content": delta.text}, logprobs=logprobs))
+        else:
+            change = {"content": delta.text} if delta.text else {}
+        return self._chunk(_change(delta.candidate, change)) if change else b""
 
-    def closing(self, results: list[Result], usage: Usage) -> bytes:
-        endings = (self._change(index, {}, **_ending(result)) for index, result in enumerate(results))
-        return b"".join(endings) + self._done(usage)
+    def closing(self, outcome: Outcome) -> bytes:
+        endings = [_change(index, {}, **_ending(result)) for index, result in enumerate(outcome.results)]
+        return self._done(endings, outcome, **self._dropped(outcome))
 
-    def _change(self, index: int, delta: Json, **more: object) -> bytes:
-        return self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **more})
+    def _dropped(self, outcome: Outcome) -> Json:
+        dropped = self._chat.dropped(outcome.results[0])
+        return {"dropped_messages": dropped} if dropped else {}
 
-    def _call(self, delta: ToolCallDelta) -> Json:
+    def _piece_of_call(self, delta: ToolCallDelta) -> Json:
         """Clients join the texts of a call's pieces, so only the first has its id and name."""
         if (delta.candidate, delta.index) in self._begun_calls:
             return {"index": delta.index, "function": {"arguments": delta.arguments}}
         self._begun_calls.add((delta.candidate, delta.index))
-        function = {"name": delta.name, "arguments": delta.arguments}
-        return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
+        return {"index": delta.index, **self._call(delta.id, delta.name, delta.arguments)}
+
+    def _call(self, call_id: str, name: str, arguments: str) -> Json:
+        if name in self._custom:
+            return {"id": call_id, "type": "custom", "custom": {"name": name, **json.loads(arguments)}}
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _change(index: int, delta: Json, **more: object) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **more}
 
 
 def _ending(result: Result) -> Json:

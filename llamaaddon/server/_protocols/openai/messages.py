@@ -4,68 +4,93 @@ from __future__ import annotations
 
 from llamaaddon.server._errors import Json
 from llamaaddon.server._fields import Fields
+from llamaaddon.server._protocols.conversations import arguments_of, image, text, tool_call
+from llamaaddon.server._protocols.openai.tools import Tools, full_name
 
 _TEXTS = ("name", "tool_call_id", "refusal", "reasoning_content", "reasoning", "thinking")
 _UNSUPPORTED = {"images": "send an image as a part of content", "audio": "the model takes no audio"}
-_ITEMS = ("message", "function_call", "function_call_output", "reasoning")
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 
 
 def from_messages(body: Fields) -> list[Json]:
     """Those of Chat Completions."""
     body.need("messages", list)
+    body.blame("messages")
     return [_message(message) for message in body.children("messages")]
 
 
 def _message(given: Fields) -> Json:
     given.refuse(_UNSUPPORTED)
     message: Json = {name: given.get(name, str) for name in _TEXTS if name in given.given}
-    if calls := given.children("tool_calls"):
-        message["tool_calls"] = [_call(call.child("function"), call.get("id", str)) for call in calls]
+    for call in given.children("tool_calls"):
+        kind = "custom" if "custom" in call.given else "function"
+        message.setdefault("tool_calls", []).append(_call(call.child(kind), call.get("id", str), kind))
     if "function_call" in given.given:
-        message["function_call"] = _call(given.child("function_call"), None)["function"]
+        message["function_call"] = _call(given.child("function_call"), None, "function")["function"]
     role = given.need("role", str)
     is_reply = role in ("assistant", "tool", "function")
     content = None if is_reply and "content" not in given.given else _content(given, "content")
     return {"role": role, "content": content, **message}
 
 
-def from_items(body: Fields) -> list[Json]:
+class Items:
     """The `instructions` and `input` of Responses, where one turn of the model is several items."""
-    instructions = body.get("instructions", str)
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    if isinstance(text := body.given.get("input"), str):
-        return [*messages, {"role": "user", "content": text}]
-    body.need("input", list)
-    turn: Json = {}  # the model's, while its items last
 
-    def begin(message: Json) -> Json:
-        messages.append(message)
-        return message if message["role"] == "assistant" else {}
+    def __init__(self, body: Fields, tools: Tools) -> None:
+        self.messages: list[Json] = []
+        self.origins: list[list[int]] = []  # the indexes of each message's items
+        body.blame("input")
+        if instructions := body.get("instructions", str):
+            self._begin({"role": "system", "content": instructions})
+        if isinstance(words := body.given.get("input"), str):
+            self._begin({"role": "user", "content": words})
+            return
+        body.need("input", list)
+        self._turn: Json = {}  # the model's, while its items last
+        for index, item in enumerate(body.children("input")):
+            kind = item.one_of("type", "message", "reasoning", "additional_tools", *_CALLS, *_RESULTS)
+            if kind in ("additional_tools", "tool_search_output"):
+                tools.add(item)
+            if kind != "additional_tools" and self._take(item, kind):
+                self.origins[-1].append(index)
 
-    for item in body.children("input"):
-        kind = item.one_of("type", *_ITEMS)
-        if kind == "function_call_output":
-            call_id = item.need("call_id", str)
-            turn = begin({"role": "tool", "tool_call_id": call_id, "content": _content(item, "output")})
-        elif kind == "function_call":
-            turn = turn or begin({"role": "assistant", "content": None})
-            turn.setdefault("tool_calls", []).append(_call(item, item.need("call_id", str)))
+    def _begin(self, message: Json) -> None:
+        self.messages.append(message)
+        self.origins.append([])
+        self._turn = message if message["role"] == "assistant" else {}
+
+    def _take(self, item: Fields, kind: str) -> bool:
+        """False if it holds nothing for the model."""
+        if kind in _RESULTS:
+            content = _found(item) if kind == "tool_search_output" else _content(item, "output")
+            self._begin({"role": "tool", "tool_call_id": item.need("call_id", str), "content": content})
+        elif kind in _CALLS:
+            if not self._turn:
+                self._begin({"role": "assistant", "content": None})
+            self._turn.setdefault("tool_calls", []).append(_call(item, item.need("call_id", str), kind))
         elif kind == "reasoning":
             parts = item.children("content") or item.children("summary")
-            if thought := "\n\n".join(part.need("text", str) for part in parts):
-                turn = begin({"role": "assistant", "content": None, "reasoning_content": thought})
-        elif (role := item.need("role", str)) == "assistant" and turn and turn["content"] is None:
-            turn["content"] = _content(item, "content")
+            if not (thought := "\n\n".join(part.need("text", str) for part in parts)):
+                return False
+            self._begin({"role": "assistant", "content": None, "reasoning_content": thought})
+        elif (role := item.need("role", str)) == "assistant" and self._turn and self._turn["content"] is None:
+            self._turn["content"] = _content(item, "content")
         else:
-            turn = begin({"role": role, "content": _content(item, "content")})
-    return messages
+            self._begin({"role": role, "content": _content(item, "content")})
+        return True
 
 
-def _call(function: Fields, call_id: str | None) -> Json:
-    arguments = function.given.get("arguments")
-    arguments = arguments if isinstance(arguments, dict) else function.get("arguments", str)
-    named = {"name": function.need("name", str), "arguments": arguments or "{}"}
-    return {"id": call_id, "type": "function", "function": named}
+def _call(given: Fields, call_id: str | None, kind: str) -> Json:
+    name = "tool_search" if kind == "tool_search_call" else full_name(given)
+    arguments = {"input": given.need("input", str)} if kind.startswith("custom") else arguments_of(given)
+    return tool_call(call_id, name, arguments)
+
+
+def _found(search: Fields) -> str:
+    """The tools themselves join those that are offered."""
+    names = ", ".join(filter(None, (tool.get("name", str) for tool in search.children("tools"))))
+    return f"These are now among your tools: {names}" if names else "No tool was found."
 
 
 def _content(holder: Fields, name: str) -> str | list[Json]:
@@ -77,9 +102,7 @@ def _content(holder: Fields, name: str) -> str | list[Json]:
 def _part(part: Fields) -> Json:
     kind = part.one_of("type", "text", "image_url", "refusal", "input_text", "output_text", "input_image")
     if kind not in ("image_url", "input_image"):
-        return {"type": "text", "text": part.need("refusal" if kind == "refusal" else "text", str)}
+        return text(part.need("refusal" if kind == "refusal" else "text", str))
     is_nested = isinstance(part.given.get("image_url"), dict)
     holder, name = (part.child("image_url"), "url") if is_nested else (part, "image_url")
-    if not (url := holder.need(name, str)).startswith("data:"):
-        raise holder.refusal(name, "must be a data: URL, since this server reads no file and fetches nothing")
-    return {"type": "image_url", "image_url": {"url": url}}
+    return image(holder, name, holder.need(name, str))

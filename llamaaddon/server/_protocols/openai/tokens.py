@@ -7,8 +7,8 @@ from collections import Counter
 
 from llamaaddon import AddonModel
 from llamaaddon.server._errors import Json
-from llamaaddon.server._fields import Fields, mismatch
-from llamaaddon.server._service import Service
+from llamaaddon.server._fields import mismatch
+from llamaaddon.server._service import Call
 
 _MOST_CHARACTERS = 1 << 20  # since tokenizing cannot be interrupted
 _MOST_TOKENS = 1 << 18
@@ -18,12 +18,14 @@ _PART = 4096  # characters
 _WORDPIECE = 3
 
 
-async def tokenize(service: Service, body: Fields) -> Json:
-    model, text = _vocabulary(service, body), body.need("content", str)
+async def tokenize(call: Call) -> Json:
+    body, text = call.body, call.body.need("content", str)
+    body.blame("content")
     if len(text) > _MOST_CHARACTERS:
         raise body.refusal("content", f"has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}")
     is_special, has_pieces = body.get("parse_special", bool) is not False, body.get("with_pieces", bool)
-    before, after = _frame(model) if body.get("add_special", bool) else ([], [])
+    model = (await call.lease(None)).model
+    before, after = frame(model) if body.get("add_special", bool) else ([], [])
 
     def work() -> Json:
         if len(text) > _PART and _is_slow(model, text, is_special):
@@ -39,24 +41,14 @@ async def tokenize(service: Service, body: Fields) -> Json:
     return await asyncio.to_thread(work)
 
 
-async def detokenize(service: Service, body: Fields) -> Json:
-    model = _vocabulary(service, body)
-    body.need("tokens", list)
-    tokens, size = body.items("tokens", _MOST_TOKENS), model.getVocabularySize()
+async def detokenize(call: Call) -> Json:
+    call.body.need("tokens", list)
+    tokens, model = call.body.items("tokens", _MOST_TOKENS), (await call.lease(None)).model
+    size = model.getVocabularySize()
     for index, token in enumerate(tokens):
         if type(token) is not int or not 0 <= token < size:
             raise mismatch(f"tokens[{index}]", f"a token id from 0 to {size - 1}", token)
     return {"content": await asyncio.to_thread(model.detokenize, tokens, True)}
-
-
-def _vocabulary(service: Service, body: Fields) -> AddonModel:
-    """Without a name, it is that of the only model, or of the only generative one."""
-    name = body.get("model", str)
-    models = [service.named(name)] if name else list(service.models.values())
-    kinds = [model.kind for model in models]
-    if len(models) > 1 and "generative" not in kinds:
-        raise body.refusal("model", f"is required, to choose between {', '.join(service.models)}")
-    return (models[0] if len(models) == 1 else service.chosen(body, "generative")).engine.model
 
 
 def _is_slow(model: AddonModel, text: str, is_special: bool) -> bool:
@@ -70,7 +62,7 @@ def _is_slow(model: AddonModel, text: str, is_special: bool) -> bool:
     return False
 
 
-def _frame(model: AddonModel) -> tuple[list[int], list[int]]:
+def frame(model: AddonModel) -> tuple[list[int], list[int]]:
     """The tokens that the model wants before a text, and after it."""
     if model.getVocabularyType() == _WORDPIECE:
         return [model.tokenBos()], [model.sepToken()]
