@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import llamaaddon
 from llamaaddon.engine import Engine, ModelCard, Stats
 from llamaaddon.errors import DisposedError, LlamaError
+from llamaaddon.server import _heap
 from llamaaddon.server._errors import Refusal, log, shutting_down
 
 Source: TypeAlias = Engine | Callable[[], Engine]
@@ -220,7 +221,8 @@ class Models:
             async with self._turn:
                 if not isinstance(engine := await asyncio.to_thread(slot.factory), Engine):
                     raise TypeError(f"its factory must return an Engine, not {type(engine).__name__}")
-                slot.card = await _card_of(engine) or slot.card
+                if not _is_current(slot.card):
+                    slot.card = await _card_of(engine) or slot.card
                 await self._make_room(slot, engine)
                 if slot.users:
                     slot.engine = await engine.open()
@@ -258,6 +260,7 @@ class Models:
         if engine:
             slot.retired(engine.stats())
             await engine.close()
+            await asyncio.to_thread(_heap.trim)
 
     async def _close(self) -> None:
         self._is_closed = True
@@ -295,6 +298,10 @@ def _checked(name: object, served: Served) -> Served:
 def check_timeout(seconds: object, name: str) -> None:
     if not (isinstance(seconds, (int, float)) and seconds >= 0):
         raise ValueError(f"{name} must be 0 or more seconds, not {seconds!r}")
+
+
+def _is_current(card: ModelCard | None) -> bool:
+    return card is not None and card.path.exists() and card.path.stat().st_mtime == card.modified
 
 
 async def _card_of(engine: Engine) -> ModelCard | None:

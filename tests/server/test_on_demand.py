@@ -13,7 +13,7 @@ import llamaaddon
 from llamaaddon._host import system
 from llamaaddon.cli import main
 from llamaaddon.server import Served, create_app
-from server.serving import EMBEDDER, as_a_command, in_a_thread, metrics_of, ollama_of, read_all, until
+from server.serving import EMBEDDER, HI, as_a_command, in_a_thread, metrics_of, ollama_of, read_all, until
 
 COMPLETE = "/v1/completions"
 GREEDY = {"prompt": "Hi", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -261,13 +261,11 @@ def test_every_pulled_model_is_offered_and_none_is_loaded(tiny_path, tmp_path, m
 def test_three_models_with_room_for_two_answer_200_requests_in_flat_memory(q8_path, tmp_path):
     tables = (f'[models.m{size}]\nmodel = "{q8_path}"\ncontext_size = {size}\n' for size in (256, 257, 258))
     (config := tmp_path / "models.toml").write_text("".join(tables))
-    with as_a_command("--config", config, "--max-loaded=2") as (child, address):
+    with as_a_command("--config", config, "--max-loaded=2", "--threads=1") as (child, address):
         process, samples = psutil.Process(child.pid), []
         for number in range(200):
-            messages = [{"role": "user", "content": f"Say {number}."}]
-            reply = address.post(
-                "/v1/chat/completions", model=f"m{256 + number % 3}", messages=messages, max_tokens=1
-            )
+            body = {"model": f"m{256 + number % 3}", "max_tokens": 1, "prompt": "Hi", "messages": HI}
+            reply = address.post(COMPLETE if number % 10 else "/v1/chat/completions", **body)
             assert reply.status_code == 200 and len(loaded(address)) == min(number + 1, 2)
             held = (
                 process.memory_info().rss,
@@ -277,5 +275,4 @@ def test_three_models_with_room_for_two_answer_200_requests_in_flat_memory(q8_pa
             )
             samples.append(held)
     early, late = ([*map(min, zip(*part, strict=True))] for part in (samples[20:50], samples[-30:]))
-    print(early, late)
     assert late[0] - early[0] < 20 << 20 and all(map(int.__le__, late[1:], early[1:]))
