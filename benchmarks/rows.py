@@ -36,6 +36,12 @@ _NO_DRAFTS = "`speculate=False`"
 _DEPTH = 3584
 _CACHE, _TALKS, _FAMILIES = "The cache", "Long conversations", "Today's shapes and types"
 _EMBEDDER, _ONNX_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+_ROUTES = {
+    "openai": "/v1/chat/completions",
+    "responses": "/v1/responses",
+    "anthropic": "/v1/messages",
+    "ollama": "/api/chat",
+}
 _VISION_MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -107,6 +113,14 @@ def eight_clients(w: Workload) -> Row:
     targets = [Target(0.9, OURS), Target(3, LLAMA_STREAMING)]
     title = f"8 streaming clients of {w.count(32)} tokens, in total"
     return Row(title, "tokens/s", rate("tokens"), contenders, targets)
+
+
+def protocol(w: Workload, route: str, clients: int) -> Row:
+    job = {"do": "chat", "route": route, "messages": texts.OPENINGS[:clients], "sampling": GREEDY}
+    job["tokens"] = w.count(64)
+    contenders = w.each([OUR_SERVER, OURS], job, sequences=clients, context_size=512)
+    title = f"`{route}`, {clients} × {job['tokens']} streamed tokens, in total"
+    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.9, OURS)])
 
 
 def lag(w: Workload) -> Row:
@@ -189,6 +203,11 @@ ROWS = {
     "memory": Entry("peers", memory),
     "prose": Entry("speculation", prose, chats=True),
     "clients": Entry("server", eight_clients),
+    **{
+        f"{name}:{clients}": Entry("server", partial(protocol, route=route, clients=clients), chats=True)
+        for clients in (1, 8)
+        for name, route in _ROUTES.items()
+    },
     "deep-prompt": Entry("depth", deep_prompt),
     "deep-stream": Entry("depth", deep_stream),
     **{

@@ -25,7 +25,7 @@ class Reply(asyncio.Protocol):
 
     def __init__(self, route: str, body: Message) -> None:
         data = json.dumps(body).encode()
-        head = f"POST /v1/{route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+        head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         self._request, self._parts = head.encode() + data, list[bytes]()
         self.has_ended = asyncio.Event()
@@ -47,7 +47,7 @@ class Reply(asyncio.Protocol):
         response.begin()
         body = response.read()
         events = [line[6:] for line in body.split(b"\n") if line.startswith(b"data: {")]
-        return [*map(json.loads, events or [body])]
+        return [*map(json.loads, events or body.splitlines())]
 
 
 class Subject:
@@ -73,13 +73,33 @@ class Subject:
         """Each prompt is a streaming client."""
         return asyncio.run(self._generate(job))
 
+    def chat(self, job: Message) -> Message:
+        """Each of the `messages` is a streaming client of the `route`."""
+        return asyncio.run(self._chat(job))
+
+    async def _chat(self, job: Message) -> Message:
+        options = {"max_tokens": job["tokens"], "ignore_eos": True, "seed": 1, **job["sampling"]}
+        body = {"stream": True, "cache_salt": str(next(self._runs)), "options": options, **options}
+        body["stream_options"] = {"include_usage": True}
+        chats = [[{"role": "user", "content": text}] for text in job["messages"]]
+        start = perf_counter()
+        replies = await asyncio.gather(
+            *(self._ask(job["route"], body | {"messages": chat, "input": chat}) for chat in chats)
+        )
+        seconds, counts = perf_counter() - start, [_generated(reply.events()) for reply in replies]
+        if set(counts) != {job["tokens"]}:
+            raise RuntimeError(f"a request failed: {replies[0].events()[-1]}")
+        return {"seconds": seconds, "tokens": sum(counts)}
+
     def converse(self, job: Message) -> Message:
         """Each of the `chats` in turn, with a short answer. Counts the prompt tokens `evaluated`."""
         return asyncio.run(self._converse(job))
 
     async def _converse(self, job: Message) -> Message:
         body, start = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}, perf_counter()
-        replies = [await self._ask("chat/completions", body | {"messages": chat}) for chat in job["chats"]]
+        replies = [
+            await self._ask("/v1/chat/completions", body | {"messages": chat}) for chat in job["chats"]
+        ]
         seconds, usages = perf_counter() - start, [reply.events()[0]["usage"] for reply in replies]
         evaluated = sum(
             use["prompt_tokens"] - use["prompt_tokens_details"]["cached_tokens"] for use in usages
@@ -97,7 +117,7 @@ class Subject:
         body["cache_salt"] = str(next(self._runs))
         start = perf_counter()
         replies = await asyncio.gather(
-            *(self._ask("completions", body | {"prompt": prompt}) for prompt in job["prompts"])
+            *(self._ask("/v1/completions", body | {"prompt": prompt}) for prompt in job["prompts"])
         )
         seconds = perf_counter() - start
         streams = [reply.events() for reply in replies]
@@ -108,6 +128,16 @@ class Subject:
                 raise RuntimeError(f"a request failed, or was served from the cache: {last}")
         text = "".join(choice["text"] for event in streams[0] for choice in event["choices"])
         return {"seconds": seconds, "tokens": job["tokens"] * len(streams), "text": text}
+
+
+def _generated(events: list[Message]) -> int | None:
+    """The count of tokens with which a stream ends, wherever its protocol has it."""
+    for event in reversed(events):
+        usage = event.get("response", event).get("usage") or event
+        for name in ("completion_tokens", "output_tokens", "eval_count"):
+            if name in usage:
+                return int(usage[name])
+    return None
 
 
 def _our_command(setup: Message) -> list[str]:

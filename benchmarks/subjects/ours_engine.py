@@ -7,12 +7,11 @@ import re
 from collections.abc import Callable
 from importlib.metadata import version
 from time import perf_counter
-from typing import Any
 
 from protocol import Message, serve
 
 import llamaaddon
-from llamaaddon.engine import Result
+from llamaaddon.engine import Generation, Result
 
 _LOGGED = ("n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
 
@@ -54,12 +53,6 @@ class Jobs:
         settings["kernels"] = self._llm.model.getKernels()
         return {"version": version("llamaaddon"), "settings": settings}
 
-    async def _stream(self, prompt: list[int], **options: Any) -> Result:
-        stream = self._llm.complete(prompt, **options)
-        async for _ in stream:
-            pass
-        return stream.result
-
     async def generate(self, job: Message) -> Message:
         constraint = {key: job[key] for key in ("grammar", "schema") if key in job}
         options = {"max_tokens": job["tokens"], "min_p": 0, "seed": job.get("seed", 1)}
@@ -74,13 +67,21 @@ class Jobs:
         if not depth:
             prompts, options["cache_salt"] = job["prompts"], str(run)
         start = perf_counter()
-        results = await asyncio.gather(*(self._stream(prompt, **options) for prompt in prompts))
+        results = await asyncio.gather(*(_read(self._llm.complete(prompt, **options)) for prompt in prompts))
         seconds = perf_counter() - start
         served = max(result.usage.cached_tokens for result in results)
         if not depth <= served <= max(depth, 1):  # 1 is BOS
             raise RuntimeError(f"the prefix cache served {served} tokens of a prompt, not {depth}")
         tokens = sum(result.usage.completion_tokens for result in results)
         return {"seconds": seconds, "tokens": tokens, "text": results[0].text}
+
+    async def chat(self, job: Message) -> Message:
+        """Streams the answers to all `messages` at once."""
+        options = {"max_tokens": job["tokens"], "ignore_eos": True, "seed": 1, **job["sampling"]}
+        options["cache_salt"] = str(next(self._runs))
+        start = perf_counter()
+        results = await asyncio.gather(*(_read(self._llm.chat(text, **options)) for text in job["messages"]))
+        return {"seconds": perf_counter() - start, "tokens": sum(len(result.tokens) for result in results)}
 
     async def resume(self, job: Message) -> Message:
         """The first token of a conversation, after the other of two has pushed it out of the cells."""
@@ -120,6 +121,12 @@ class Jobs:
         result = await self._llm.chat(messages, max_tokens=1, temperature=0)
         seconds = perf_counter() - start
         return {"seconds": seconds, "token": result.tokens[0], "prompt_tokens": result.usage.prompt_tokens}
+
+
+async def _read(stream: Generation) -> Result:
+    async for _ in stream:
+        pass
+    return stream.result
 
 
 if __name__ == "__main__":
