@@ -17,12 +17,12 @@ def ids(text):
     return [token for _, token in pieces(text)]
 
 
-def write_chain_model(path, chain=CHAIN):
+def write_chain_model(path, chain=CHAIN, context_length=8192):
     """Off the chain it prefers to end, and then to close what is open."""
     size = END + 1 + len(WORDS) + len(specials())
     width = -(-size // 64) * 64
     writer = vocabulary_writer(path, lambda marker: marker.startswith(("[", "<|im_")))
-    writer.add_context_length(8192)
+    writer.add_context_length(context_length)
     writer.add_chat_template(templates()["Qwen-Qwen3-0.6B"])
     writer.add_block_count(1)
     writer.add_embedding_length(width)

@@ -124,6 +124,16 @@ async def test_langchain_chats_streams_calls_and_parses(connection, use_response
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("use_responses_api", [False, True])
+async def test_langchain_knows_a_prompt_that_is_too_long(connection, use_responses_api):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError, match="prompt is too long"):
+        ChatOpenAI(use_responses_api=use_responses_api, **GREEDY, **connection).invoke("word " * 1100)
+
+
+@pytest.mark.slow
 async def test_langchain_embeds(connection, engines):
     from langchain_openai import OpenAIEmbeddings
 
