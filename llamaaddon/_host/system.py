@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -43,6 +44,35 @@ def memory() -> MemoryAmount:
             used = _number(group / "memory.current", group / "memory.usage_in_bytes") or 0
             limits.append((limit, limit - max(used - _file_cache(group), 0)))
     return _tightest(limits)
+
+
+def wired_memory() -> int | None:
+    """Bytes of RAM that can never be paged out, where the system says."""
+    import psutil
+
+    found = re.search(r"^Unevictable: +(\d+) kB", _read(Path("/proc/meminfo")), re.MULTILINE)
+    return int(found[1]) << 10 if found else getattr(psutil.virtual_memory(), "wired", None)
+
+
+def address_space() -> int:
+    """The bytes that may still be mapped, used or not, under `ulimit -v` and `ulimit -d`."""
+    if sys.platform != "linux":
+        return _UNLIMITED
+    import resource
+
+    import psutil
+
+    used = psutil.Process().memory_info()
+    limits = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: used.data}
+    return max(min(resource.getrlimit(kind)[0] % _UNLIMITED - taken for kind, taken in limits.items()), 0)
+
+
+def return_freed_memory() -> None:
+    """Or glibc would keep it, and it would not count as free."""
+    import ctypes
+
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def has_huge_pages() -> bool:

@@ -93,7 +93,7 @@ class Runner(ABC, Generic[C]):
     def start(self) -> None:
         """Make sure that the worker will see what has been submitted."""
         with self._lock:
-            if self._inbox and not self._queued:
+            if self._has_work() and not self._queued:
                 worker_of(self._context).submit(Job(self._run, [self._context]))
                 self._queued = True
 
@@ -106,6 +106,21 @@ class Runner(ABC, Generic[C]):
             self._context.set_interrupted(True)
             if self._in_batch and all(map(_CANCELLED, self._in_batch)):
                 self._context.set_aborted(True)
+
+    def _has_work(self) -> bool:
+        return bool(self._inbox)
+
+    def _do_if_idle(self, function: Callable[[], None]) -> None:
+        """From another runner's worker, which waits for it. The call is ahead of any request."""
+        if is_inherited(self._context):
+            return
+        job, done = Job(function, [self._context]), threading.Event()
+        job.notify = done.set
+        with self._lock:
+            if self._queued or self._thread is not None or self._context.disposed:
+                return
+            worker_of(self._context).submit(job)
+        done.wait()
 
     def _run(self) -> None:
         with self._lock:

@@ -138,6 +138,16 @@ def test_callers_share_only_the_system_prompt_and_salts_nothing(path, tier, tmp_
     engine.close()
 
 
+def test_a_callers_template_variables_are_its_own(tiny_path):
+    template = (
+        "{{ reasoning_effort + ' effort' }}{% for text in documents or [] %}{{ text }}{% endfor %}" + CHATML
+    )
+    variables = {"documents": ["A secret. " * 20], "reasoning_effort": "low"}
+    with SyncEngine(tiny_path, **OPTIONS | {"chat_template": template}) as engine:
+        usages = [engine.chat("Hi", template_variables=variables, user=user, **SHORT).usage for user in "aba"]
+    assert [usage.cached_tokens for usage in usages] == [0, len("low effort"), usages[0].prompt_tokens]
+
+
 async def test_requests_that_arrive_together_with_other_salts_each_read_their_own(tiny):
     results = await asyncio.gather(*(tiny.complete([5] * 900, cache_salt=salt, **SHORT) for salt in "abc"))
     assert [result.usage.cached_tokens for result in results] == [0, 0, 0]
@@ -186,17 +196,42 @@ def test_a_cancel_or_a_failure_touches_no_other_conversation(path, harm, monkeyp
 LONG_ANSWER = {"max_tokens": 300, "ignore_eos": True, "logit_bias": dict.fromkeys(b"abc", 100)}
 
 
+def test_after_retries_a_chat_goes_on_from_any_of_the_answers(path):
+    chat = [say("user", 100)]
+    with SyncEngine(path, **OPTIONS) as engine:
+        for result in [engine.chat(chat, seed=seed, temperature=9, **LONG_ANSWER) for seed in range(6)]:
+            usage = engine.chat([*chat, result.message, say("user", 20)], seed=0, **SHORT).usage
+            assert usage.cached_tokens >= result.usage.prompt_tokens + 299
+
+
+def test_an_edit_of_the_last_message_does_not_read_the_answer_before_it(path):
+    chat = [say("user", 100)]
+    with SyncEngine(path, **OPTIONS) as engine:
+        first = engine.chat(chat, seed=0, **LONG_ANSWER)
+        for _ in range(2):
+            usage = engine.chat([*chat, first.message, say("user", 60)], seed=0, **SHORT).usage
+            assert usage.cached_tokens >= first.usage.prompt_tokens + 299
+
+
+def test_a_second_question_in_the_same_message_as_a_text_reads_little_of_it(path):
+    text = say("user", 1800)["content"]
+    with SyncEngine(path, **OPTIONS) as engine:
+        engine.chat(text + say("user", 100)["content"], **SHORT)
+        assert engine.chat(text + say("user", 100)["content"], **SHORT).usage.cached_tokens > 1600
+
+
 async def test_while_idle_it_reads_the_answer_as_the_next_turn_will_spell_it(path):
     with_thinking = OPTIONS | {"chat_template": THINKING, "kv_type": "f32"}
     chat = [say("user", 100)]
     async with Engine(path, **with_thinking) as engine:
         chat += [(await engine.chat(chat, **LONG_ANSWER)).message, say("user", 20)]
+        await engine.render(chat)  # which interrupts it, though it never reaches the loop
         wait_until_idle(engine)
         result = await engine.chat(chat, logprobs=True, **SHORT)
         assert result.usage.prompt_tokens - result.usage.cached_tokens == 20 + len(
             ">\n<assistant\n(thinking)\n"
         )
-        assert engine.stats().finished == 2
+        assert engine.stats().finished == 3
     async with Engine(path, **with_thinking) as fresh:
         assert result.logprobs == pytest.approx(
             (await fresh.chat(chat, logprobs=True, **SHORT)).logprobs, abs=0.005
