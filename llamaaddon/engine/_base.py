@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 
 from llamaaddon._core import arguments, lifetime
 from llamaaddon._core.lifetime import Owner
+from llamaaddon._host import system
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine._card import ModelCard, card_of
@@ -154,6 +155,7 @@ class _Base:
                 with self._loading:
                     pass
             owner.dispose()
+            system.return_freed_memory()
 
         return finish
 

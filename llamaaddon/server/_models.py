@@ -259,8 +259,8 @@ class Models:
         engine, slot.engine, slot.keep_alive = slot.engine, None, None
         if engine:
             slot.retired(engine.stats())
+            _heap.pin_thresholds()
             await engine.close()
-            await asyncio.to_thread(_heap.trim)
 
     async def _close(self) -> None:
         self._is_closed = True
