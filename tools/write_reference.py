@@ -42,7 +42,15 @@ SECTIONS = [
         "Engine Generation Request SyncEngine Stream RequestOptions ChatOptions",
     ),
     Section("Results and events", "These are in `llamaaddon.engine`.", "engine/results.py"),
-    Section("Server", "This is in `llamaaddon.server`.", "server/app.py", "create_app"),
+    Section(
+        "Describing a model or an image",
+        "These are in `llamaaddon.engine`.",
+        "engine/_card.py engine/_input/pixels.py",
+        "ModelCard image_size",
+    ),
+    Section(
+        "Server", "These are in `llamaaddon.server`.", "server/app.py server/_models.py", "create_app Served"
+    ),
     Section(
         "Models",
         "These are in `llamaaddon.models`. `resolve_model` is also in `llamaaddon`.",
