@@ -104,21 +104,26 @@ class Catalogue:
 
     def _load(self, model: str | Path, found_projector: Path | None = None, /, **own: Any) -> Served:
         """The same for the same file with the same options."""
-        options = self._options | own
-        key = repr((os.path.realpath(_fetched(model)), sorted(options.items())))
+        options, file = self._options | own, _fetched(model)
+        key = repr((os.path.realpath(file), sorted(options.items())))
         if key not in self._loads:
-            for name in options.keys() & {"draft", "projector"}:
-                _fetched(options[name])
+            files = [file, *(_fetched(options[name]) for name in options.keys() & {"draft", "projector"})]
             if found_projector:
                 options.setdefault("projector", found_projector)
-            factory, card = (
-                functools.partial(llamaaddon.Engine, model, cap_context_size=True, **options),
-                None,
-            )
+            factory, card = functools.partial(_engine, model, options, files), None
             with contextlib.suppress(*_UNREADABLE):  # its load will say what is wrong
                 card = factory().describe()
             self._loads[key] = Served(factory, card=card)
         return self._loads[key]
+
+
+def _engine(model: str | Path, options: dict[str, Any], files: list[Path]) -> llamaaddon.Engine:
+    """The Engine would download a file again if it has been removed meanwhile."""
+    engine = llamaaddon.Engine(model, cap_context_size=True, **options)
+    for file in files:
+        if not file.exists():
+            raise FileNotFoundError(f"there is no file {file}")
+    return engine
 
 
 def _fetched(model: str | Path) -> Path:
@@ -128,7 +133,7 @@ def _fetched(model: str | Path) -> Path:
     except _UNREADABLE:
         if str(model).startswith("hf:"):
             raise
-        return Path(model)
+        return Path(model).expanduser()
 
 
 def _twice(name: str) -> ValueError:

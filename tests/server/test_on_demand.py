@@ -257,6 +257,16 @@ def test_every_pulled_model_is_offered_and_none_is_loaded(tiny_path, tmp_path, m
         until(lambda: not loaded(address))
 
 
+def test_no_request_brings_back_a_model_that_was_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMAADDON_CACHE", str(tmp_path / "cache"))
+    folder = tiny_llama.write_folder(tmp_path / "one", {})
+    (config := tmp_path / "models.toml").write_text('[models.a]\nmodel = "one"')
+    with as_a_command("--config", config, "--threads=1") as (_, address):
+        (file := llamaaddon.resolve_model(folder)).unlink()
+        assert address.post(COMPLETE, **GREEDY).status_code == 503 and not file.exists()
+        assert main(["pull", str(folder)]) == 0 and ask(address, "a")
+
+
 @pytest.mark.slow
 def test_three_models_with_room_for_two_answer_200_requests_in_flat_memory(q8_path, tmp_path):
     tables = (f'[models.m{size}]\nmodel = "{q8_path}"\ncontext_size = {size}\n' for size in (256, 257, 258))
