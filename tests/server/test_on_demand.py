@@ -4,6 +4,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 from lora_files import write_lora
@@ -284,5 +285,6 @@ def test_three_models_with_room_for_two_answer_200_requests_in_flat_memory(q8_pa
                 len(process.children()),
             )
             samples.append(held)
-    early, late = ([*map(min, zip(*part, strict=True))] for part in (samples[20:50], samples[-30:]))
-    assert late[0] - early[0] < 20 << 20 and all(map(int.__le__, late[1:], early[1:]))
+    memory, files, threads, children = np.median(samples[-30:], axis=0) - np.median(samples[20:50], axis=0)
+    assert memory < 20 << 20 and files <= 0 and children <= 0
+    assert threads <= 3  # asyncio's pool may add one at any time; a leak would add one for each load
