@@ -10,8 +10,10 @@ from typing import Literal, TypeVar
 
 from llamaaddon._core import arguments, lifetime
 from llamaaddon._core.lifetime import Owner
+from llamaaddon._host import system
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
+from llamaaddon.engine._card import ModelCard, card_of
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loading import Kind, Loaded, load
@@ -126,6 +128,10 @@ class _Base:
         """What opening it now would take, once its cache is full. It blocks, and reads no weights."""
         return plan(resolve_model(self._settings.model), self._settings).estimate
 
+    def describe(self) -> ModelCard:
+        """What the model's file says about it. It blocks, and reads no weights."""
+        return card_of(self._settings)
+
     def _begin_opening(self) -> bool:
         """False if it is open already."""
         if self._loaded is None and not self._closed:
@@ -149,6 +155,7 @@ class _Base:
                 with self._loading:
                     pass
             owner.dispose()
+            system.return_freed_memory()
 
         return finish
 

@@ -116,11 +116,15 @@ def conversions() -> list[Conversion]:
     return [each for each in _made() if not each.type.startswith(_SIDE_FILES)]
 
 
-def source_folder(conversion: Path) -> Path | None:
+def conversion_at(path: Path) -> Conversion | None:
+    return next((each for each in conversions() if each.path == path), None)
+
+
+def source_folder(path: Path) -> Path | None:
     """The folder that a cached file was converted from, if it is still there."""
-    source = next((each.source for each in conversions() if each.path == conversion), None)
+    conversion = conversion_at(path)
     folders = (record.path for record in records().values() if record.path.is_dir())
-    return next((folder for folder in folders if source_id(folder) == source), None)
+    return next((folder for folder in folders if conversion and source_id(folder) == conversion.source), None)
 
 
 def side_type(file_type: str) -> str:

@@ -55,8 +55,8 @@ def _converted_again(reference: hub.Reference, old: Path) -> Path:
             raise
         logger.warning("%s needs converting again, but its old file has to serve: %s", reference, error)
         return old
-    had = next((each.type for each in cache.conversions() if each.path == old), None)
-    return finish(reference, download, reference.quantization or had)
+    had = cache.conversion_at(old)
+    return finish(reference, download, reference.quantization or (had.type if had else None))
 
 
 def finish(reference: hub.Reference, download: Path, file_type: str | None) -> Path:

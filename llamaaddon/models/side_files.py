@@ -18,6 +18,12 @@ def find_projector(name: str | os.PathLike[str], model: Path) -> Path | None:
         raise ValueError(f"{error}; give one as projector=") from None
 
 
+def stored_projector(model: Path) -> Path | None:
+    """The projector that lies with a model's file. Nothing is downloaded or converted."""
+    conversion = cache.conversion_at(model)
+    return cache.side_file_of(conversion, "mmproj") if conversion else find_projector(model, model)
+
+
 def find_draft_head(name: str | os.PathLike[str], path: Path) -> Path | None:
     """The side file with the multi-token-prediction head of `name`, which has been resolved to `path`.
 
@@ -30,7 +36,7 @@ def find_draft_head(name: str | os.PathLike[str], path: Path) -> Path | None:
 
 
 def _find(name: str | os.PathLike[str], model: Path, kind: files.SideFile) -> Path | None:
-    if conversion := next((each for each in cache.conversions() if each.path == model), None):
+    if conversion := cache.conversion_at(model):
         found = cache.side_file_of(conversion, kind)
         if found and cache.is_usable(found, is_whole):
             return found

@@ -1,78 +1,92 @@
-"""The models that are served, and which of them a request goes to."""
+"""What a protocol's handler is given: the server's shared state, and one call of it."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
-from llamaaddon.engine import Engine
-from llamaaddon.errors import DisposedError
-from llamaaddon.server._errors import Refusal, refusal_for
+from llamaaddon.engine import Engine, image_size
+from llamaaddon.server._errors import Refusal, log
 from llamaaddon.server._fields import Fields
-from llamaaddon.server._metrics import Histogram
+from llamaaddon.server._metrics import Metrics
+from llamaaddon.server._models import Model, Models
 
-_KINDS = {"generative": "generative model", "embedding": "embedding model", "reranker": "reranker"}
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    engine: Engine
-    first_tokens: Histogram = field(default_factory=Histogram)
-
-    @property
-    def kind(self) -> str:
-        try:
-            return self.engine.kind
-        except DisposedError as error:
-            raise refusal_for(error, ()) from None
-        except RuntimeError as error:
-            raise Refusal(f"{self.name}: {error}", status=503) from None
+_PIXELS_AT_ONCE = 1 << 26  # as many as one image may have
 
 
+class Pixels:
+    """A few kilobytes can decode to hundreds of megabytes, so requests take turns by their largest image."""
+
+    def __init__(self) -> None:
+        self._held, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
+
+    async def take(self, count: int) -> None:
+        async with self._turn:
+            while self._held and self._held + count > _PIXELS_AT_ONCE:
+                self._freed.clear()
+                await self._freed.wait()
+            self._held += count
+
+    def give_back(self, count: int) -> None:
+        self._held -= count
+        self._freed.set()
+
+
+@dataclass
 class Service:
-    def __init__(self, engines: Mapping[str, Engine], allows_grammars: bool) -> None:
-        if not isinstance(engines, Mapping) or not engines:
-            raise TypeError('engines must map at least one name to an Engine, as in {"chat": engine}')
-        for name, engine in engines.items():
-            if not (name and isinstance(name, str) and name.isprintable()):
-                raise ValueError(f"a model's name must be printable text, not {name!r}")
-            if not isinstance(engine, Engine):
-                raise TypeError(f"{name} must be an Engine, not {type(engine).__name__}")
-        self.models = {name: Model(name, engine) for name, engine in engines.items()}
-        self.allows_grammars = allows_grammars
-        self.created = int(time.time())
-        self.statuses = Counter[int]()
+    models: Models
+    metrics: Metrics
+    allows_grammars: bool
+    pixels: Pixels = field(default_factory=Pixels)
+    created: int = field(default_factory=lambda: int(time.time()))
+    _skipped: set[str] = field(default_factory=set)
 
-    @contextlib.asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        """An Engine that was open already stays its owner's to close."""
-        async with contextlib.AsyncExitStack() as stack:
-            for model in self.models.values():
-                try:
-                    _ = model.kind
-                except Refusal:
-                    await stack.enter_async_context(model.engine)
-            yield
+    def skip_tool(self, kind: str) -> None:
+        """Agents offer tools that the provider would run, and work without them. Each is logged once."""
+        if kind not in self._skipped:
+            self._skipped.add(kind)
+            log.warning("a client offered %s, which only its provider runs; the model does not see it", kind)
 
-    def named(self, name: str) -> Model:
-        if name not in self.models:
-            message = f"there is no model {name!r:.100} here; there is {', '.join(self.models)}"
-            raise Refusal(message, "model", status=404, code="model_not_found")
-        return self.models[name]
 
-    def chosen(self, body: Fields, kind: str) -> Model:
-        """The one that the request names, or else the only one of its kind."""
-        if name := body.get("model", str):
-            if (model := self.named(name)).kind != kind:
-                raise Refusal(f"{name} is no {_KINDS[kind]}, which this route needs", "model")
-            return model
-        names = [name for name, model in self.models.items() if model.kind == kind]
-        if not names:
-            raise Refusal(f"this server has no {_KINDS[kind]}", "model", status=404, code="model_not_found")
-        if len(names) > 1:
-            raise body.refusal("model", f"is required, to choose between {', '.join(names)}")
-        return self.models[names[0]]
+class Call:
+    """One POST. What it takes is given back when `stack` is closed."""
+
+    model: Model
+    engine: Engine
+
+    def __init__(
+        self, service: Service, body: Fields, address: str | None, stack: contextlib.AsyncExitStack
+    ) -> None:
+        self.service, self.body, self.address, self._stack = service, body, address, stack
+        self.began = self.ready = time.monotonic()  # `ready` is when it got its model
+        self._pixels = contextlib.ExitStack()
+
+    def choose(self, kind: str | None) -> Model:
+        return self.service.models.chosen(self.body.get("model", str), kind)
+
+    async def lease(self, kind: str | None, keep_alive: float | None = None) -> Engine:
+        """The request's model, loaded. Read the body first, so that a bad one loads nothing."""
+        self.model = self.choose(kind)
+        self.engine = await self._stack.enter_async_context(self.service.models.lease(self.model, keep_alive))
+        self.model.require(kind)
+        self.ready = time.monotonic()
+        if images := self.body.notes.images:
+            count = max([await _pixels_in(url, name) for name, url in images.items()])
+            await self.service.pixels.take(count)
+            self._stack.enter_context(self._pixels).callback(self.service.pixels.give_back, count)
+        return self.engine
+
+    def note_first_token(self) -> None:
+        """The images have been encoded by now."""
+        self._pixels.close()
+        self.service.metrics.first_tokens.labels(self.model.slot.name).observe(time.monotonic() - self.ready)
+
+
+async def _pixels_in(url: str, name: str) -> int:
+    try:
+        width, height = await asyncio.to_thread(image_size, url, name)
+    except ValueError as error:
+        raise Refusal(str(error), name) from None
+    return width * height

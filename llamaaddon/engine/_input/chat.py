@@ -116,8 +116,16 @@ class ChatPrompts:
             style = style._replace(plain_tools=names, requires_call=toolbox.choice != "auto")
             calls = ConstraintSpec("schema", _calls_schema(toolbox, names, most), False)
             return turn._replace(style=style, calls=calls)
-        grammar = tool_grammar(format) if toolbox and format else None
+        with arguments.blaming("tools"):
+            grammar = tool_grammar(format) if toolbox and format else None
         return turn._replace(style=style._replace(grammar=grammar))
+
+    def without_calls(self, chat: ChatArguments, turn: Turn) -> Turn:
+        """The same prompt, so that it is cached, for an answer that calls no tool."""
+        format = self._format(chat, None, turn.text)
+        assert turn.style
+        style = ReplyStyle(format, chat.budget, turn.style.continues) if format else None
+        return Turn(turn.prompt, turn.text, style)
 
     def straight(self, turn: Turn) -> Prompt:
         """The prompt with all that comes before an answer's content, and no reasoning."""
@@ -127,6 +135,7 @@ class ChatPrompts:
         tokens = self._vocabulary.unspaced(header, "the answer's header", special=True)
         return dataclasses.replace(turn.prompt, tokens=[*turn.prompt.tokens, *tokens])
 
+    @arguments.blaming("tools")
     def _toolbox(self, chat: ChatArguments) -> Toolbox | None:
         if not chat.tools and chat.choice is None:
             return None
@@ -134,6 +143,7 @@ class ChatPrompts:
         toolbox.refuse_spellings(self._formats.control)
         return toolbox if chat.offers_tools else None
 
+    @arguments.blaming("tools")
     def _native(self, chat: ChatArguments, toolbox: Toolbox) -> ChatFormat | None:
         """The model's own format for calls, if it has one and its template can show them afterwards."""
         capabilities = self.template.capabilities

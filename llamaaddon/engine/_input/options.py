@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from llamaaddon._core.arguments import flag, integer, merge_options
+from llamaaddon._core.arguments import blamed, blaming, flag, integer, merge_options
 from llamaaddon._core.context import Sampler
 from llamaaddon.engine._requests import Item, Scope
 from llamaaddon.engine.options import LogitsProcessor
@@ -20,6 +20,7 @@ _MOST_STRINGS = 1024
 _LONGEST_NAME = 4096
 _ALL_STOPS = 16384
 _MOST_TOP_LOGPROBS = 1000
+_RANDOM_SEED = 2**32 - 1
 
 _SAMPLER_KEYS = {
     "temperature": "temperature",
@@ -64,7 +65,8 @@ class Options:
         self.max_tokens = self._integer("max_tokens", 0, 2**63 - 1)
         self.n = self._integer("n", 1, MOST_CANDIDATES)
         self.beams = self._integer("beams", 1, MOST_CANDIDATES)
-        self.seed = self._integer("seed", 0, 2**32 - 1)
+        seed = self._integer("seed", 0, _RANDOM_SEED)
+        self.seed = None if seed == _RANDOM_SEED else seed
         self.top_logprobs = self._integer("top_logprobs", 0, _MOST_TOP_LOGPROBS)
         self.logprobs = flag(options.get("logprobs", False), "logprobs") or self.top_logprobs is not None
         self.ignores_ends = flag(options.get("ignore_eos", False), "ignore_eos")
@@ -81,7 +83,8 @@ class Options:
         biases = options.get("logit_bias", {})
         if not isinstance(biases, Mapping):
             raise TypeError(f"logit_bias must map token ids to numbers, not be a {type(biases).__name__}")
-        integer(len(biases), "the number of tokens in logit_bias", 0, vocabulary_size)
+        with blaming("logit_bias"):
+            integer(len(biases), "the number of tokens in logit_bias", 0, vocabulary_size)
         self.biases = dict(biases)
         if self.beams:
             self._suit_beams(self.beams)
@@ -116,7 +119,9 @@ class Options:
             sampler.applyConfig(cast("SamplerConfig", config))
         except (TypeError, ValueError) as error:  # name the option as the request spelled it
             message = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
+            renamed = (TypeError if isinstance(error, TypeError) else ValueError)(message)
+            key = next((word for word in re.findall(r"\w+", str(error)) if word in _OPTION_NAMES), None)
+            raise (blamed(renamed, _OPTION_NAMES[key]) if key else renamed) from None
         if self.logprobs:
             sampler.keep_logprobs(self.top_logprobs or 0)
         return {token for token, bias in biases.items() if bias == -math.inf}
@@ -127,7 +132,8 @@ def scope(salt: str | None, caller: str | None) -> Scope:
     for name, value in ("cache_salt", salt), ("user", caller):
         if not isinstance(value, (str, type(None))):
             raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-        integer(len(value or ""), f"the length of {name}", 0, _LONGEST_NAME)
+        with blaming(name):
+            integer(len(value or ""), f"the length of {name}", 0, _LONGEST_NAME)
     return Scope(salt) if caller is None else Scope(salt, caller, 0)
 
 

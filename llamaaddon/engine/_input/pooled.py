@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaaddon._core import arguments
 from llamaaddon._core.model import Model, adds_separator
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon.engine._requests import Pool, Preparation, Span, Text
@@ -79,6 +80,7 @@ class Pooled:
             lambda: self._pool(self._around_document(query), texts, truncate, None)._replace(weights=weights)
         )
 
+    @arguments.blaming("prompt_name")
     def _prompt(self, name: str | None, given: str | None) -> str:
         """What goes before each text: the prompt that is given, or the model's own."""
         for argument, value in (("prompt_name", name), ("prompt", given)):
@@ -92,6 +94,7 @@ class Pooled:
             raise ValueError(f"the model's file has no prompts: pass the text of {name!r:.60} as prompt=")
         return self._prompts.choose(name) if self._prompts else ""
 
+    @arguments.blaming("query")
     def _around_document(self, query: str) -> _Frame:
         tokens, is_whole = self._beginning("", _readable(query, "query", False, self._limit), "")
         if not is_whole:
