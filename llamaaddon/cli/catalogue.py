@@ -74,7 +74,7 @@ class Catalogue:
 
     def add_pulled(self) -> None:
         """A name with several files stands for the one that it resolves to, and each also gets NAME:TYPE."""
-        stored = [each for each in list_models() if each.kind not in ("unconverted", "unknown")]
+        stored = [each for each in list_models() if each.kind not in ("adapter", "unconverted", "unknown")]
         if not (stored or self.served):
             raise ValueError("no model has been pulled; see `llamaaddon pull`")
         counts = Counter(each.name for each in stored)
@@ -145,9 +145,10 @@ def _generates(served: Served) -> bool:
 
 
 def _adapter(name: str | Path) -> Path:
-    if not (path := Path(name).expanduser()).exists():
-        raise ValueError(f"there is no adapter {path}")
-    return path
+    try:
+        return pull_model(name)
+    except FileNotFoundError as error:
+        raise ValueError(f"there is no adapter {name}: {error}") from None
 
 
 def _tables(file: Path) -> dict[str, dict[str, Any]]:

@@ -25,6 +25,7 @@ from support import run_python
 from llamaaddon import ModelLoadError, SyncEngine, resolve_model
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.cli import main
+from llamaaddon.cli.catalogue import Catalogue
 from llamaaddon.models import convert_model, list_models, pull_model, remove_model
 from llamaaddon.models.conversion.bundled import jobs, scripts
 from llamaaddon.models.conversion.bundled import models as bundled
@@ -189,6 +190,16 @@ def test_an_adapter_whose_base_has_moved_takes_the_engines_or_the_one_that_is_gi
         assert main(command + more) == 0
         texts.append(capsys.readouterr().out)
     assert texts[0] != texts[1] == texts[2]
+
+
+def test_serve_converts_an_adapter_before_it_starts_and_takes_it_for_no_model(hub, tmp_path):
+    base = tiny_llama.write_folder(tmp_path / "base")
+    publish(hub, new_families.write_adapter(tmp_path / "adapter", base, 64, 64, 2))
+    (catalogue := Catalogue({})).add_named([str(base)], stays=True)
+    catalogue.add_adapters(["tuned=hf:org/m"])
+    catalogue.add_pulled()
+    assert catalogue.served.keys() == {str(base), "tuned"}
+    assert metadata(catalogue.served["tuned"].lora)["adapter.type"] == "lora"
 
 
 @pytest.fixture

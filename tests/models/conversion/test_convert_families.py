@@ -203,6 +203,7 @@ def test_without_the_extra_gemma_3_reads_text_and_says_what_pictures_need(
         assert llm.chat("a", max_tokens=1).tokens and "its projector needs the `convert` extra" in caplog.text
         with pytest.raises(ModelLoadError, match="its projector needs the `convert` extra"):
             llm.chat(asking(noise(9, 9)))
+        assert not llm.describe().reads_images
 
 
 def test_gemma_3_converts_in_a_build_without_llama_cpps_converters(hub, tmp_path, monkeypatch, caplog):
