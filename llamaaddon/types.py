@@ -86,6 +86,7 @@ class ModelOptions(TypedDict, total=False):
     """Has no effect: a load can always be aborted."""
     addonExports: object
     """Has no effect."""
+    _withHead: bool | None  # load the file's draft head too
 
 
 class ContextOptions(TypedDict, total=False):
@@ -123,6 +124,7 @@ class ContextOptions(TypedDict, total=False):
     """The most logit rows that one batch will ask for. A low figure shrinks the compute buffer."""
     logitsAll: bool | None
     """Has no effect: `addToBatch` says which logits are wanted."""
+    _snapshots: int | None  # earlier recurrent states to keep. Only the Engine knows their traps
 
 
 class GrammarOptions(TypedDict, total=False):
@@ -132,6 +134,7 @@ class GrammarOptions(TypedDict, total=False):
     """The rule to start from; "root" by default."""
     addonExports: object
     """Has no effect."""
+    _withHead: bool | None  # load the file's draft head too
 
 
 class SamplerConfig(TypedDict, total=False):
@@ -360,8 +363,8 @@ class _MemoryKind(NamedTuple):
 
     @property
     def rolls_back(self) -> bool:
-        """Whether the last few tokens can always be removed, as a rejected draft must be."""
-        return not (self.recurrent or self.has_encoder)
+        """Whether a rejected draft can be taken back, at most by restoring a state of a fixed size."""
+        return not self.has_encoder and (self.shares_cells or not (self.recurrent and self.has_cells))
 
 
 class _Piece(NamedTuple):

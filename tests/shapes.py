@@ -31,7 +31,7 @@ _SAMPLE = 1 << 19  # weights that are really quantized; a tensor is drawn from t
 # What stays in single precision, with its mean and its spread.
 _FLOATS = {
     r"_[qk]_norm": (0.3, 0.02),
-    r"norm|rope_freqs|\.scale": (1, 0.05),
+    r"norm|rope_freqs|[._]scale": (1, 0.05),
     r"ssm_a$": (-0.03, 0.005),
     r"ssm_conv1d|ssm_d$|sinks": (0, 0.5),
     r"ffn_gate_inp": (0, 0.05),
@@ -46,6 +46,7 @@ class Shape(NamedTuple):
     layers: list[Sizes]
     is_tied: bool = False
     others: Sizes | None = None
+    given: dict[str, tuple[NDArray[np.uint8], Type]] | None = None  # weights that are not to be random
 
 
 def _facts(width: int, hidden: int, heads: int, kv_heads: int | list[int], head: int) -> dict[str, Any]:
@@ -217,6 +218,9 @@ def write(shape: Shape, path: Path, kind: Type = Type.Q4_K, seed: int = 0) -> Pa
     tensors |= {
         f"blk.{at}.{name}": size for at, layer in enumerate(shape.layers) for name, size in layer.items()
     }
+    for name, (data, chosen) in (shape.given or {}).items():
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=chosen)
+        tensors.pop(name, None)
     for name, size in tensors.items():
         name += "" if re.search(r"ssm_[ad]$|\.(bias|scale)$", name) else ".weight"
         if moments := next((pair for pattern, pair in _FLOATS.items() if re.search(pattern, name)), None):
@@ -226,9 +230,7 @@ def write(shape: Shape, path: Path, kind: Type = Type.Q4_K, seed: int = 0) -> Pa
         # Layers add little to the embedding, so a token decides its experts, and all are used alike.
         gain = 3 if is_head else width**0.5 if "embd" in name else 0.2 if re.search("_out|_down", name) else 1
         chosen = _type_of(name, size[-1], is_head, kind, shape)
-        blocks = _blocks(chosen, gain / math.sqrt(size[-1]))
-        rows = random.integers(len(blocks), size=(*size[:-1], size[-1] * len(blocks) // _SAMPLE))
-        data = blocks[rows].reshape(*size[:-1], -1)
+        data = drawn(size, chosen, gain / math.sqrt(size[-1]), random)
         if is_head:
             data[128:256] = 0  # so that half a character is never likely
         writer.add_tensor(name, data, raw_dtype=chosen)
@@ -249,6 +251,12 @@ def _type_of(name: str, columns: int, is_head: bool, kind: Type, shape: Shape) -
     if columns % gguf.GGML_QUANT_SIZES[kind][0]:  # llama.cpp's quantizer falls back in the same way
         return Type.Q8_0 if kind == Type.Q6_K else Type.Q5_0
     return kind
+
+
+def drawn(size: tuple[int, ...], kind: Type, spread: float, random: np.random.Generator) -> NDArray[np.uint8]:
+    blocks = _blocks(kind, spread)
+    rows = random.integers(len(blocks), size=(*size[:-1], size[-1] * len(blocks) // _SAMPLE))
+    return blocks[rows].reshape(*size[:-1], -1)
 
 
 @functools.cache

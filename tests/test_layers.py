@@ -21,6 +21,7 @@ LAYERS = [
     "rwkv engine.results engine.options",
     "engine._requests",
     "engine._input engine._output engine._cache",
+    "engine._drafts",
     "engine._loop engine._tally",
     "engine._planning",
     "engine._loading engine._ticket",

@@ -27,6 +27,7 @@ _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROF
 
 has_lazy_pages = _addon._has_lazy_pages
 memory_kind = Model._memory_kind
+require_same_tokens = _addon._require_same_tokens
 end_tokens = Model._end_tokens
 tokens_with = Model._tokens_with
 

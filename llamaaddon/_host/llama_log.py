@@ -17,6 +17,7 @@ PATTERNS = {
     "layer": r"^load_tensors: layer +\d+ assigned to device (.+), is_swa",
     "tensor": r"^create_tensor: loading tensor (.+)",
     "cache": r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells",
+    "states": r"recurrent: size = +([\d.]+) MiB \( *(\d+) cells,.* (\d+) rs_seq",
     "buffer": r"^\w+: +(.+?) +(compute|output) buffer size = +([\d.]+) MiB",
 }
 # What a phrase in a refusal means. The first that is found counts.
@@ -100,6 +101,12 @@ def caches(log: str) -> Iterator[tuple[str, int]]:
         else:
             yield from ((owner, round(float(size) * _MIB / len(devices))) for owner in devices)
             devices = []
+
+
+def state_size(log: str) -> int:
+    """The bytes of one sequence's recurrent state."""
+    found = re.findall(PATTERNS["states"], log)
+    return sum(round(float(size) * _MIB / int(cells) / (1 + int(more))) for size, cells, more in found)
 
 
 def compute_buffers(log: str) -> list[tuple[str, int]]:

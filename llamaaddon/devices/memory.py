@@ -76,7 +76,14 @@ class Planner:
         self._placement = place(self._model)
         self._sizes: dict[str, int] = {}
         self._outlined: tuple[int, Outline] | None = None
+        self._has_head = bool((model or {}).get("_withHead"))
+        self._head: Planner | None = None
+        self._head_layers = 0
         self.devices: list[_Device] = self._placement.chosen
+
+    def add_head(self, path: StrPath, options: ModelOptions) -> None:
+        """Count a draft head that is in a file of its own."""
+        self._head, self._head_layers = Planner(path, options, None), options["gpuLayers"] or 0
 
     def outline(self, layers: int) -> Outline:
         """Good until the next, or `close`."""
@@ -95,6 +102,8 @@ class Planner:
     def close(self) -> None:
         self._drop_outline()
         self._placement.close()
+        if self._head:
+            self._head.close()
         runtime.flush_log()
 
     def most_layers(self) -> tuple[int, bool]:
@@ -108,17 +117,27 @@ class Planner:
         return bisect.bisect_left(counts, True, key=lambda n: not fits_devices(self.estimate(n))), False
 
     def estimate(
-        self, layers: int, listed: Sequence[_Device] = (), context: ContextOptions | None = None
+        self,
+        layers: int,
+        listed: Sequence[_Device] = (),
+        context: ContextOptions | None = None,
+        saved_states: int = 0,
     ) -> MemoryEstimate:
+        """With the draft head, and with this many copies in RAM of a sequence's recurrent state."""
         planned = self.outline(layers)
-        log = planned.log + planned.rehearse(context or self._context)
+        head = self._head.outline(self._head_layers) if self._head else planned if self._has_head else None
+        logs = planned.rehearse(context or self._context, head)
+        log = planned.log + logs[0]
         names = self._placement.log_names()
 
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
             return sum(size for where, size in uses if names.get(where, "CPU") == device)
 
         tensors = [*llama_log.weights(log, self._sizes)]
-        uses = tensors, [*llama_log.caches(log)], llama_log.compute_buffers(log)
+        if self._head and head:
+            tensors += llama_log.weights(head.log, self._head._sizes)
+        caches = [*llama_log.caches("".join(logs)), ("CPU", saved_states * llama_log.state_size(log))]
+        uses = tensors, caches, [use for each in logs for use in llama_log.compute_buffers(each)]
         devices: dict[str, DeviceEstimate] = {}
         for name, free, room in _capacities(listed or self.devices):
             weights, cache, compute = (bytes_on(name, use) for use in uses)

@@ -19,22 +19,24 @@ from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import plan_offload
 from llamaaddon.engine._cache.files import Store
+from llamaaddon.engine._drafts.model import BATCH_SIZE, DraftModel
+from llamaaddon.engine._drafts.predictor import Head, Predictor
+from llamaaddon.engine._drafts.speculator import FULL_STEP, Speculation
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loop.decoding import Decoding
-from llamaaddon.engine._loop.drafters import DraftModel
 from llamaaddon.engine._loop.pooling import Pooling
 from llamaaddon.engine._loop.runner import Runner
-from llamaaddon.engine._loop.speculation import Speculator
-from llamaaddon.engine._planning import Settings, plan, short_rope
-from llamaaddon.errors import DisposedError
+from llamaaddon.engine._planning import Plan, Settings, head_options, plan, short_rope
+from llamaaddon.errors import DisposedError, ModelLoadError
 from llamaaddon.models import resolve_model
 from llamaaddon.models.projectors import find_projector, named_projector
 from llamaaddon.models.resolve import source_of
 from llamaaddon.types import ContextOptions, ModelOptions
 
 Kind = Literal["generative", "embedding", "reranker"]
+_SHARE_OF_A_HEAD = 0.1  # of a step, for each token that it drafts
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)
-    speculator = _speculator(context, size, settings, owner)
-    runner = Decoding(context, planned.layout, settings.sequences, speculator, store)
+    speculation = _speculation(context, planned, settings, owner)
+    runner = Decoding(context, planned.layout, settings.sequences, speculation, store)
     owner.close_with(runner.read_ahead.close)
     return Loaded(model, "generative", size, generative, runner)
 
@@ -134,22 +136,44 @@ def _context(model: AddonModel, options: ContextOptions) -> Context:
     return context
 
 
-def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -> Speculator | None:
-    model, given = context.model, settings.model_options
+def _speculation(context: Context, planned: Plan, settings: Settings, owner: Owner) -> Speculation | None:
+    model = context.model
     if settings.draft is None and not (
         models.memory_kind(model).rolls_back if settings.speculate is None else settings.speculate
     ):
         return None
     _require_rollback(model, "model")
-    has_our_products = model.getKernels() != "llama.cpp" and not given.get("useMmap")
-    batches_well = has_our_products or model.getOffloadedLayers() > 0
-    if settings.draft is None:
-        return Speculator(None, batches_well)
-    path = resolve_model(settings.draft)
+    predictor: Predictor | None = None
+    if planned.drafts.head:
+        predictor = _head(context, planned.drafts.head, planned, settings, owner)
+    elif planned.drafts.model:
+        predictor = _draft_model(context, planned.drafts.model, planned, settings, owner)
+    return Speculation(predictor, model.getKernels() != "llama.cpp" or model.getOffloadedLayers() > 0)
+
+
+def _head(context: Context, path: Path, planned: Plan, settings: Settings, owner: Owner) -> Head | None:
+    model = context.model
+    try:
+        weights = (
+            model if planned.model.get("_withHead") else _model(path, head_options(planned.model), owner)
+        )
+        models.require_same_tokens(model, weights)
+        worker_of(context).call(lambda: context.add_head(weights), [context])
+    except (ModelLoadError, ValueError) as error:
+        planned.drafts.refuse_head(settings.model, error)
+        return None
+    return Head(context, model.getVocabularySize(), _SHARE_OF_A_HEAD)
+
+
+def _draft_model(context: Context, path: Path, planned: Plan, settings: Settings, owner: Owner) -> DraftModel:
+    model, given, sequences = context.model, settings.model_options, min(settings.sequences, FULL_STEP)
+    cells = min(planned.layout.cells, max(planned.estimate["context_size"], 4096 * sequences))
     context_options = settings.context_options | {
-        "contextSize": max(size, 128),
-        "batchSize": 128,
-        "maxOutputs": 1,
+        "contextSize": max(cells, BATCH_SIZE),
+        "batchSize": BATCH_SIZE,
+        "sequences": sequences,
+        "maxOutputs": sequences,
+        "unifiedCache": True,
         "swaFullCache": True,
     }
     options: ModelOptions = {"gpuLayers": 0}
@@ -157,13 +181,12 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
         options = plan_offload(path, {"devices": given.get("devices")}, context_options)
     draft = _model(path, options | {"kernels": given.get("kernels"), "useMmap": given.get("useMmap")}, owner)
     _require_rollback(draft, "draft model")
-    draft_context = _context(draft, context_options)
-    context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
-    return Speculator(DraftModel(draft_context, model), batches_well)
+    models.require_same_tokens(model, draft)
+    return DraftModel(_context(draft, context_options), sequences, model)
 
 
 def _require_rollback(model: models.Model, role: str) -> None:
     if not models.memory_kind(model).rolls_back:
         raise ValueError(
-            f"speculation needs a plain transformer, but the {role} is recurrent or has an encoder"
+            f"speculation cannot take a draft back: the {role} has an encoder, or a cache that cannot be cut"
         )

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,8 +17,11 @@ from llamaaddon.devices.memory import Planner, fits_devices, room_on
 from llamaaddon.devices.offload import expects_a_gpu, plan_offload
 from llamaaddon.engine._cache import headroom
 from llamaaddon.engine._cache.cache import BLOCK, Layout
+from llamaaddon.engine._drafts import sources
+from llamaaddon.engine._drafts.sources import Sources
 from llamaaddon.engine._loop.decoding import SCORED_ROWS
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH
+from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ContextOptions, EngineEstimate, MemoryEstimate, ModelOptions, StrPath
 
 _BATCH_SIZE = 512
@@ -28,6 +31,7 @@ _MODEST_SIZE = (
 _LARGEST_CONTEXT = 1 << 24
 _LARGEST_POOL = 1 << 20  # cells, unless one request needs more: llama.cpp's tables take 52 bytes for each
 _STEP = 1024  # cells
+_SNAPSHOTS = 4  # of a recurrent state, and so the longest draft that a network makes for it
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,43 @@ class Plan:
     context: ContextOptions
     layout: Layout
     estimate: EngineEstimate
+    drafts: Sources
 
 
 def plan(path: Path, settings: Settings) -> Plan:
+    drafts = (
+        Sources()
+        if settings.speculate is False and settings.draft is None
+        else sources.find(settings.model, path, settings.draft)
+    )
+    try:
+        return _plan(path, settings, drafts)
+    except ModelLoadError as error:
+        if drafts.head is None:
+            raise
+        without = _plan(path, settings, Sources())  # which fails too if the model is at fault
+        drafts.refuse_head(settings.model, error)
+        return without
+
+
+def head_options(model: ModelOptions) -> ModelOptions:
+    """For a draft head in a side file. It joins the model on this machine's GPUs."""
+    is_offloaded = model["gpuLayers"] and not model.get("rpc")
+    options: ModelOptions = {
+        "kernels": model.get("kernels"),
+        "useMmap": model.get("useMmap"),
+        "_withHead": True,
+    }
+    return options | (
+        {"gpuLayers": -1, "devices": model.get("devices")} if is_offloaded else {"gpuLayers": 0}
+    )
+
+
+def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
+    if drafts.head == path:
+        settings = replace(settings, model_options=settings.model_options | {"_withHead": True})
+    if drafts.head or drafts.model:
+        settings = replace(settings, context_options=settings.context_options | {"_snapshots": _SNAPSHOTS})
     options, layers = settings.model_options, settings.gpu_layers
     if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
         options = _offloaded(path, settings)
@@ -66,7 +104,10 @@ def plan(path: Path, settings: Settings) -> Plan:
     with contextlib.closing(Planner(path, options, None)) as planner:
         count = options["gpuLayers"] or 0
         shape = _Shape(planner, count, settings)
-        estimate = functools.cache(lambda cells: planner.estimate(count, context=shape.options(cells)))
+        if drafts.head and drafts.head != path:
+            planner.add_head(drafts.head, head_options(options))
+        saved = settings.sequences * (settings.speculate is not False and shape.kind.rolls_back)
+        estimate = functools.cache(lambda cells: planner.estimate(count, (), shape.options(cells), saved))
         rooms = {device["name"]: room_on(device) for device in planner.devices}
         # Threads and libraries also map much more than they use.
         rooms["CPU"] = min(headroom.spare(), system.address_space() // 2)
@@ -85,7 +126,7 @@ def plan(path: Path, settings: Settings) -> Plan:
             len(sizes) if fits(shape.most) else bisect.bisect(sizes, False, key=lambda n: not fits(n))
         )
         cells = sizes[count_that_fit - 1] if count_that_fit else shape.least
-        return _planned(path, options, shape, cells, estimate(cells))
+        return _planned(path, options, shape, cells, estimate(cells), drafts)
 
 
 def _offloaded(path: Path, settings: Settings) -> ModelOptions:
@@ -100,7 +141,9 @@ def _offloaded(path: Path, settings: Settings) -> ModelOptions:
     return plan_offload(path, options, shape.options(shape.least))
 
 
-def _planned(path: Path, options: ModelOptions, shape: _Shape, cells: int, estimate: MemoryEstimate) -> Plan:
+def _planned(
+    path: Path, options: ModelOptions, shape: _Shape, cells: int, estimate: MemoryEstimate, drafts: Sources
+) -> Plan:
     host, settings, size = estimate["devices"]["CPU"], shape.settings, min(shape.size, cells)
     left = min(host["free"] - host["weights"], system.address_space() - host["total"])
     ram = max(left, 0) // 4 if settings.cache_ram is None else settings.cache_ram
@@ -111,7 +154,7 @@ def _planned(path: Path, options: ModelOptions, shape: _Shape, cells: int, estim
         options = options | {"useMmap": False}
     layout = Layout(shape.kind, shape.slots, cells_in_all, cell_bytes, ram)
     whole = EngineEstimate(**estimate, context_size=size, cells=cells_in_all, cache_ram=ram)
-    return Plan(options, shape.options(cells), layout, whole)
+    return Plan(options, shape.options(cells), layout, whole, drafts)
 
 
 def _is_worth_copying(path: Path) -> bool:

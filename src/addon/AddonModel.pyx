@@ -31,20 +31,42 @@ cdef class _Load:
     def memory_kind(self) -> types._MemoryKind:
         return _memory_kind(self.handle.get().model, self.metadata)
 
-    def rehearse(self, context: types.ContextOptions) -> str:
-        """The log of planning a context for an outline."""
+    def rehearse(self, context: types.ContextOptions, head: _Load | None = None) -> list[str]:
+        """The logs of planning a context for an outline, and one for its draft head."""
         given = _merge_options(context, {}, types.ContextOptions)
         cdef llama.llama_context_params settings = _context_params(given)
-        cdef cbool planned
+        cdef unique_ptr[native.Context] planned
+        cdef atomic[cbool] never
         settings.n_threads = settings.n_threads_batch = 1
         _suit_model(&settings, self.handle.get().model)
         with _Transcript(True) as planning:
             with nogil:
-                planned = devices.rehearse_context(dereference(self.handle), settings)
-        self.placement.check()
-        if not planned:
-            raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
-        return planning.text()
+                planned = move(native.Context.create(self.handle, settings, &never))
+        try:
+            self.placement.check()
+            if not planned:
+                raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
+            return [planning.text(), *([_add_head(planned.get(), head.handle, True)] if head else [])]
+        finally:
+            with _Transcript(True):
+                planned.reset()
+
+
+cdef str _add_head(native.Context* context, shared_ptr[native.Model] head, bint is_silent):
+    """Returns the log."""
+    cdef cbool is_added
+    width = llama.llama_model_n_embd_out(head.get().model)
+    if width != (wanted := llama.llama_model_n_embd_out(context.model.get().model)):
+        raise ModelLoadError(f"its hidden rows have {width} values, and the model's have {wanted}")
+    try:
+        with _Transcript(is_silent) as transcript:
+            with nogil:
+                is_added = context.add_head(head)
+    except RuntimeError as error:
+        raise ModelLoadError(str(error)) from None
+    if not is_added:
+        raise ModelLoadError(transcript.reason())
+    return transcript.text()
 
 
 cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
@@ -91,6 +113,7 @@ cdef class AddonModel(_Resource):
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
+        self._params.load_mtp = given.get("_withHead", False)
         self._has_weights, self._offloads = not self._params.vocab_only, self._params.n_gpu_layers != 0
         self._expects_gpu = "gpuLayers" in given and self._offloads and self._has_weights
         self._device_names = _names(given["devices"], "devices") if "devices" in given else None

@@ -13,6 +13,7 @@ from libc.string cimport memset, strcpy
 from libcpp cimport bool as cbool
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport make_shared, shared_ptr, unique_ptr, weak_ptr
+from libcpp.pair cimport pair
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
 from libcpp.utility cimport move

@@ -23,8 +23,10 @@ ggml_backend_set_n_threads_t set_ggml_threads;
 
 // ggml's CPU back end, given a rewritten graph. Sharing its identity and context keeps ggml's setters working.
 struct Backend : ggml_backend {
-    Backend(ggml_backend_t own, const InstructionSet& set)
-        : ggml_backend(*own), inner(own), workspace{set, cpu.init_backend(own->device, nullptr)} {
+    Backend(ggml_backend_t own, const Choice& choice)
+        : ggml_backend(*own),
+          inner(own),
+          workspace{*choice.set, cpu.init_backend(own->device, nullptr), choice.shortlist} {
         set_ggml_threads(workspace.lone_cpu, 1);
         iface.free = [](ggml_backend_t self) { delete static_cast<Backend*>(self); };
         iface.graph_compute = compute;
@@ -57,7 +59,7 @@ struct Backend : ggml_backend {
 
 ggml_backend_t init_backend(ggml_backend_dev_t device, const char* parameters) {
     ggml_backend_t backend = cpu.init_backend(device, parameters);
-    return backend && Scope::current().set ? new Backend(backend, *Scope::current().set) : backend;
+    return backend && Scope::current().set ? new Backend(backend, Scope::current()) : backend;
 }
 
 // ggml asks between nodes. One of ours may be most of a graph, so a team asks between its tasks too.

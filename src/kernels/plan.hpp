@@ -10,6 +10,7 @@
 #include "ggml-backend.h"
 #include "graph.hpp"
 #include "instruction_set.hpp"
+#include "kernels.hpp"
 #include "team.hpp"
 
 namespace kernels {
@@ -38,6 +39,7 @@ struct Workspace {
     static constexpr size_t kPreparedInputs = 3;
     const InstructionSet& set;
     ggml_backend_t lone_cpu;  // ggml's own, with one thread
+    const Shortlist* shortlist;
     Outcome outcome{};
     Scratch prepared[kPreparedInputs]{}, partial_attention{};
     std::map<const ggml_tensor*, std::vector<char>> unpacked{};  // weights that one of ggml's own operations reads

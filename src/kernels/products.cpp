@@ -1,7 +1,9 @@
 // The steps for what reads a matrix of weights: products, those of experts, and looking up embeddings.
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <string_view>
 
 #include "plan.hpp"
 #include "weights.hpp"
@@ -130,6 +132,7 @@ bool Plan::add_product(const ggml_tensor& node) {
     constexpr size_t kTaskWeights = 32 << 10;
     const size_t tiles = tile_count(set_, weights), run = divide_up(kTaskWeights, set_.tile_rows * weights.ne[0]);
     const size_t runs = divide_up(tiles, run);
+    const Shortlist* shortlist = std::string_view(node.name) == "result_output" ? workspace_.shortlist : nullptr;
     const auto multiply = [=, &weights, &set = set_, output = fusion.output](size_t task, int) {
         if (const size_t products = tokens->batches.size() * runs; task >= products) {
             std::fill_n(output.data + tokens->skipped[task - products] * output.stride, output.stride, 0.f);
@@ -138,7 +141,13 @@ bool Plan::add_product(const ggml_tensor& node) {
         const PreparedTokens::Batch& batch = tokens->batches[task / runs];
         const Places places{batch.first, experts ? &tokens->places[batch.first] : nullptr, batch.matrix};
         const Tokens some{tokens->scratch.as<char>() + batch.first * tokens->token_bytes, batch.count, places};
-        const size_t first = task % runs * run;
+        const size_t first = task % runs * run, row = first * set.tile_rows, rows = run * set.tile_rows;
+        // The last two tasks may share rows, and always run.
+        if (shortlist && task % runs + 2 < runs && !shortlist->has_any(row, row + rows)) {
+            for (int token = batch.first; token < batch.first + batch.count; ++token)
+                std::fill_n(output.data + token * output.stride + row, rows, -INFINITY);
+            return;
+        }
         product->multiply(matrix_of(set, weights, batch.matrix), int(first), int(std::min(first + run, tiles)), some,
                           output);
     };

@@ -13,7 +13,7 @@ from llamaaddon._host import system
 from llamaaddon.engine._cache import policy
 from llamaaddon.engine._cache.headroom import Headroom
 from llamaaddon.engine._cache.index import Block, Checkpoint, Index, Match, Node, Query, Slot, whole_pictures
-from llamaaddon.engine._requests import cells_in, positions_in
+from llamaaddon.engine._requests import Item, cells_in, positions_in
 
 if TYPE_CHECKING:
     import numpy as np
@@ -48,6 +48,10 @@ class Cache:
         for slot in self.slots:
             self._record(slot)
         return self._index.match(query)
+
+    def other_texts(self, query: Query) -> list[list[Item]]:
+        """Of a running request's caller."""
+        return self._index.other_texts(query, next(slot for slot in self.slots if slot.query is query))
 
     def fits(self, query: Query, match: Match, spare: int) -> bool:
         """Whether it can read all its tokens beside the running requests, and leave `spare` cells."""

@@ -6,9 +6,11 @@ evaluated apart is two nodes.
 
 from __future__ import annotations
 
+import heapq
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamaaddon._core.model import MemoryKind
@@ -17,6 +19,8 @@ from llamaaddon.engine._requests import Item, Scope, Span, cells_in, common_leng
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+_MOST_OTHER_NODES, _MOST_OTHER_ITEMS = 32, 8192
 
 
 class Checkpoint(NamedTuple):
@@ -71,6 +75,10 @@ class Node:
         while node.parent is not None:
             yield node
             node = node.parent
+
+    @property
+    def root(self) -> Node | None:
+        return [*self.upwards()][-1].parent
 
     @property
     def forks(self) -> bool:
@@ -165,6 +173,16 @@ class Index:
                 return node
             ahead += node.offspring() if self.kind.rewinds(node.end_position) else ()
         return None
+
+    def other_texts(self, query: Query, slot: Slot) -> list[list[Item]]:
+        """The latest runs of items that the query could take over, were they its own, and the slot lacks."""
+        root, room, runs = self._roots.get(_tree_of(query)), _MOST_OTHER_ITEMS, dict[Node, list[Item]]()
+        for node in heapq.nlargest(_MOST_OTHER_NODES, self.nodes, key=attrgetter("last_used", "end")):
+            is_allowed = query.scope and node.caller == query.scope.caller and node.root is root
+            if is_allowed and slot not in node.holders and room > 0:
+                runs[node] = node.items[-room:]
+                room -= len(node.items)
+        return [*reversed(runs.values())]
 
     def extend(self, node: Node | None, query: Query, length: int, slot: Slot) -> Node | None:
         """Record that the slot, which holds `node`, has gone on to `length` items. Returns its new node."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from llamaaddon.engine._cache.disk import Lookup
-from llamaaddon.engine._loop.drafters import Drafter
+from llamaaddon.engine._drafts.drafter import Stream
 from llamaaddon.engine._loop.runner import Call, Listener
 from llamaaddon.engine._loop.scheduler import Task
 from llamaaddon.engine._output.answers import Answer
@@ -27,7 +27,7 @@ class Branch(Task):
     def __init__(self, call: Branching, output: Decoded) -> None:
         super().__init__(output.prompt, output.adapter)
         self.call, self.output, self.arrival = call, output, call.arrival
-        self.drafter: Drafter | None = None
+        self.stream: Stream | None = None
         self.lookup: Lookup | None = None
         self.stored_at: set[int] = set()  # lengths at which its state goes to disk
         self.is_first = not isinstance(call.output, Group) or output is call.output.first

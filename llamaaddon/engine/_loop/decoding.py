@@ -15,13 +15,16 @@ from llamaaddon.engine._cache import policy
 from llamaaddon.engine._cache.cache import Cache, Layout
 from llamaaddon.engine._cache.files import Store
 from llamaaddon.engine._cache.index import Match
+from llamaaddon.engine._drafts.drafter import Stream
+from llamaaddon.engine._drafts.lookup import Lookup
+from llamaaddon.engine._drafts.rollback import Rollback
+from llamaaddon.engine._drafts.speculator import FULL_STEP, Speculation, Speculator
 from llamaaddon.engine._loop.branches import Branch, Branching
 from llamaaddon.engine._loop.encoding import Encoding
 from llamaaddon.engine._loop.keeper import Keeper
 from llamaaddon.engine._loop.read_ahead import ReadAhead
 from llamaaddon.engine._loop.runner import Listener, Runner
 from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler
-from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
 from llamaaddon.engine._output.groups import Group, Labels, Samples
@@ -62,7 +65,7 @@ class Decoding(Runner[Branching]):
         context: Context,
         layout: Layout,
         sequences: int,
-        speculator: Speculator | None,
+        speculation: Speculation | None,
         store: Store | None,
     ) -> None:
         super().__init__(context)
@@ -73,7 +76,9 @@ class Decoding(Runner[Branching]):
             self._cache, Limits(self._sequences, context.getBatchSize(), SCORED_ROWS)
         )
         self._encoding, self.read_ahead = Encoding(), ReadAhead()
-        self._speculator = speculator
+        self._speculator = speculation and Speculator(
+            speculation, Lookup(self._cache.other_texts), Rollback(context, layout.kind.recurrent)
+        )
         self._adapter: Hashable = None
         self._drafted = self._accepted = 0
         _RUNNERS[id(self)] = self
@@ -138,6 +143,7 @@ class Decoding(Runner[Branching]):
         if branch.lookup:
             branch.lookup.future.cancel()
         self._encoding.forget(branch)
+        branch.stream = None
 
     def _calls(self) -> list[Branching]:
         return list(map(_CALL, [*self._scheduler.running, *self._scheduler.waiting]))
@@ -230,11 +236,11 @@ class Decoding(Runner[Branching]):
     def _step(self, chunks: list[Chunk[Branch]]) -> None:
         """Runs on caches that the weights have just flushed, so every call here counts."""
         chunks.sort(key=_SEQUENCE)  # llama.cpp evaluates runs of ascending ids together
-        branches, started = list(map(_TASK, chunks)), time.perf_counter()
+        branches = list(map(_TASK, chunks))
         speculator = self._speculator if self._speculator and _have_room_for_drafts(chunks) else None
         try:
             drafts, steps = self._look_ahead(chunks, speculator)
-            parts = list(map(self._part, chunks, drafts))
+            started, parts = time.perf_counter(), list(map(self._part, chunks, drafts))
             results = self._evaluate(branches, parts, steps=steps)
         except Exception as error:
             self._repair(branches, error)
@@ -244,7 +250,7 @@ class Decoding(Runner[Branching]):
         if not drafted:
             self._scheduler.observe(chunks, seconds)
         if speculator and all(chunk.end - chunk.start == 1 for chunk in chunks):
-            speculator.observe(len(chunks), drafted, seconds)
+            speculator.costs.observe(len(chunks), drafted, seconds)
         failures = []
         for chunk, sampled, draft in zip(chunks, results, drafts, strict=True):
             try:
@@ -279,22 +285,18 @@ class Decoding(Runner[Branching]):
         """The drafts that follow each chunk, and how many steps the native call may take."""
         running, most = len(self._scheduler.running), _MOST_STEPS_AT_ONCE
         drafts: list[list[int]] = [[]] * len(chunks)
+        cells = sum(map(_cells, chunks))
         if speculator:
-            answers, streams = [cast("Answer", chunk.task.output) for chunk in chunks], []
-            for chunk, answer in zip(chunks, answers, strict=True):
-                branch = chunk.task
-                branch.drafter = speculator.drafter(branch.tokens, running == 1, branch.drafter)
-                streams.append(Stream(branch.drafter, chunk.end - chunk.start, answer.room - 1))
-            is_seeded = any(answer.request.is_seeded for answer in answers)
-            drafts, most = speculator.plan(streams, answers[0].count() if is_seeded else None)
+            streams = list(map(_stream, chunks))
+            seeded_at = chunks[0].task.output.count() if any(stream.is_seeded for stream in streams) else None
+            drafts, most = speculator.plan(
+                streams, seeded_at, lambda more: self._cache.make_room(cells + more)
+            )
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
         if len(chunks) < running or is_awaited:
             most = 1
         steps = min(most, _MOST_STEPS_AT_ONCE, *map(_steps_unattended, chunks))
-        extra = sum(map(len, drafts)) + (steps - 1) * len(chunks)
-        if extra and not self._cache.make_room(sum(map(_cells, chunks)) + extra):
-            return [[]] * len(chunks), 1
-        return drafts, steps
+        return drafts, steps if steps == 1 or self._cache.make_room(cells + (steps - 1) * len(chunks)) else 1
 
     def _part(self, chunk: Chunk[Branch], draft: list[int]) -> Part:
         branch, output, start = chunk.task, chunk.task.output, chunk.start
@@ -331,12 +333,15 @@ class Decoding(Runner[Branching]):
         slot, output = branch.slot, branch.output
         if isinstance(sampled, Exception):
             raise sampled
+        if draft:
+            self._verify(chunk, cast("Answer", output), sampled, draft)
+            return
         self._cache.advance(slot, end)
         if start < branch.prefill_length:
             output.progress(branch.cells(min(end, branch.prompt_length)))
             self._keeper.remember(branch, end)
         if isinstance(output, Answer) and rows:
-            self._answer(branch, output, sampled, draft)
+            self._cache.advance(slot, end + self._answer(branch, output, end, sampled, []))
         elif isinstance(output, Row) and rows:
             output.outcome = self._context.last_logits(slot.id)
         elif isinstance(output, Scores) and rows:
@@ -347,15 +352,26 @@ class Decoding(Runner[Branching]):
         elif isinstance(output, Prefilled) and end == branch.prefill_length:
             output.outcome = True
 
-    def _answer(self, branch: Branch, answer: Answer, sampled: list[int], draft: list[int]) -> None:
+    def _verify(self, chunk: Chunk[Branch], answer: Answer, sampled: list[int], draft: list[int]) -> None:
+        branch = chunk.task
+        assert self._speculator and branch.stream
+        accepted = self._answer(branch, answer, chunk.end, sampled, draft)
+        self._drafted, self._accepted = self._drafted + len(draft), self._accepted + accepted
+        length, rollback = chunk.end + accepted, self._speculator.rollback
+        if rollback.rewind(branch.stream, branch.position(length), branch.position(chunk.start)):
+            self._cache.advance(branch.slot, length)
+
+    def _answer(self, branch: Branch, answer: Answer, end: int, sampled: list[int], draft: list[int]) -> int:
         """Sample each row that is valid, because the draft before it was accepted, and not yet sampled.
 
         The context leaves those to Python where a matcher, a processor or a change of course needs it.
+        Returns how many of the tokens after `end` have been evaluated.
         """
-        slot, end = branch.slot, branch.slot.length
         evaluated, followed = draft or sampled[:-1], max(len(sampled) - 1, 0)  # accepted, or stepped on from
         while not branch.call.cancelled:
-            sampled = sampled or answer.sample(self._context.last_logits(slot.id, len(draft) - followed))
+            sampled = sampled or answer.sample(
+                self._context.last_logits(branch.slot.id, len(draft) - followed)
+            )
             branch.tokens += answer.take(sampled)
             if not draft:
                 break
@@ -363,10 +379,14 @@ class Decoding(Runner[Branching]):
             if answer.outcome is not None or end + followed < len(branch.tokens):
                 break
         branch.tokens += evaluated[len(branch.tokens) - end : followed]  # if the request ended among them
-        self._cache.advance(slot, end + followed)
-        if draft:
-            self._context.trim(slot.id, branch.position(slot.length))
-            self._drafted, self._accepted = self._drafted + len(draft), self._accepted + followed
+        return followed
+
+
+def _stream(chunk: Chunk[Branch]) -> Stream:
+    branch, answer = chunk.task, cast("Answer", chunk.task.output)
+    stream = branch.stream = branch.stream or Stream(branch, answer.request.sampler, answer.request.is_seeded)
+    stream.sequence, stream.unread, stream.room = branch.slot.id, chunk.end - chunk.start, answer.room - 1
+    return stream
 
 
 def _cells(chunk: Chunk[Branch]) -> int:

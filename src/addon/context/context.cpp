@@ -15,9 +15,10 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
     auto self = std::make_unique<Context>();
     self->model = model;
     self->abort_ = abort;
+    self->params_ = params;
     {
         std::shared_lock lock(model->adapter_list);
-        self->context = model->new_context(params);
+        self->context = model->new_context(params, &self->shortlist);
     }
     model->check_workers();
     if (!self->context) return nullptr;
@@ -37,8 +38,16 @@ std::unique_ptr<Context> Context::create(std::shared_ptr<Model> model, llama_con
 
 Context::~Context() {
     if (process_ != current_process()) return;
+    head.reset();
     if (batch_) llama_batch_ext_free(batch_);
     model->free_context(context);
+}
+
+bool Context::add_head(std::shared_ptr<Model> weights) {
+    std::shared_lock lock(weights->adapter_list);
+    head = Head::create(weights, context, params_);
+    replans_ = true;
+    return head != nullptr;
 }
 
 // Runs after every node of a graph, on the thread that called `process`.
@@ -74,6 +83,7 @@ int Context::process(const Batch& batch, bool encode) {
     try {
         std::shared_lock lock(model->adapter_list, std::defer_lock);
         if (replans_) lock.lock();
+        if (head) head->catch_up_if_behind();
         const ExhaustionThrows guard;
         const bool is_causal = llama_get_causal_attn(context);
         const auto restore = [&](llama_context* changed) { llama_set_causal_attn(changed, is_causal); };
@@ -100,6 +110,7 @@ int Context::process(const Batch& batch, bool encode) {
     if (code == kAborted || code < -1) roll_back();
     if (code != 0) return code;
 
+    if (head) head->observe(batch);
     const bool plain = !has_adapters() && !llama_model_has_encoder(model->model);
     last_rows.assign(ledgers.size(), -1);
     for (const Batch::Entry& entry : batch.entries) {

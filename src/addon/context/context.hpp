@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "governor.hpp"
+#include "head.hpp"
 #include "ledger.hpp"
 #include "lineage.hpp"
 #include "runtime/log.hpp"
@@ -83,6 +84,9 @@ public:
     bool trim(llama_seq_id sequence, llama_pos start);
     void wipe();
 
+    // False when llama.cpp refuses. Only the calls of the Engine's cache keep a head in step.
+    bool add_head(std::shared_ptr<Model> weights);
+
     void set_embeddings(bool enabled);
     void set_adapters(std::vector<std::shared_ptr<Adapter>> adapters, std::vector<float> scales);
     void drop_disposed_adapters();
@@ -90,6 +94,8 @@ public:
 
     std::shared_ptr<Model> model;
     llama_context* context = nullptr;
+    std::unique_ptr<Head> head;
+    kernels::Shortlist shortlist;
     std::vector<Ledger> ledgers;
     std::vector<bool> outputs;  // for each token of the last batch; empty when its results are gone
     std::vector<int> last_rows;  // for each sequence, its last index in that batch, or -1
@@ -132,6 +138,7 @@ private:
     void inherit(llama_seq_id sequence, const Ledger& ledger, const Lineage& lineage, llama_pos last);
 
     const int process_ = current_process();
+    llama_context_params params_{};
     Governor governor_;
     llama_memory_t memory_ = nullptr;
     llama_batch_ext* batch_ = nullptr;

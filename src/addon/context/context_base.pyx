@@ -53,6 +53,7 @@ cdef llama.llama_context_params _context_params(dict given) except *:
     params.no_perf = not _flag(given.get("performanceTracking", False), "performanceTracking")
     params.swa_full = _flag(given.get("swaFullCache", False), "swaFullCache")
     params.kv_unified = _flag(given.get("unifiedCache", False), "unifiedCache")
+    params.n_rs_seq = given.get("_snapshots", 0)
     _flag(given.get("logitsAll", False), "logitsAll")  # accepted, and as in the addon without effect
     return params
 
@@ -233,17 +234,22 @@ cdef class _ContextBase(_Resource):
         _check_instance(draftContext, AddonContext, "draftContext")
         self._check_ready()
         (<AddonContext>draftContext)._check_ready()
-        target, draft = self._model, (<AddonContext>draftContext)._model
-        for getter in (
-            "getVocabularyType", "shouldPrependBosToken", "shouldAppendEosToken", "tokenBos", "tokenEos"
-        ):
-            _require_same(f"{getter}()", getattr(target, getter)(), getattr(draft, getter)())
-        sizes = target.getVocabularySize(), draft.getVocabularySize()
-        if abs(sizes[0] - sizes[1]) > 128:  # padding may differ
-            _require_same("the vocabulary size", sizes[0], sizes[1])
-        for token in range(5, min(sizes)):  # so may the first few control tokens
-            if target.getTokenString(token) != draft.getTokenString(token):
-                _require_same(f"token {token}", target.getTokenString(token), draft.getTokenString(token))
+        _require_same_tokens(self._model, (<AddonContext>draftContext)._model)
+
+
+def _require_same_tokens(target: AddonModel, draft: AddonModel) -> None:
+    if draft is target:
+        return
+    for getter in (
+        "getVocabularyType", "shouldPrependBosToken", "shouldAppendEosToken", "tokenBos", "tokenEos"
+    ):
+        _require_same(f"{getter}()", getattr(target, getter)(), getattr(draft, getter)())
+    sizes = target.getVocabularySize(), draft.getVocabularySize()
+    if abs(sizes[0] - sizes[1]) > 128:  # padding may differ
+        _require_same("the vocabulary size", sizes[0], sizes[1])
+    for token in range(5, min(sizes)):  # so may the first few control tokens
+        if target.getTokenString(token) != draft.getTokenString(token):
+            _require_same(f"token {token}", target.getTokenString(token), draft.getTokenString(token))
 
 
 cdef _require_same(str what, target, draft):

@@ -104,6 +104,39 @@ cdef class _EngineContext(AddonContext):
                 scores.append((logprob, row[token] == best))
         return scores
 
+    def add_head(self, weights: AddonModel) -> None:
+        """Have a draft head follow every sequence. Raises `ModelLoadError` with the bare reason."""
+        with self._use():
+            _add_head(self._handle.get(), (<AddonModel?>weights)._hold(), False)
+
+    def draft(self, tokens: Sequence[tuple[int, int]]) -> list[NDArray[np.float32] | None]:
+        """The head's logits after a token of each sequence: first its next one, then each of a draft."""
+        cdef vector[pair[int32_t, int32_t]] asked
+        cdef vector[const float*] rows
+        with self._use():
+            head = self._head()
+            size = head.model.get().vocabulary_size
+            asked = [(self._sequence(sequence), token if token < size else 0) for sequence, token in tokens]
+            with nogil:
+                rows = head.draft(asked)
+            return [_array(rows[at], size, "float32") if rows[at] else None for at in range(rows.size())]
+
+    def shortlist(self, groups: NDArray[np.bool_]) -> None:
+        """Which runs of 32 tokens get logits on our kernels: the head's, or without one its own."""
+        with self._use():
+            context = self._handle.get()
+            (&context.head.get().shortlist if context.head else &context.shortlist).groups = groups.tobytes()
+
+    cdef native.Head* _head(self) except NULL:
+        if not self._handle.get().head:
+            raise ValueError("the context has no draft head")
+        return self._handle.get().head.get()
+
+    @property
+    def snapshots(self) -> int:
+        """The most tokens that `trim` takes from a recurrent state, after a pass with one more of each."""
+        return llama.llama_n_rs_seq(self._settings())
+
     @property
     def is_spoiled(self) -> bool:
         """Whether a batch has given NaN since the last `wipe`. Even a freed cell passes that on."""
@@ -119,13 +152,14 @@ cdef class _EngineContext(AddonContext):
         with self._use():
             return self._handle.get().state_size(self._sequence(sequenceId), partial)
 
-    def save(self, sequenceId: int, partial: bool) -> NDArray[np.uint8]:
+    def save(self, sequenceId: int, partial: bool, into: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
         """A `partial` state is what cannot be rewound: the recurrent state, and a sliding window's cells."""
         import numpy
 
         cdef int32_t sequence = self._sequence(sequenceId)
         cdef bint only_part = partial
-        cdef uint8_t[::1] data = numpy.empty(self.state_size(sequence, partial), numpy.uint8)
+        size = self.state_size(sequence, partial)
+        cdef uint8_t[::1] data = into if into is not None and len(into) == size else numpy.empty(size, "uint8")
         with self._use():
             with nogil:
                 self._handle.get().read_state(sequence, only_part, &data[0], data.shape[0])

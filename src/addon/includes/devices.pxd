@@ -37,4 +37,3 @@ cdef extern from "devices/remote.hpp" namespace "addon" nogil:
 
 cdef extern from "model/model.hpp" namespace "addon" nogil:
     void keep_workers(Model& model, vector[shared_ptr[Remote]] workers) except +raise_in_python
-    cbool rehearse_context(Model& model, llama_context_params params) except +raise_in_python

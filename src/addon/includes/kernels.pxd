@@ -1,4 +1,5 @@
 # src/kernels, as Cython sees it. The header holds the contracts.
+from libc.stdint cimport uint8_t
 from libcpp.vector cimport vector
 
 from native_errors cimport raise_in_python
@@ -18,6 +19,9 @@ cdef extern from "kernels/kernels.hpp" namespace "kernels" nogil:
         kLeave "kernels::Choice::kLeave"
         kPackRead "kernels::Choice::kPackRead"
         kPackMapped "kernels::Choice::kPackMapped"
+
+    cppclass Shortlist:
+        vector[uint8_t] groups
 
     cppclass Choice:
         const InstructionSet* set

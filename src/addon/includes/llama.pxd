@@ -87,12 +87,14 @@ cdef extern from "llama.h" nogil:
         cbool check_tensors
         cbool no_host
         cbool no_alloc
+        cbool load_mtp
 
     struct llama_context_params:
         uint32_t n_ctx
         uint32_t n_batch
         uint32_t n_ubatch
         uint32_t n_seq_max
+        uint32_t n_rs_seq
         uint32_t n_outputs_max
         int32_t n_threads
         int32_t n_threads_batch
@@ -168,6 +170,7 @@ cdef extern from "llama.h" nogil:
     uint32_t llama_n_ctx(const llama_context* context)
     uint32_t llama_n_ctx_seq(const llama_context* context)
     uint32_t llama_n_batch(const llama_context* context)
+    uint32_t llama_n_rs_seq(const llama_context* context)
     uint32_t llama_n_ubatch(const llama_context* context)
     llama_memory_i* llama_get_memory(const llama_context* context)
     int llama_pooling_type(const llama_context* context)

@@ -154,6 +154,8 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         void configure(SamplerConfig& config) except +raise_in_python
         void seed(uint64_t seed)
         int32_t sample(const float* logits, Constraint&, Distribution*, cbool sorted) except +raise_in_python
+        pair[int32_t, float] propose(const float* logits, size_t size, cbool at_random) except +raise_in_python
+        void forget_proposals()
         void remember(int32_t token) except +raise_in_python
         void undo(Constraint& constraint) except +raise_in_python
         unique_ptr[Sampler] fork() except +raise_in_python
@@ -195,6 +197,11 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int32_t first
         int32_t last
 
+    cppclass Head:
+        shared_ptr[Model] model
+        kernels.Shortlist shortlist
+        vector[const float*] draft(vector[pair[int32_t, int32_t]]& tokens) except +raise_in_python
+
     cppclass Context:
         @staticmethod
         unique_ptr[Context] create(
@@ -218,12 +225,15 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         void share(int32_t source, int32_t target, int32_t start, int32_t end) except +raise_in_python
         cbool trim(int32_t sequence, int32_t start) except +raise_in_python
         void wipe() except +raise_in_python
+        cbool add_head(shared_ptr[Model] weights) except +raise_in_python
         void set_embeddings(cbool enabled)
         void set_adapters(vector[shared_ptr[Adapter]] adapters, vector[float] scales) except +raise_in_python
         void drop_disposed_adapters() except +raise_in_python
         cbool has_adapters()
         shared_ptr[Model] model
         llama.llama_context* context
+        unique_ptr[Head] head
+        kernels.Shortlist shortlist
         vector[Ledger] ledgers
         vector[cbool] outputs
         vector[int] last_rows

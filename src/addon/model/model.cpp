@@ -131,9 +131,9 @@ void Model::check_workers() const {
 
 bool Model::is_on_stuck_device() const { return std::any_of(devices_.begin(), devices_.end(), is_stuck); }
 
-llama_context* Model::new_context(const llama_context_params& params) const {
+llama_context* Model::new_context(const llama_context_params& params, const kernels::Shortlist* shortlist) const {
     AssertionsThrow guard;
-    const kernels::Scope scope({kernels});
+    const kernels::Scope scope({kernels, kernels::Choice::kNotLoading, shortlist});
     const LazyPages pages;
     return llama_init_from_model(model, params);
 }
@@ -150,12 +150,6 @@ std::vector<std::string> architectures() {
 }
 
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers) { model.workers = std::move(workers); }
-
-bool rehearse_context(Model& model, const llama_context_params& params) {
-    llama_context* context = model.new_context(params);
-    model.free_context(context);
-    return context != nullptr;
-}
 
 std::shared_ptr<Adapter> Adapter::load(std::shared_ptr<Model> model, const std::string& path) {
     auto loaded = std::make_shared<Adapter>();

@@ -39,8 +39,8 @@ struct Model {
     bool is_on_the_cpu() const { return devices_.empty(); }
     // The first of its devices, if all are GPUs of this machine; else null.
     ggml_backend_dev_t local_gpu() const { return devices_.empty() || !workers.empty() ? nullptr : devices_[0]; }
-    // Null when llama.cpp refuses.
-    llama_context* new_context(const llama_context_params& params) const;
+    // Null when llama.cpp refuses. The `shortlist` must outlive it.
+    llama_context* new_context(const llama_context_params& params, const kernels::Shortlist* shortlist) const;
     // Leaks it if a device is stuck.
     void free_context(llama_context* context) const;
 
@@ -81,9 +81,6 @@ std::vector<llama_token> tokenize(const llama_vocab* vocab, std::string_view tex
 
 // The workers stay connected until the model is freed.
 void keep_workers(Model& model, std::vector<std::shared_ptr<Remote>> workers);
-
-// Plans a context for a model that was loaded with `no_alloc`, so that its sizes are logged. False if refused.
-bool rehearse_context(Model& model, const llama_context_params& params);
 
 struct Quantizing {
     // False if it failed, which logs the reason, or was stopped.

@@ -126,15 +126,16 @@ def _merge_options(mapping: object, keywords: Mapping[str, Any], schema: type) -
     known = schema.__annotations__
     for key in (*mapping, *keywords):
         if key not in known:
-            raise TypeError(f"unknown option {key!r}; {_suggest(str(key), list(known))}")
+            raise TypeError(f"unknown option {key!r}; {_suggest(str(key), known)}")
         if key in mapping and key in keywords:
             raise TypeError(f"the option {key!r} is given twice")
     return {key: value for key, value in {**mapping, **keywords}.items() if value is not None}
 
 
-cdef str _suggest(str key, list known):
+cdef str _suggest(str key, names):
     import difflib
 
+    known = [name for name in names if not name.startswith("_")]
     plain = {name.lower().replace("_", ""): name for name in known}
     nearest = difflib.get_close_matches(key.lower().replace("_", ""), plain, n=1, cutoff=0.5)
     return f"did you mean {plain[nearest[0]]!r}?" if nearest else f"the options are {', '.join(known)}"

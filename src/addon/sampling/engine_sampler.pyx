@@ -20,6 +20,19 @@ cdef class Sampler(AddonSampler):
                 best = self._handle.get().best(self._row(row), constraint, wanted)
         return list(zip(best.ids, best.logits))
 
+    def propose(self, row: NDArray[np.float32], at_random: bool) -> tuple[int, float]:
+        """The next token of a draft, or -1, from a drafter's logits; and the drafter's confidence.
+
+        One that is drawn `at_random` is verified by rejection sampling.
+        """
+        cdef const float[::1] logits = row
+        with self._use():
+            return self._handle.get().propose(&logits[0], logits.shape[0], at_random)
+
+    def forget_proposals(self) -> None:
+        with self._use():
+            self._handle.get().forget_proposals()
+
     def log_total(self, row: NDArray[np.float32]) -> float:
         """What to subtract from a logit for its log-probability."""
         return native.log_total(self._row(row), len(row))

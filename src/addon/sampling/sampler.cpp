@@ -84,6 +84,7 @@ llama_token Sampler::sample(const float* logits, const Constraint& constraint, D
 
 void Sampler::remember(llama_token token) {
     append(penalised_, token, config_.penalty_window);
+    if (!proposals_.empty()) proposals_.front().token == token ? proposals_.pop_front() : proposals_.clear();
     if (!dry_) return;
     append(dry_history_, token, config_.dry.window);
     llama_sampler_accept(dry_.get(), token);
@@ -270,12 +271,21 @@ llama_token Sampler::draw_selected() {
     const std::vector<float>& logits = candidates_.logits;
     const float top = highest(logits.data(), logits.size());
     if (!greedy()) {
-        double remaining = uniform() * weigh(logits.data(), logits.size(), top, config_.temperature, weights_);
-        for (size_t i = 0; i < logits.size(); ++i) {
-            if ((remaining -= weights_[i]) < 0) return candidates_.ids[i];
-        }
+        const double total = weigh(logits.data(), logits.size(), top, config_.temperature, weights_);
+        const bool is_proposed = !proposals_.empty() && !proposals_.front().chances.empty();
+        const llama_token token = is_proposed ? verify(proposals_.front(), total) : draw_weighted(total);
+        if (token != LLAMA_TOKEN_NULL) return token;
     }
     return candidates_.ids[std::find(logits.begin(), logits.end(), top) - logits.begin()];
+}
+
+// Null if rounding leaves none.
+llama_token Sampler::draw_weighted(double total) {
+    double remaining = uniform() * total;
+    for (size_t i = 0; i < candidates_.size(); ++i) {
+        if ((remaining -= weights_[i]) < 0) return candidates_.ids[i];
+    }
+    return LLAMA_TOKEN_NULL;
 }
 
 void Sampler::describe(const float* row, const Grammar* grammar, bool excluding, Distribution& out, bool sorted) {

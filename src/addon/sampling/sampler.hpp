@@ -5,6 +5,7 @@
 #include <deque>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "grammar.hpp"
@@ -70,6 +71,10 @@ public:
     // Chooses a token and accepts it; -1 when every token is ruled out. If this throws, nothing has changed.
     // `distribution`, when given, receives what the token was drawn from, and never changes the draw.
     llama_token sample(const float* logits, const Constraint& constraint, Distribution* distribution, bool sorted);
+    // Drafts the token after those proposed so far, from a drafter's logits, and gives the drafter's confidence.
+    // One that is drawn `at_random` is verified by rejection sampling, which keeps `sample`'s distribution.
+    std::pair<llama_token, float> propose(const float* logits, size_t size, bool at_random);
+    void forget_proposals() { proposals_.clear(); }
     // Adds a token that was chosen elsewhere to the histories of the penalties.
     void remember(llama_token token);
     // Takes back the last call of `sample`.
@@ -84,6 +89,11 @@ public:
     std::vector<Logprobs> logprobs;
 
 private:
+    struct Proposal {
+        llama_token token;
+        std::unordered_map<llama_token, float> chances;  // that it was drawn from; empty once it is verified
+    };
+
     const float* adjust(const float* logits, const uint32_t* bitmask);
     float* writable(const float* row);
     void penalise_repeats(float* row) const;
@@ -97,6 +107,8 @@ private:
     void exclude_top_choices();
     llama_token draw(const float* row, const Grammar* grammar, bool excluding);
     llama_token draw_selected();
+    llama_token draw_weighted(double total);
+    llama_token verify(Proposal& proposal, double total);
     void describe(const float* row, const Grammar* grammar, bool excluding, Distribution& out, bool sorted);
     double uniform();
 
@@ -117,6 +129,7 @@ private:
         std::optional<Grammar> grammar;
     };
     std::optional<Before> before_;
+    std::deque<Proposal> proposals_;
 
     std::vector<float> row_;
     std::vector<float> weights_;

@@ -10,10 +10,10 @@ import pytest
 from chains import dictating, speaking
 from engines import GREEDY, opened, spy_on_steps
 from format_support import TOOLS
-
-from llamaaddon import Engine, setLogger
 from llamaaddon.engine._loop.drafters import PromptLookup
 from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
+
+from llamaaddon import Engine, setLogger
 from llamaaddon.engine._requests import Span
 
 PASSAGE = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote down every ship. "

@@ -1,0 +1,1 @@
+"""Speculation: guesses at the streams' next tokens, which one step then verifies together."""
