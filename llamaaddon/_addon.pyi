@@ -157,7 +157,6 @@ class _Load:
     log: str
     refusal: str
     metadata: Any
-    has_labels: bool
     fingerprint: str
     classifies: bool
     offloaded: int
@@ -194,6 +193,8 @@ class AddonModel(_Resource):
     ) -> None: ...
     def abortActiveModelLoad(self) -> None:
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
+    def _correct(self, corrections: dict[str, bool | str]) -> None:
+        """Set our own overrides, which yield to the caller's and show in no metadata or fingerprint."""
     def _needs_reading(self) -> bool: ...
     def _read(
         self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
@@ -245,6 +246,7 @@ class AddonModel(_Resource):
         """Whether a text should start with BOS. Adding it is up to the caller."""
     def shouldAppendEosToken(self) -> bool:
         """Whether a text should end with EOS. Adding it is up to the caller."""
+    def _adds_separator(self) -> bool: ...
     def getVocabularyType(self) -> int:
         """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""
     def getVocabularySize(self) -> int:
@@ -321,6 +323,8 @@ class AddonModelLora(_Resource):
     @property
     def disposed(self) -> bool:
         """True whenever no adapter is held: before it is loaded, and after it or its model is disposed of."""
+    def _has_invocation_tokens(self) -> bool:
+        """Whether it is an activated LoRA."""
     def _needs_reading(self, model: AddonModel) -> bool: ...
     def _read(self) -> bool:
         """False if llama.cpp refuses the file. Otherwise `_adopt` must follow."""

@@ -26,8 +26,10 @@ _POOLS_TO_RANK = "4"
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 has_lazy_pages = _addon._has_lazy_pages
+has_invocation_tokens = Lora._has_invocation_tokens
 memory_kind = Model._memory_kind
 require_same_tokens = _addon._require_same_tokens
+adds_separator = Model._adds_separator
 end_tokens = Model._end_tokens
 tokens_with = Model._tokens_with
 
@@ -43,12 +45,15 @@ def read(
 
     `path` takes the place of the model's own.
     """
+    from llamaaddon._core import tokenizer  # here, so that importing llamaaddon stays quick
+
     if not model._needs_reading():
         return model._staged
     if (path := path or model._file) == "":
         raise ValueError("a model whose path is empty needs a source")
     parts = model_file.check(path)
     digests.note(model, parts)
+    model._correct(dict(tokenizer.corrections(model_file.read_head(parts[0]))))
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
     with contextlib.closing(place(model)) as placement:
@@ -73,9 +78,9 @@ def read(
 
 
 def _classifies(loaded: _addon._Load, tensors: dict[str, int]) -> bool:
-    """llama.cpp counts one classifier output on every model, so the file has to tell."""
+    """llama.cpp counts one output on every model, and its converter gives some embedders a label."""
     architecture = loaded.metadata.get("general.architecture")
-    if loaded.has_labels or loaded.metadata.get(f"{architecture}.pooling_type") == _POOLS_TO_RANK:
+    if loaded.metadata.get(f"{architecture}.pooling_type") == _POOLS_TO_RANK:
         return True
     is_encoder: bool = loaded.metadata.get(f"{architecture}.attention.causal") == "false"
     return is_encoder and ("cls.weight" in tensors or "cls.output.weight" in tensors)
@@ -113,6 +118,10 @@ def warn_of_an_unused_gpu(model: Model) -> None:
     if model._expects_gpu and not model.getOffloadedLayers():
         reason = backends.why_no_gpu(devices.statuses())
         warnings.warn(f"GPU layers were asked for, but all run on the CPU: {reason}", stacklevel=3)
+
+
+def file_of(model: Model) -> str:
+    return model._file
 
 
 def belongs_to(lora: Lora, model: Model) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import importlib
 from typing import TYPE_CHECKING
 
 from llamaaddon import _addon
-from llamaaddon._core import footprint
+from llamaaddon._core import arguments, footprint
 from llamaaddon._core.gguf_header import hollow_model
 from llamaaddon._core.model import load_lora, read, warn_of_an_unused_gpu
 from llamaaddon._core.worker import worker_of
@@ -20,7 +21,11 @@ from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import MemoryBreakdown, ModelOptions, StrPath
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from typing_extensions import Self, Unpack
+
+    from llamaaddon._core.tokenizer import Tokenize
 
 
 class AddonModel(_addon.AddonModel):
@@ -78,6 +83,21 @@ class AddonModel(_addon.AddonModel):
         if ready and loaded is not None:
             warn_of_an_unused_gpu(self)
         return ready
+
+    def tokenize(self, text: str, specialTokens: bool = False) -> NDArray[np.uint32]:
+        """The tokens of `text`, with no BOS or EOS added.
+
+        With `specialTokens`, the spelling of a control token becomes that token; otherwise it stays text.
+        """
+        if isinstance(text, str) and text:
+            return self._tokenizer(self, text, arguments.flag(specialTokens, "specialTokens"))
+        return super().tokenize(text, specialTokens)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenize:
+        from llamaaddon._core.tokenizer import tokenizer_for
+
+        return tokenizer_for(self)
 
     def getMemoryBreakdown(self) -> MemoryBreakdown:
         """What the weights take, mapped or not; with `noAlloc`, what they would take."""

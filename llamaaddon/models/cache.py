@@ -7,27 +7,29 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from llamaaddon._host.cancellation import stop_if_cancelled
 from llamaaddon._host.files import replacing
 from llamaaddon.models.file_types import FLOAT_TYPES
-from llamaaddon.models.files import source_files
+from llamaaddon.models.files import SideFile, source_files
 
-# Raise this when a converter's output changes, so that users' cached files are made again.
-_CONVERTER_VERSION = 1
+_FORMAT = 1  # of the names of files and records
+# Raise this when a converter's metadata changes. Each cached file is then checked once more.
+_CONVERTER_VERSION = 2
 # The model's name, the type, and digests of the source's place and of its state.
 _CONVERSION = re.compile(r"(?s)(?P<stem>.*-(?P<type>\w+)-(?P<source>[0-9a-f]{12}))-[0-9a-f]{12}\.gguf")
-_PROJECTOR = "MMPROJ_"  # before the type
+_SIDE_FILES = ("MMPROJ_", "MTP_")  # before the type
 
 
 class Record(NamedTuple):
     """What `remember` was given. A key is a word, a space and a name.
 
     "files" and "weights" have an `hf:` name's download, and "converted" its conversion. "source" has the
-    place that a conversion was made from. "projector" has where a download's projector is, or will be.
+    place that a conversion was made from. "projector" and "mtp" have where a download's side file is, or
+    will be, and the download itself if it has no draft head.
     """
 
     key: str
@@ -57,20 +59,51 @@ def model_name(source: Path) -> str:
     return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
 
 
-def converted(source: Path, file_type: str, convert: Callable[[Path], None]) -> Path:
-    """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically."""
-    stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source_files(source)]
+def converted(
+    source: Path,
+    file_type: str,
+    convert: Callable[[Path], None],
+    is_right: Callable[[Path], bool],
+    also: Sequence[Path] = (),
+) -> Path:
+    """Return the cached file for `source` as it is now. If there is none, `convert` writes it atomically.
+
+    `also` are the files outside `source` that it reads.
+    """
+    stats = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in [*source_files(source), *also]
+    ]
     stem = f"{model_name(source)[:100]}-{file_type.upper()}-{source_id(source)}"
-    target = directory() / f"{stem}-{_digest([_CONVERTER_VERSION, stats])}.gguf"
-    if target.exists():
+    target = directory() / f"{stem}-{_digest([_FORMAT, stats])}.gguf"
+    if is_usable(target, is_right):
         return target
 
     with _holding(stem):
-        if not target.exists():
+        if not (target.exists() and _check_mark(target).exists()):  # or else another process has made it
             convert(target)
             _remove_others(stem, target)
             remember(f"source {source.resolve()}", source, [])
+            _check_mark(target).touch()
     return target
+
+
+def is_usable(path: Path, is_right: Callable[[Path], bool]) -> bool:
+    """A conversion that another version made, or whose size has changed, is put to `is_right` once."""
+    if not path.is_file():
+        return False
+    mark = _check_mark(path)
+    if mark.exists() or not os.access(mark.parent, os.W_OK):  # a read-only cache can only be used as it is
+        return True
+    if is_usable := is_right(path):
+        mark.touch()
+    return is_usable
+
+
+def _check_mark(path: Path) -> Path:
+    folder = directory() / "checked"
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+    return folder / _digest([_CONVERTER_VERSION, path.name, path.stat().st_size])
 
 
 def source_id(source: Path) -> str:
@@ -80,22 +113,30 @@ def source_id(source: Path) -> str:
 
 def conversions() -> list[Conversion]:
     """The models that `converted` made, and no other files that a user may keep beside them."""
-    return [each for each in _made() if not each.type.startswith(_PROJECTOR)]
+    return [each for each in _made() if not each.type.startswith(_SIDE_FILES)]
 
 
-def projector_type(file_type: str) -> str:
-    """What the projector of a model of this type is stored as."""
-    return _PROJECTOR + (file_type.upper() if file_type.lower() in FLOAT_TYPES else "Q8_0")
+def source_folder(conversion: Path) -> Path | None:
+    """The folder that a cached file was converted from, if it is still there."""
+    source = next((each.source for each in conversions() if each.path == conversion), None)
+    folders = (record.path for record in records().values() if record.path.is_dir())
+    return next((folder for folder in folders if source_id(folder) == source), None)
 
 
-def projector_of(model: Conversion) -> Path | None:
-    wanted = projector_type(model.type), model.source
+def side_type(file_type: str) -> str:
+    """What the side files of a model of this type are stored as."""
+    return file_type.lower() if file_type.lower() in FLOAT_TYPES else "q8_0"
+
+
+def side_file_of(model: Conversion, kind: SideFile) -> Path | None:
+    wanted = f"{kind}_{side_type(model.type)}".upper(), model.source
     return next((each.path for each in _made() if each[1:] == wanted), None)
 
 
-def unused_projectors(source: str) -> list[Path]:
-    used = {projector_of(each) for each in conversions() if each.source == source}
-    theirs = (each for each in _made() if each.source == source and each.type.startswith(_PROJECTOR))
+def unused_side_files(source: str) -> list[Path]:
+    models = [each for each in conversions() if each.source == source]
+    used = {side_file_of(model, kind) for model in models for kind in get_args(SideFile)}
+    theirs = (each for each in _made() if each.source == source and each.type.startswith(_SIDE_FILES))
     return [each.path for each in theirs if each.path not in used]
 
 
@@ -162,15 +203,6 @@ def records() -> dict[str, Record]:
     return {record.key: record for record in sorted(found)}
 
 
-def downloaded_source(path: Path) -> Path | None:
-    """Where the download lay that the cached file `path` was converted from. It may have gone since."""
-    if path.parent == directory():
-        for record in records().values():
-            if f"-{source_id(record.path)}-" in path.name:
-                return record.path
-    return None
-
-
 def _read(file: Path) -> Record | None:
     try:
         content = json.loads(file.read_bytes())
@@ -182,7 +214,7 @@ def _read(file: Path) -> Record | None:
 
 
 def _record(key: str) -> Path:
-    return directory() / "names" / f"{_digest([_CONVERTER_VERSION, key])}.json"
+    return directory() / "names" / f"{_digest([_FORMAT, key])}.json"
 
 
 def _digest(value: object) -> str:

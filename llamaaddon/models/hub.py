@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llamaaddon._host import model_file
 from llamaaddon.errors import ModelLoadError
@@ -14,8 +14,11 @@ from llamaaddon.models import cache, files
 from llamaaddon.models.downloads import interruptibly, watched_bar
 from llamaaddon.models.file_types import file_type_name
 
+T = TypeVar("T")
+
 _NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+)|/(.+\.(?i:gguf|pth)))?")
 _LISTING_TIMEOUT_SECONDS = 30
+_SIDE_FILES: dict[files.SideFile, str] = {"mmproj": "projector", "mtp": "mtp"}  # their records' first words
 
 
 class Reference(NamedTuple):
@@ -35,6 +38,7 @@ class _Revision(NamedTuple):
 
     names: list[str]
     download: Callable[[str], Path]
+    is_complete: bool = True
 
 
 def parse(name: str | os.PathLike[str]) -> Reference | None:
@@ -49,7 +53,7 @@ def parse(name: str | os.PathLike[str]) -> Reference | None:
 
 
 def fetch(reference: Reference, prefer_weights: bool = False, update: bool = False) -> Path:
-    """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a safetensors folder.
+    """Download a model once. Returns a GGUF file (the first part), a `.pth` file or a folder of weights.
 
     A repository that has both GGUF files and safetensors gives the former, unless `prefer_weights`.
     With `update` it is the hub's newest revision, or an error.
@@ -57,43 +61,96 @@ def fetch(reference: Reference, prefer_weights: bool = False, update: bool = Fal
     key = f"{'weights' if prefer_weights else 'files'} {reference}"
     if not update and (known := cache.recall(key)):
         return known
+    if update:
+        return _fetch_from(_revision(reference.repository), reference, prefer_weights, key)
+    return _online_or_cached(
+        reference, lambda revision: _fetch_from(revision, reference, prefer_weights, key)
+    )
+
+
+def _fetch_from(revision: _Revision, reference: Reference, prefer_weights: bool, key: str) -> Path:
+    path, downloaded = _download_model(reference, revision, prefer_weights)
+    if revision.is_complete:  # a choice among some of the files is not remembered
+        cache.remember(key, path, downloaded)
+        if not prefer_weights:
+            _note_side_files(reference, revision, path)
+    return path
+
+
+def _online_or_cached(reference: Reference, find: Callable[[_Revision], T], commit: str | None = None) -> T:
+    """Offline, `find` gets what is in the hub's cache, and raises `FileNotFoundError` if it needs more."""
     try:
-        revision = _latest_revision(reference.repository)
+        revision = _revision(reference.repository, commit)
     except ModelLoadError as unreachable:
-        if update:
-            raise
-        # The cache may hold only some of the repository, so a choice made from it is not remembered.
         try:
-            return _download_model(reference, _cached_revision(reference.repository), prefer_weights)[0]
+            return find(_cached_revision(reference.repository))
         except FileNotFoundError:
             raise unreachable from unreachable.__cause__
-    path, downloaded = _download_model(reference, revision, prefer_weights)
-    cache.remember(key, path, downloaded)
-    if not prefer_weights:
-        _note_projector(reference, revision, path)
-    return path
+    return find(revision)
 
 
-def _note_projector(reference: Reference, revision: _Revision, model: Path) -> None:
-    """Remember where the model's projector will lie once it has been fetched."""
-    cache.forget(key := f"projector {reference}")
-    with contextlib.suppress(ValueError):
-        if files.is_gguf(model) and (name := files.choose_projector(revision.names, model.name, "")):
-            own = next(each for each in revision.names if model.as_posix().endswith(f"/{each}"))
+def restore_settings(reference: Reference) -> Path | None:
+    """The folder that a name was converted from, with the settings that it lacks if the hub has them."""
+    record = cache.records().get(f"files {reference}")
+    if record is None or reference.file:
+        return None
+    with contextlib.suppress(ModelLoadError, FileNotFoundError):
+        revision = _revision(reference.repository, record.path.name)
+        for name in files.settings_files(revision.names):
+            revision.download(name)
+    settings = files.settings_files([file.name for file in record.files])
+    return record.path if all(file.exists() for file in record.files if file.name in settings) else None
+
+
+def _note_side_files(reference: Reference, revision: _Revision, model: Path) -> None:
+    """Remember where the model's side files will lie once they have been fetched."""
+    own = _name_of(model, revision)
+    for kind, word in _SIDE_FILES.items():
+        cache.forget(key := f"{word} {reference}")
+        if files.is_gguf(model) and (name := _side_file(reference, revision, model, kind)):
             path = model.parents[own.count("/")] / name
             cache.remember(key, path, [path])
+        elif files.is_gguf(model) and kind == "mtp":  # every Engine asks for one
+            cache.remember(key, model, [model])
 
 
-def fetch_projector(reference: Reference, model: Path) -> Path | None:
-    """Download once the projector that the repository has for its file `model`, if it has one."""
-    if known := cache.recall(key := f"projector {reference}"):
-        return known
-    revision = _latest_revision(reference.repository)
-    if (name := files.choose_projector(revision.names, model.name, f"hf:{reference.repository}")) is None:
-        cache.forget(key)
-        return None
-    cache.remember(key, path := revision.download(name), [path])
-    return path
+def fetch_side_file(reference: Reference, model: Path, kind: files.SideFile) -> Path | None:
+    """Download once the side file that the repository has for its file `model`, if it has one."""
+    if known := cache.recall(f"{_SIDE_FILES[kind]} {reference}"):
+        return None if known == model else known
+
+    def find(revision: _Revision) -> Path | None:
+        name = _side_file(reference, revision, model, kind)
+        if revision.is_complete:
+            _note_side_files(reference, revision, model)
+        elif name is None:
+            raise FileNotFoundError
+        return revision.download(name) if name else None
+
+    commit = next((folder.name for folder in model.parents if folder.parent.name == "snapshots"), None)
+    return _online_or_cached(reference, find, commit)
+
+
+def _side_file(reference: Reference, revision: _Revision, model: Path, kind: files.SideFile) -> str | None:
+    tag = reference.quantization if kind == "mtp" else None
+    return files.published_side_file(revision.names, _name_of(model, revision), kind, tag)
+
+
+def fetch_config(repository: str) -> Path:
+    """A folder with the repository's config.json."""
+
+    def find(revision: _Revision) -> Path:
+        if "config.json" not in revision.names:
+            raise FileNotFoundError(f"hf:{repository} has no config.json")
+        return revision.download("config.json").parent
+
+    return _online_or_cached(Reference(repository, None, None), find)
+
+
+def _name_of(download: Path, revision: _Revision) -> str:
+    """A file's name in its repository, with the folders."""
+    names = (name for name in revision.names if download.as_posix().endswith(f"/{name}"))
+    return max(names, key=len, default=download.name)
 
 
 def _download_model(
@@ -124,14 +181,20 @@ def _download_model(
 def _download_weights(where: str, revision: _Revision) -> tuple[Path, list[Path]]:
     from llamaaddon.models.conversion.converters import check_settings
 
-    if "config.json" not in revision.names:
-        raise FileNotFoundError(f"{where} has no config.json")
-    settings = {name: revision.download(name) for name in files.settings_files(revision.names)}
-    folder = settings["config.json"].parent
+    weights = files.weight_files(revision.names)
+    config = "adapter_config.json" if weights[0].startswith("adapter_") else "config.json"
+    if config not in revision.names:
+        raise FileNotFoundError(f"{where} has no {config}")
+    names = [config] if config != "config.json" else files.settings_files(revision.names)
+    downloaded = {name: revision.download(name) for name in names}
+    folder = downloaded[config].parent
+
+    def fetch_more() -> None:
+        downloaded.update({name: revision.download(name) for name in files.data_files(revision.names)})
+
     # A refusal should come before gigabytes of weights, not after.
-    check_settings(folder)
-    weights = [revision.download(name) for name in files.weight_files(revision.names)]
-    return folder, [*settings.values(), *weights]
+    check_settings(folder, fetch_more)
+    return folder, [*downloaded.values(), *map(revision.download, weights)]
 
 
 def _offer(revision: _Revision) -> str:
@@ -139,7 +202,8 @@ def _offer(revision: _Revision) -> str:
     return f"; it has {', '.join(names)}" if names else ""
 
 
-def _latest_revision(repository: str) -> _Revision:
+def _revision(repository: str, commit: str | None = None) -> _Revision:
+    """By default the newest."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -147,7 +211,7 @@ def _latest_revision(repository: str) -> _Revision:
 
     def describe(check: Callable[[], None]) -> Any:
         try:
-            return api.model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+            return api.model_info(repository, revision=commit, timeout=_LISTING_TIMEOUT_SECONDS)
         except Exception as error:
             raise _explain(error, f"hf:{repository}") from error
 
@@ -171,7 +235,7 @@ def _cached_revision(repository: str) -> _Revision:
     if not revisions:
         raise FileNotFoundError(repository)
     folder = max(revisions, key=lambda revision: revision.last_modified).snapshot_path
-    return _Revision(files.listing(folder), folder.joinpath)
+    return _Revision(files.listing(folder), folder.joinpath, is_complete=False)
 
 
 def shared_size(repository: str) -> int:

@@ -1,33 +1,62 @@
 """From any name of a model to a GGUF file on this machine."""
 
-import contextlib
 import os
 from pathlib import Path
 
+from llamaaddon._host.logger import logger
+from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import cache, hub
-from llamaaddon.models.convert import convert_once
+from llamaaddon.models.convert import UnknownBaseError, convert_once, is_right, is_whole
 from llamaaddon.models.files import is_gguf, locate
+from llamaaddon.models.short_names import full_name
 
 
 def resolve_model(name: str | os.PathLike[str]) -> Path:
     """Return the local GGUF file of a model, downloading or converting it the first time.
 
-    `name` is a GGUF file, a folder, an RWKV `.pth` checkpoint, `hf:org/repo`, `hf:org/repo:QUANT` or
-    `hf:org/repo/file.gguf`. Of a split model, the first part is returned. The call blocks. A name that
-    has been resolved before makes no network request.
+    `name` is a GGUF file, a folder, an RWKV `.pth` checkpoint, `hf:org/repo`, `hf:org/repo:QUANT`,
+    `hf:org/repo/file.gguf`, or the short name of a pulled model. A PEFT adapter gives a GGUF adapter. Of a
+    split model, the first part is returned. The call blocks. A name that has been resolved before makes
+    no network request.
 
     Raises `ValueError` for a malformed or ambiguous name, `FileNotFoundError` when there is no such
     model, and `ModelLoadError` when it cannot be downloaded or converted exactly.
     """
-    reference = hub.parse(name)
+    reference = hub.parse(name := full_name(name))
     if reference is None:
         path = locate(name)
         return path if is_gguf(path) else convert_once(path, None)
 
     # The result is remembered apart from its source, so the downloaded weights may be deleted.
-    if known := cache.recall(f"converted {reference}"):
+    known = cache.recall(f"converted {reference}")
+    if known is None:
+        return finish(reference, hub.fetch(reference), reference.quantization)
+    if cache.is_usable(known, lambda path: is_right(hub.restore_settings(reference), path)):
         return known
-    return finish(reference, hub.fetch(reference), reference.quantization)
+    return _converted_again(reference, known)
+
+
+def resolve_adapter(name: str, model: Path) -> Path:
+    """An adapter may name its base by a path on another machine. The source of `model` then stands in."""
+    try:
+        return resolve_model(name)
+    except UnknownBaseError:
+        if (base := cache.source_folder(model)) is None:
+            raise
+    reference = hub.parse(name := os.fspath(full_name(name)))
+    return convert_once(hub.fetch(reference) if reference else locate(name), None, base)
+
+
+def _converted_again(reference: hub.Reference, old: Path) -> Path:
+    try:
+        download = hub.fetch(reference)
+    except (ModelLoadError, FileNotFoundError) as error:
+        if not is_whole(old):
+            raise
+        logger.warning("%s needs converting again, but its old file has to serve: %s", reference, error)
+        return old
+    had = next((each.type for each in cache.conversions() if each.path == old), None)
+    return finish(reference, download, reference.quantization or had)
 
 
 def finish(reference: hub.Reference, download: Path, file_type: str | None) -> Path:
@@ -39,10 +68,3 @@ def finish(reference: hub.Reference, download: Path, file_type: str | None) -> P
     converted = convert_once(download, file_type)
     cache.remember(key, converted, [converted])
     return converted
-
-
-def source_of(name: str | os.PathLike[str], path: Path) -> Path | None:
-    """What the GGUF file that `name` came to was made from, if that is still there."""
-    with contextlib.suppress(OSError, ValueError):
-        return cache.downloaded_source(path) or (None if hub.parse(name) else locate(name))
-    return None

@@ -17,7 +17,6 @@ cdef class _Load:
     cdef object report
     cdef readonly str log, refusal
     cdef readonly dict metadata
-    cdef readonly bint has_labels
     cdef public str fingerprint
     cdef public bint classifies
     cdef public int offloaded
@@ -135,6 +134,14 @@ cdef class AddonModel(_Resource):
         """Make the running or the next `init()` return False, for good. A loaded model is unaffected."""
         self._load_aborted.store(True)
 
+    def _correct(self, corrections: dict[str, bool | str]) -> None:
+        """Set our own overrides, which yield to the caller's and show in no metadata or fingerprint."""
+        cdef size_t earlier = self._overrides.size() - len(self._overridden) - 1
+        with self._lease():
+            self._overrides.erase(self._overrides.begin(), self._overrides.begin() + earlier)
+            for key in corrections.keys() - self._overridden.keys():
+                self._overrides.insert(self._overrides.begin(), _override([key, corrections[key]], {}))
+
     def _needs_reading(self) -> bool:
         with self._lease():
             return not (self._ready or self._staged is not None or self._load_aborted.load())
@@ -156,7 +163,6 @@ cdef class AddonModel(_Resource):
                 if load.reports and load.reported < 1:
                     report(1.0)
                 load.metadata = _read_metadata(load.handle.get().model) | self._overridden
-                load.has_labels = llama.llama_model_cls_label(load.handle.get().model, 0) != NULL
             load.report = load.placement = None
             return load
 
@@ -330,6 +336,9 @@ cdef class AddonModel(_Resource):
     def shouldAppendEosToken(self) -> bool:
         """Whether a text should end with EOS. Adding it is up to the caller."""
         return llama.llama_vocab_get_add_eos(self._hold().get().vocab)
+
+    def _adds_separator(self) -> bool:
+        return llama.llama_vocab_get_add_sep(self._hold().get().vocab)
 
     def getVocabularyType(self) -> int:
         """0 none, 1 SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram, 5 RWKV, 6 PLaMo-2."""

@@ -31,6 +31,7 @@ DECODERS = {
     "mistral": _config("MistralForCausalLM", "mistral", _LLAMA, sliding_window=None),
     "qwen2": _config("Qwen2ForCausalLM", "qwen2", _LLAMA, head_dim=16, tie_word_embeddings=True),
     "qwen3": _config("Qwen3ForCausalLM", "qwen3", _LLAMA),
+    "smollm3": _config("SmolLM3ForCausalLM", "smollm3", _LLAMA, num_hidden_layers=5),
     "gemma3": _config(
         "Gemma3ForCausalLM", "gemma3_text", _GEMMA, sliding_window_pattern=2, rope_local_base_freq=50.0
     ),
@@ -98,7 +99,7 @@ def write_folder(folder, name, config=None, files=None):
 
     random = np.random.RandomState(0)  # whose numbers, unlike a Generator's, never change
     tensors = {}
-    for key, shape in _shapes(name, settings).items():
+    for key, shape in _shapes(name, settings, contents["config.json"].get("vocab_size")).items():
         is_gain = len(shape) == 1 and key.endswith("weight") and "gemma" not in name
         spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.2
         tensors[key] = random.normal(is_gain, spread, shape).astype(np.float32)
@@ -106,7 +107,7 @@ def write_folder(folder, name, config=None, files=None):
     return folder
 
 
-def _shapes(name, config):
+def _shapes(name, config, words):
     if "bert" not in name:
         shapes = _decoder_shapes(name, config.get("text_config", config))
         if "vision" in name:
@@ -114,7 +115,7 @@ def _shapes(name, config):
             return shapes | {"vision_tower.vision_model.post_layernorm.bias": (8,)}
         return {key.removeprefix("model." * (name in EMBEDDERS)): shape for key, shape in shapes.items()}
 
-    tables = {"word": 272, "position": config["max_position_embeddings"]}
+    tables = {"word": words, "position": config["max_position_embeddings"]}
     if name == "distilbert":
         stack, square = "transformer", [f"attention.{part}_lin" for part in ("q", "k", "v", "out")]
         norms, up, down = ["sa_layer_norm", "output_layer_norm"], "ffn.lin1", "ffn.lin2"
@@ -152,7 +153,7 @@ def _decoder_shapes(name, config):
         layer[f"self_attn.{part}_proj.weight"] = rows, 64
         if name == "qwen2":
             layer[f"self_attn.{part}_proj.bias"] = (rows,)
-        elif name != "mistral" and part != "v":
+        elif name not in ("mistral", "smollm3") and part != "v":
             layer[f"self_attn.{part}_norm.weight"] = (head,)
     layer |= {"self_attn.o_proj.weight": (64, 4 * head), "mlp.down_proj.weight": (64, 96)}
     layer |= {"mlp.gate_proj.weight": (96, 64), "mlp.up_proj.weight": (96, 64)}

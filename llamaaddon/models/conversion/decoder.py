@@ -6,7 +6,7 @@ from llamaaddon.models.conversion.embedder import add_embedder_settings, pooling
 from llamaaddon.models.conversion.folder import Folder, Json
 from llamaaddon.models.conversion.generation import add_generation_settings
 from llamaaddon.models.conversion.modules import Named, Shapes, take_modules
-from llamaaddon.models.conversion.refusal import Unsupported, require
+from llamaaddon.models.conversion.refusal import Uncovered, Unsupported, require
 from llamaaddon.models.conversion.tensors import Weights
 from llamaaddon.models.conversion.vocabulary import add_tokenizer
 
@@ -18,6 +18,8 @@ def default_type(folder: Folder) -> str:
 def metadata(folder: Folder, architecture: MODEL_ARCH, config: Json, *scalings: str) -> GGUFWriter:
     """`config` is the folder's, over the family's defaults. `scalings` are RoPE's that the caller applies."""
     rotation, (heads, shared_heads, head_size) = rope(config), attention_heads(config)
+    if rotation["rope_type"] in ("yarn", "longrope"):
+        raise Uncovered(f"the RoPE scaling {rotation['rope_type']!r}")
     require("the RoPE scaling", rotation["rope_type"], "default", "linear", *scalings)
     require("partial_rotary_factor", rotation["partial_rotary_factor"], 1)
     require("rope_interleaved", config.get("rope_interleaved", False), False)
@@ -40,8 +42,8 @@ def metadata(folder: Folder, architecture: MODEL_ARCH, config: Json, *scalings: 
         writer.add_rope_scaling_factor(rotation["factor"])
     add_tokenizer(writer, folder, config["vocab_size"], "byte-level BPE", "SentencePiece BPE")
     if pooling_settings(folder) is not None:
-        if "AutoModel" in config.get("auto_map", {}) or not config.get("is_causal", True):
-            raise Unsupported("an embedder whose attention is its own (auto_map or is_causal)")
+        if not config.get("is_causal", True):
+            raise Unsupported("an embedder whose attention is its own (is_causal)")
         add_embedder_settings(writer, folder)
     elif _is_headless(config):
         raise Unsupported(f"{config['architectures'][0]} with no Pooling module")

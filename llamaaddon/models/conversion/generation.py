@@ -6,10 +6,13 @@ from llamaaddon.models.conversion.folder import Folder
 
 
 def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
-    """Add the chat templates, and generation_config.json's sampling settings as `general.sampling.*`."""
     if templates := _chat_templates(folder):
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+    add_sampling_defaults(writer, folder)
 
+
+def add_sampling_defaults(writer: GGUFWriter, folder: Folder) -> None:
+    """generation_config.json's, as `general.sampling.*`."""
     settings = folder.json("generation_config.json", {})
     if settings.get("do_sample") is False:
         settings["temperature"] = 0
@@ -28,7 +31,7 @@ def add_generation_settings(writer: GGUFWriter, folder: Folder) -> None:
 def _chat_templates(folder: Folder) -> dict[str, str]:
     """The templates by name, such as "default" and "tool_use". A file of its own wins over the settings."""
     given = folder.json("chat_template.json", {}).get("chat_template")
-    given = given or folder.json("tokenizer_config.json", {}).get("chat_template")
+    given = given or folder.tokenizer_config.get("chat_template")
     if isinstance(given, list):
         given = {each["name"]: each["template"] for each in given}
     templates = given if isinstance(given, dict) else {"default": given}

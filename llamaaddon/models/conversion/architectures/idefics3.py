@@ -29,13 +29,17 @@ def metadata(folder: Folder) -> GGUFWriter:
 
 
 def tensors(folder: Folder, weights: Weights) -> Named:
+    with folder.weights() as encoder:  # so that a model whose encoder is refused is refused as a whole
+        dict(projector_tensors(folder, encoder))
+        encoder.refuse_remaining()
     weights.drop("model.vision_model.*", "model.connector.*")
     weights.rename(lambda name: name.replace("model.text_model.", "model."))
     return llama.tensors(folder, weights)
 
 
 def projector_metadata(folder: Folder) -> GGUFWriter:
-    vision, processor = _vision(folder), folder.json("preprocessor_config.json")
+    vision, processor = _vision(folder), folder.json("processor_config.json", {}).get("image_processor")
+    processor = processor or folder.json("preprocessor_config.json")
     require("the encoder's activation", vision.get("hidden_act", "gelu_pytorch_tanh"), "gelu_pytorch_tanh")
     require("num_channels", vision["num_channels"], 3)
     require("the resampling filter", processor.get("resample", _LANCZOS), _LANCZOS)
