@@ -29,6 +29,8 @@ class Setup:
     sequences: int | None = 1  # None, with no `context_size`, leaves a server as it comes
     context_size: int | None = 2048
     speculate: bool = False  # ours as by default, and a peer with its own drafts from the prompt
+    has_head: bool = False  # then a peer drafts with that instead
+    draft: Path | None = None
     kernels: str | None = None
     mmap: bool = False
     reserved_for: str = ""  # a row that must not see what other rows did to the process
@@ -117,11 +119,12 @@ class Pool:
                 "sequences": setup.sequences,
                 "context_size": setup.context_size,
                 "draft_tokens": 0,
+                "has_head": setup.has_head,
                 "mmap": setup.mmap,
             }
             if setup.subject in (OURS, OUR_SERVER):
                 own = {"speculate": None if setup.speculate else False, "kernels": setup.kernels}
-                own["mmap"] = setup.mmap or None
+                own |= {"mmap": setup.mmap or None, "draft": str(setup.draft) if setup.draft else None}
                 message["engine"] = {
                     key: item for key, item in own.items() if item is not None
                 } | self._engine

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 import llamaaddon
-from benchmarks import conversations, families, texts
+from benchmarks import conversations, families, speculation, texts
 from benchmarks.environments import (
     BARE,
     BINDINGS,
@@ -32,8 +32,8 @@ from llamaaddon.models import DEFAULT_MODEL
 from llamaaddon.models.side_files import find_projector
 
 _THEIR_KERNELS = "with llama.cpp's kernels"
-_NO_DRAFTS = "`speculate=False`"
 _DEPTH = 3584
+_DRAFTS = "Drafts"
 _CACHE, _TALKS, _FAMILIES = "The cache", "Long conversations", "Today's shapes and types"
 _EMBEDDER, _ONNX_EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 _VISION_MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -75,17 +75,10 @@ def copying(w: Workload, title: str, message: str) -> Row:
     """Our answer runs to its end, or to 160 tokens, and the others write as many. Peers draft too."""
     job = generate([w.chat(message)], w.count(160), may_end=True, seed=None)
     contenders = w.each([OURS, BARE, *PEERS], job, speculate=True)
-    contenders[_NO_DRAFTS] = Contender(w.setup(), job)
+    contenders[speculation.NO_DRAFTS] = Contender(w.setup(), job)
     contenders["default sampling"] = Contender(contenders[OURS].setup, job | {"sampling": DEFAULT_SAMPLING})
     targets = [Target(3.5, BARE), Target(1, FASTEST_PEER)]
     return Row(title, "tokens/s", rate("tokens"), contenders, targets, follow=True)
-
-
-def prose(w: Workload) -> Row:
-    """What speculation costs where the prompt offers nothing to draft."""
-    job = generate([w.chat(texts.PROSE)], w.count(64), seed=None)
-    contenders = w.each([OURS], job, speculate=True) | {_NO_DRAFTS: Contender(w.setup(), job)}
-    return Row("Free prose", "tokens/s", rate("tokens"), contenders, [Target(0.98, _NO_DRAFTS)])
 
 
 def _eight_at_once(w: Workload, subjects: list[str]) -> dict[str, Contender]:
@@ -187,7 +180,16 @@ ROWS = {
     "streams": Entry("peers", eight_streams),
     "lag": Entry("peers", lag),
     "memory": Entry("peers", memory),
-    "prose": Entry("speculation", prose, chats=True),
+    "prose": Entry("speculation", speculation.prose, chats=True),
+    "repeating": Entry("drafts", speculation.repeating, table=_DRAFTS),
+    "head": Entry("drafts", speculation.good_head, table=_DRAFTS),
+    "wrong-head": Entry("drafts", speculation.wrong_head, table=_DRAFTS),
+    **{
+        f"draft-{name}": Entry(
+            "drafts", partial(speculation.draft_model, title=title, message=text), table=_DRAFTS
+        )
+        for name, title, text in [("prose", "Free prose", texts.PROSE), ("code", "New code", texts.PROGRAM)]
+    },
     "clients": Entry("server", eight_clients),
     "deep-prompt": Entry("depth", deep_prompt),
     "deep-stream": Entry("depth", deep_stream),

@@ -33,6 +33,7 @@ SOURCE = '''def overdue_fees(loans, today, daily_rate=0.2):
 '''
 CODE = f"Add type hints to the signature. Reply with the whole function.\n\n```python\n{SOURCE}```"
 PROSE = "Write a short story about a lighthouse keeper."
+PROGRAM = "Write a Python class for a cache that evicts the least recently used entry, with docstrings."
 JSON = "Describe a person as a JSON object with a name, an age, an address, a job and a list of hobbies."
 PICTURE = "What word is written in this picture?"
 PICTURE_PROMPT = (

@@ -11,7 +11,7 @@ _DRAFTING = (LLAMA_SERVER, XLLAMACPP, PYTHON, FORK)
 def tunings(setup: Setup) -> list[Message]:
     """Changes to the setup's message. The first must work; a later one may be refused."""
     if setup.speculate and setup.subject in _DRAFTING:
-        return [{"draft_tokens": count} for count in (3, 15, 47)]
+        return [{"draft_tokens": count} for count in ((2, 3, 4) if setup.has_head else (3, 15, 47))]
     if setup.subject == ONNX:
         return [{"batch": texts} for texts in (1, 4, 16, 64)]
     if setup.subject in (LLAMA_SERVER, LLAMA_STREAMING) and setup.sequences not in (1, None):

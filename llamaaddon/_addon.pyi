@@ -164,8 +164,8 @@ class _Load:
     weights: Any
     def drop(self) -> None: ...
     def memory_kind(self) -> types._MemoryKind: ...
-    def rehearse(self, context: types.ContextOptions) -> str:
-        """The log of planning a context for an outline."""
+    def rehearse(self, context: types.ContextOptions, head: _Load | None = None) -> list[str]:
+        """The logs of planning a context for an outline, and one for its draft head."""
 
 @disjoint_base
 class AddonModel(_Resource):
@@ -182,6 +182,7 @@ class AddonModel(_Resource):
     _has_weights: bool
     _offloads: bool
     _is_outline: bool
+    _with_head: bool
     _file: str
     _fingerprint: str
     _on_progress: Any
@@ -395,6 +396,12 @@ class Sampler(AddonSampler):
         """From logits that the caller holds. -1 if every token is ruled out."""
     def best(self, row: NDArray[np.float32], count: Integer) -> list[tuple[int, float]]:
         """The tokens that it would choose first, with their logits after biases and penalties."""
+    def propose(self, row: NDArray[np.float32], at_random: bool) -> tuple[int, float]:
+        """The next token of a draft, or -1, from a drafter's logits; and the drafter's confidence.
+
+        One that is drawn `at_random` is verified by rejection sampling.
+        """
+    def forget_proposals(self) -> None: ...
     def log_total(self, row: NDArray[np.float32]) -> float:
         """What to subtract from a logit for its log-probability."""
     def keep_logprobs(self, top: Integer) -> None:
@@ -444,6 +451,8 @@ class _ContextBase(_Resource):
         """Log the timings at level 4 and reset them. They are 0 without `performanceTracking`."""
     def ensureDraftContextIsCompatibleForSpeculative(self, draftContext: AddonContext) -> None:
         """Raise `ValueError`, naming the difference, unless the draft's model has the same tokens."""
+
+def _require_same_tokens(target: AddonModel, draft: AddonModel) -> None: ...
 
 @disjoint_base
 class _Sequences(_ContextBase):
@@ -563,13 +572,25 @@ class _EngineContext(AddonContext):
     def last_logits(self, sequenceId: Integer, back: Integer = 0) -> NDArray[np.float32]: ...
     def score(self, sequenceId: Integer, rows: Integer, tokens: Integers) -> list[tuple[float, bool]]:
         """From the sequence's last `rows` rows: each token's log-probability, and if it is the likeliest."""
+    def add_head(self, weights: AddonModel) -> None:
+        """Have a draft head follow every sequence. Raises `ModelLoadError` with the bare reason."""
+    def remove_head(self) -> None: ...
+    def draft(self, tokens: Sequence[tuple[int, int]]) -> list[NDArray[np.float32] | None]:
+        """The head's logits after a token of each sequence: first its next one, then each of a draft."""
+    def shortlist(self, groups: NDArray[np.bool_]) -> None:
+        """Which runs of 32 tokens get logits on our kernels: the head's, or without one its own."""
+    @property
+    def snapshots(self) -> int:
+        """The most tokens that `trim` takes from a recurrent state, after a pass with one more of each."""
     @property
     def is_spoiled(self) -> bool:
         """Whether a batch has given NaN since the last `wipe`. Even a freed cell passes that on."""
     def disable_rollback(self) -> None:
         """A failed batch then leaves its sequences as they are, with some of its cells."""
     def state_size(self, sequenceId: Integer, partial: bool) -> int: ...
-    def save(self, sequenceId: Integer, partial: bool) -> NDArray[np.uint8]:
+    def save(
+        self, sequenceId: Integer, partial: bool, into: NDArray[np.uint8] | None = None
+    ) -> NDArray[np.uint8]:
         """A `partial` state is what cannot be rewound: the recurrent state, and a sliding window's cells."""
     def load(self, sequenceId: Integer, state: bytes | NDArray[np.uint8], partial: bool) -> bool:
         """Of a state that is trusted. After a refusal, the sequence must be emptied."""

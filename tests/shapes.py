@@ -191,10 +191,64 @@ def mamba2(vocabulary: int, layers: int, width: int, groups: int, state: int = 1
     return Shape("mamba2", vocabulary, facts, [layer] * layers)
 
 
+def with_head(shape: Shape) -> Shape:
+    """A Qwen3.5 with a head in its file."""
+    width = shape.facts["embedding_length"]
+    own: Sizes = {"nextn.eh_proj": (width, 2 * width), "nextn.enorm": (width,), "nextn.hnorm": (width,)}
+    facts = shape.facts | {"nextn_predict_layers": 1}
+    return shape._replace(facts=facts, layers=[*shape.layers, shape.layers[3] | own])
+
+
+def head_alone(shape: Shape) -> Shape:
+    """The side file of a model that has its head."""
+    return shape._replace(layers=[*[Sizes()] * (len(shape.layers) - 1), shape.layers[-1]])
+
+
+def assistant(gemma: Shape, width: int = 128) -> Shape:
+    """Gemma 4's side file, whose two layers read the cells of the model's last two."""
+    outer, heads = gemma.facts["embedding_length"], gemma.facts["attention.head_count"]
+    facts = {key: value for key, value in gemma.facts.items() if "expert" not in key and "softcap" not in key}
+    facts = {key: value[-2:] if isinstance(value, list) else value for key, value in facts.items()}
+    facts |= {"embedding_length": width, "embedding_length_out": outer, "feed_forward_length": width}
+    rest: Sizes = dict.fromkeys(["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"], (width,))
+    rest |= dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"], (width, width)) | {"layer_output_scale": (1,)}
+    layers = [
+        rest | {"attn_q": (heads * size, width), "attn_output": (width, heads * size), "attn_q_norm": (size,)}
+        for size in (256, 512)
+    ]
+    others: Sizes = {"nextn.pre_projection": (width, 2 * outer), "nextn.post_projection": (outer, width)}
+    facts["nextn_predict_layers"] = len(layers)
+    return Shape("gemma4-assistant", gemma.vocabulary, facts, layers, True, others | {"rope_freqs": (256,)})
+
+
+def counting(shape: Shape, accuracy: float | None, words: int | None = None) -> Shape:
+    """A Qwen3.5 whose next token depends almost only on its last, and a head that is right this often.
+
+    It goes round so many `words`, or all. As in a text, those near the vocabulary's start tend to come first.
+    """
+    random, width = np.random.default_rng(0), shape.facts["embedding_length"]
+    every = np.arange(256 + len(CONTROLS), shape.vocabulary)
+    order = every[np.argsort(random.exponential(size=len(every)) * every)][:words]
+    table = drawn((shape.vocabulary, width), Type.Q6_K, 1, random)
+    table[: every[0]] = table[order[-1]]  # any text starts it off
+    given = {"token_embd": table, "output": np.zeros_like(table)}
+    given["output"][order] = table[np.roll(order, 1)]
+    if accuracy is not None:
+        draws = random.permuted(np.tile(np.arange(20) / 20, (len(order), 1)), axis=1).ravel()[: len(order)]
+        head, wrong = f"blk.{len(shape.layers)}.nextn", order[draws >= accuracy]  # so in every 20 words
+        shape, given[f"{head}.embed_tokens"] = with_head(shape), table.copy()
+        given[f"{head}.embed_tokens"][wrong] = table[np.roll(wrong, -7)]
+        given[f"{head}.eh_proj"] = quantize(np.eye(width, 2 * width), Type.Q6_K)
+    return shape._replace(is_tied=False, given={name: (data, Type.Q6_K) for name, data in given.items()})
+
+
 SHAPES: dict[str, Callable[[], Shape]] = {
     "llama-8b": lambda: llama(16384, 4, 4096, 14336, 32, 8),  # 4 layers of 32
     "qwen3.5-0.8b": lambda: qwen35(248320, 24, 1024, 3584, (8, 2), (16, 16)),  # whole
     "qwen3.5-4b": lambda: qwen35(62080, 8, 2560, 9216, (16, 4), (32, 16)),  # 8 of 32
+    "qwen3.5-4b+loop": lambda: counting(SHAPES["qwen3.5-4b"](), None, words=16),
+    "qwen3.5-4b+head": lambda: counting(SHAPES["qwen3.5-4b"](), 0.8),
+    "qwen3.5-4b+wrong-head": lambda: counting(SHAPES["qwen3.5-4b"](), 0),
     "qwen3.6-35b-a3b": lambda: qwen35(24832, 4, 2048, 512, (16, 2), (32, 16), 256),  # 4 of 40
     "gemma4-26b-a4b": lambda: gemma4(52416, 2816, 2112, 16, 128, 704),  # 6 of 30
     "gpt-oss-20b": lambda: gpt_oss(16768, 2880, 64, 32),  # 2 of 24

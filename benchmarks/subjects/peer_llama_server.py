@@ -33,7 +33,9 @@ class Subject:
             options |= {"-np": sequences, "-c": sequences * setup["context_size"]}
             wanted += [["--cache-ram", "0"]]
         wanted += [["--kv-unified"]] * (setup.get("kv_unified") == "true")
-        if draft_tokens := setup["draft_tokens"]:
+        if (draft_tokens := setup["draft_tokens"]) and setup["has_head"]:
+            options |= {"--spec-type": "draft-mtp", "--spec-draft-n-max": draft_tokens}
+        elif draft_tokens:
             wanted += [["--spec-type", "ngram-simple"]]
             for prefix in ("--spec-ngram-simple", "--spec-ngram"):  # the newer spelling, and the older
                 if f"{prefix}-size-m" in offered:

@@ -1,10 +1,11 @@
 """The subject's side of the protocol. It uses only the standard library, since peers import it too.
 
 A subject reads one JSON object per line. The first is its setup: `model`, `threads`, `sequences` and
-`context_size` for each sequence (null for its defaults), and how many `draft_tokens` a step may verify. It
-answers with its `version`, and perhaps llama.cpp's line about the `system`. Each later one is a job, named by
-`do`. An answer is a line of "= " and a JSON object; other output is ignored. A subject times its own
-work, exits at the end of its input, and reports a failure by dying.
+`context_size` for each sequence (null for its defaults), and how many `draft_tokens` a step may verify, from
+the prompt or, if it `has_head`, from that. It answers with its `version`, and perhaps llama.cpp's line about
+the `system`. Each later one is a job, named by `do`. An answer is a line of "= " and a JSON object; other
+output is ignored. A subject times its own work, exits at the end of its input, and reports a failure by
+dying.
 
 Every binding has the job `generate`: continue all `prompts` (token ids) at once by `tokens` tokens each,
 with nothing cached and the end of generation ignored. `sampling` holds `temperature`, `top_k` and `top_p`.

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from llamaaddon import _addon
 from llamaaddon._addon import AddonModel as Model
@@ -68,6 +68,7 @@ def read(
         if model._has_weights:
             loaded.fingerprint = model_file.fingerprint(parts, model._overridden)
             loaded.classifies = _classifies(loaded, sizes := tensor_sizes(parts))
+            refuse_a_head(model, sizes)
             loaded.offloaded = llama_log.offloaded_layers(loaded.log)
             loaded.weights = list(llama_log.weights(loaded.log, sizes))
     except BaseException:
@@ -94,6 +95,19 @@ def tensor_sizes(parts: Sequence[str]) -> dict[str, int]:
             model_file.check_tensor(part, name, kind)
             sizes[name] = size
     return sizes
+
+
+def is_head_alone(tensors: Collection[str]) -> bool:
+    """Whether these are the tensors of a draft head's side file."""
+    if any(name.startswith("blk.0.") for name in tensors):
+        return "nextn.pre_projection.weight" in tensors  # Gemma's has layers of its own
+    return any(".nextn." in name for name in tensors)
+
+
+def refuse_a_head(model: Model, tensors: Collection[str]) -> None:
+    """llama.cpp would load one as a model, and crash on its first context."""
+    if not model._with_head and is_head_alone(tensors):
+        raise ModelLoadError(f"{model._file} is a draft head, not a model: give it to an Engine as draft=")
 
 
 def place(model: Model) -> _addon._Placement:

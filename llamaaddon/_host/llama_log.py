@@ -16,6 +16,7 @@ PATTERNS = {
     # The device of each layer, ending with the output layer; each tensor, once for each use.
     "layer": r"^load_tensors: layer +\d+ assigned to device (.+), is_swa",
     "tensor": r"^create_tensor: loading tensor (.+)",
+    "unused": r"model has unused tensor (\S+)",
     "cache": r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells",
     "states": r"recurrent: size = +([\d.]+) MiB \( *(\d+) cells,.* (\d+) rs_seq",
     "buffer": r"^\w+: +(.+?) +(compute|output) buffer size = +([\d.]+) MiB",
@@ -83,7 +84,7 @@ def weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
     layers = find("layer", log)
     placed: dict[str, set[str]] = {}
-    for name in filter(sizes.__contains__, find("tensor", log)):
+    for name in filter((sizes.keys() - find("unused", log)).__contains__, find("tensor", log)):
         if layer := _LAYER_TENSOR.match(name):
             device = layers[min(int(layer[1]), len(layers) - 1)]
         else:

@@ -43,7 +43,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add = group.add_argument
     add("--max-waiting", type=int, default=256, metavar="N", help="past these, a request gets 429 (256)")
     add("--speculate", action=argparse.BooleanOptionalAction, help="draft tokens (on where it can be)")
-    add("--draft", metavar="MODEL", help="draft with a smaller model")
+    add("--draft", metavar="MODEL", help="draft with a smaller model, or a head's file")
     add("--mmap", action=argparse.BooleanOptionalAction, help="map the weights, so that processes share them")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's")
     add("--cache-dir", metavar="FOLDER", help="keep what prompts evaluated to on disk")

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from llamaaddon._core import arguments, runtime
-from llamaaddon._core.model import Model, Outline, outline, place, tensor_sizes
+from llamaaddon._core.model import Model, Outline, outline, place, refuse_a_head, tensor_sizes
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -92,6 +92,7 @@ class Planner:
             parts = model_file.check(self._path)
             self._outlined = layers, outline(self._model, self._placement, layers)
             self._sizes = self._sizes or tensor_sizes(parts)
+            refuse_a_head(self._model, self._sizes)
         return self._outlined[1]
 
     def _drop_outline(self) -> None:

@@ -19,8 +19,9 @@ from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.devices.offload import plan_offload
 from llamaaddon.engine._cache.files import Store
+from llamaaddon.engine._drafts.head import Head
 from llamaaddon.engine._drafts.model import BATCH_SIZE, DraftModel
-from llamaaddon.engine._drafts.predictor import Head, Predictor
+from llamaaddon.engine._drafts.predictor import Predictor
 from llamaaddon.engine._drafts.speculator import FULL_STEP, Speculation
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pictures import Pictures
@@ -35,7 +36,6 @@ from llamaaddon.models.side_files import find_projector, named_projector
 from llamaaddon.types import ContextOptions, ModelOptions
 
 Kind = Literal["generative", "embedding", "reranker"]
-_SHARE_OF_A_HEAD = 0.1  # of a step, for each token that it drafts
 
 
 @dataclass(frozen=True)
@@ -155,11 +155,10 @@ def _head(context: Context, path: Path, planned: Plan, settings: Settings, owner
             model if planned.model.get("_withHead") else _model(path, head_options(planned.model), owner)
         )
         models.require_same_tokens(model, weights)
-        worker_of(context).call(lambda: context.add_head(weights), [context])
+        return worker_of(context).call(lambda: Head(context, weights), [context])
     except (ModelLoadError, ValueError) as error:
         planned.drafts.refuse_head(settings.model, error)
         return None
-    return Head(context, model.getVocabularySize(), _SHARE_OF_A_HEAD)
 
 
 def _draft_model(context: Context, path: Path, planned: Plan, settings: Settings, owner: Owner) -> DraftModel:

@@ -81,14 +81,13 @@ def plan(path: Path, settings: Settings) -> Plan:
 def head_options(model: ModelOptions) -> ModelOptions:
     """For a draft head in a side file. It joins the model on this machine's GPUs."""
     is_offloaded = model["gpuLayers"] and not model.get("rpc")
-    options: ModelOptions = {
+    return {
+        "gpuLayers": -1 if is_offloaded else 0,
+        "devices": model.get("devices") if is_offloaded else None,
         "kernels": model.get("kernels"),
         "useMmap": model.get("useMmap"),
         "_withHead": True,
     }
-    return options | (
-        {"gpuLayers": -1, "devices": model.get("devices")} if is_offloaded else {"gpuLayers": 0}
-    )
 
 
 def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:

@@ -45,7 +45,10 @@ cdef class _Load:
             self.placement.check()
             if not planned:
                 raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
-            return [planning.text(), *([_add_head(planned.get(), head.handle, True)] if head else [])]
+            logs = [planning.text()]
+            if head is not None:
+                logs.append(_add_head(planned.get(), (<_Load?>head).handle, True))
+            return logs
         finally:
             with _Transcript(True):
                 planned.reset()
@@ -54,6 +57,9 @@ cdef class _Load:
 cdef str _add_head(native.Context* context, shared_ptr[native.Model] head, bint is_silent):
     """Returns the log."""
     cdef cbool is_added
+    kind = _read_metadata(head.get().model)["general.architecture"].removesuffix("-assistant")
+    if kind != (wanted := _read_metadata(context.model.get().model)["general.architecture"]):
+        raise ModelLoadError(f"it is for a {kind} model, and this is a {wanted}")
     width = llama.llama_model_n_embd_out(head.get().model)
     if width != (wanted := llama.llama_model_n_embd_out(context.model.get().model)):
         raise ModelLoadError(f"its hidden rows have {width} values, and the model's have {wanted}")
@@ -93,7 +99,7 @@ cdef class AddonModel(_Resource):
     cdef uintptr_t _kernels_handle
     cdef int _offloaded
     cdef readonly list _device_names, _worker_addresses, _shares, _weights
-    cdef readonly bint _expects_gpu, _has_weights, _offloads, _is_outline
+    cdef readonly bint _expects_gpu, _has_weights, _offloads, _is_outline, _with_head
     cdef readonly str _file, _fingerprint
     cdef readonly object _on_progress
 
@@ -112,7 +118,7 @@ cdef class AddonModel(_Resource):
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
-        self._params.load_mtp = given.get("_withHead", False)
+        self._with_head = self._params.load_mtp = given.get("_withHead", False)
         self._has_weights, self._offloads = not self._params.vocab_only, self._params.n_gpu_layers != 0
         self._expects_gpu = "gpuLayers" in given and self._offloads and self._has_weights
         self._device_names = _names(given["devices"], "devices") if "devices" in given else None

@@ -52,6 +52,11 @@ def hybrid_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other_hybrid_path(tmp_path_factory):
+    return write_hybrid_model(tmp_path_factory.mktemp("hybrid") / "other.gguf", seed=1)
+
+
+@pytest.fixture(scope="session")
 def recurrent_path(tmp_path_factory):
     """Unlike `rwkv_path`, token N is the byte N."""
     return write_recurrent_model(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf")
@@ -84,3 +89,11 @@ def chain_path(tmp_path_factory):
 def qwen(chain_path):
     with speaking(chain_path, "Qwen-Qwen3-0.6B") as engine:
         yield engine
+
+
+@pytest.fixture
+def small_pool(monkeypatch):
+    """Room for one whole context, where four requests may run."""
+    monkeypatch.setattr("llamaaddon.engine._planning._LARGEST_POOL", 0)
+    monkeypatch.setattr("llamaaddon.engine._cache.cache.BLOCK", 100)
+    monkeypatch.setattr("llamaaddon.engine._loop.read_ahead._QUIET", 0)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import shapes
 
 import llamaaddon
 from llamaaddon._host import llama_log
@@ -18,7 +19,7 @@ def log(tiny_path):
     options = {"gpuLayers": 0, "overridesList": [("llama.rope.freq_base", "text")]}
     with contextlib.closing(Planner(tiny_path, options, None)) as planner:
         outline = planner.outline(0)
-        return outline.log + outline.rehearse({"contextSize": 256}) + llamaaddon.systemInfo()
+        return outline.log + outline.rehearse({"contextSize": 256})[0] + llamaaddon.systemInfo()
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +29,18 @@ def compiled():
     )
 
 
+@pytest.fixture(scope="module")
+def hybrid_log(tmp_path_factory):
+    path = shapes.write(
+        shapes.with_head(shapes.SHAPES["tiny-hybrid"]()), tmp_path_factory.mktemp("log") / "m.gguf"
+    )
+    with contextlib.closing(Planner(path, {"gpuLayers": 0}, None)) as planner:
+        return planner.outline(0).log + planner.outline(0).rehearse({"contextSize": 256})[0]
+
+
 @pytest.mark.parametrize("name", sorted(llama_log.PATTERNS.keys() - {"cpu variant"}))
-def test_a_pattern_matches_a_real_log(log, name):
-    assert llama_log.find(name, log)
+def test_a_pattern_matches_a_real_log(log, hybrid_log, name):
+    assert llama_log.find(name, log + hybrid_log)
 
 
 def test_the_log_says_what_the_model_has(log):

@@ -55,9 +55,12 @@ class Predictor(Drafter):
             rates = _Rates() if stream.is_seeded else self._rates
             track = self._tracks[stream] = _Track(rates, self._vocabulary)
         written, overall = stream.query.tokens[track.length :], track.rates.overall
-        for is_hit, rate in zip(outcomes(track.guessed, written), track.guess_rates, strict=False):
-            rate.note(is_hit)
-            overall.note(is_hit)
+        for is_hit, rate, item in zip(
+            outcomes(track.guessed, written), track.guess_rates, written, strict=False
+        ):
+            if is_hit or not track.shortlist.lacked(item):  # the shortlist learns from those itself
+                rate.note(is_hit)
+                overall.note(is_hit)
         if not track.guessed:
             overall.note(0, 0, kept=0.995)  # old misses fade, so that it gets another try
         track.shortlist.add(written)
@@ -97,15 +100,3 @@ class Predictor(Drafter):
         track.guessed.append(token)
         track.guess_rates.append(rate := track.rates.by_confidence[bisect.bisect(_CONFIDENCES, confidence)])
         return rate.value
-
-
-class Head(Predictor):
-    """The model's own, which the context keeps in step with every sequence."""
-
-    def chances(self, stream: Stream, most: int) -> list[float]:
-        """It needs the model's hidden row for the last token but one."""
-        return super().chances(stream, most if stream.unread == 1 else 0)
-
-    def _next_logits(self, drafts: Mapping[Stream, list[int]]) -> list[Logits | None]:
-        last = [(stream.sequence, (draft or stream.query.tokens)[-1]) for stream, draft in drafts.items()]
-        return self._context.draft(last)  # type: ignore[arg-type]  # a stream ends in a token

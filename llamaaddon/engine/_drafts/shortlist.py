@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llamaaddon.engine._requests import Item, Span
 
 _GROUP = 32  # tokens that our kernels compute together
-_RECENT, _MISSES = 128, 3  # it may have missed this many of this many tokens
+_RECENT, _FOR_A_MISS = 128, 40  # of the recent tokens, it may have missed one in so many
 
 
 class Shortlist:
@@ -21,6 +21,11 @@ class Shortlist:
     def __init__(self, vocabulary: int) -> None:
         self._seen = np.zeros(-(-vocabulary // _GROUP), np.bool_)
         self._needed: deque[int] = deque(maxlen=_RECENT)
+        self._wanted = self._seen
+
+    def lacked(self, item: Item) -> bool:
+        """When it was last used."""
+        return isinstance(item, Span) or not self._wanted[item // _GROUP]
 
     def add(self, items: Sequence[Item]) -> None:
         groups = [item // _GROUP for item in items if not isinstance(item, Span)]
@@ -31,7 +36,7 @@ class Shortlist:
             self._seen[group] = True
 
     def groups(self) -> NDArray[np.bool_]:
-        common = min(heapq.nlargest(_MISSES + 1, self._needed), default=0)
-        wanted = self._seen.copy()
+        common = min(heapq.nlargest(len(self._needed) // _FOR_A_MISS + 1, self._needed), default=0)
+        wanted = self._wanted = self._seen.copy()
         wanted[: max(common, len(wanted) // 8, 64)] = True
         return wanted

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from llamaaddon._core.model import Outline
+from llamaaddon._core.model import is_head_alone, tensor_sizes
 from llamaaddon._host import llama_log, model_file
 from llamaaddon.devices.memory import Planner
 from llamaaddon.errors import ModelLoadError
@@ -34,13 +34,9 @@ def find(name: StrPath, path: Path, draft: StrPath | None) -> Sources:
     if draft is None:
         return Sources(path if _has_head(path) else find_draft_head(name, path))
     named = resolve_model(draft)
-    if not _names_a_head(named):
-        return Sources(model=named, is_named=True)
-    with contextlib.closing(_planner(named)) as planner:
-        outline = planner.outline(0)
-        is_assistant = outline.metadata["general.architecture"].endswith("-assistant")
-        has_trunk = not is_assistant and _has_tensor(outline, "blk.0.")
-    return Sources(model=named, is_named=True) if has_trunk else Sources(named, is_named=True)
+    if _names_a_head(named) and is_head_alone(_tensors(named)):
+        return Sources(named, is_named=True)
+    return Sources(model=named, is_named=True)
 
 
 def _names_a_head(path: Path) -> bool:
@@ -49,19 +45,16 @@ def _names_a_head(path: Path) -> bool:
 
 def _has_head(path: Path) -> bool:
     """A file may count a head's layers that it lacks, or that llama.cpp never loads."""
-    if not _names_a_head(path):
+    if not _names_a_head(path) or is_head_alone(tensors := _tensors(path)):
         return False
-    with contextlib.closing(_planner(path)) as planner:
+    with contextlib.closing(Planner(path, {"gpuLayers": 0, "_withHead": True}, None)) as planner:
         try:
             outline = planner.outline(0)
         except ModelLoadError:
             return True  # planning tells whether the head is at fault
-        return outline.memory_kind().rolls_back and _has_tensor(outline, ".nextn.")
+        loaded = tensors - set(llama_log.find("unused", outline.log))
+        return outline.memory_kind().rolls_back and any(".nextn." in name for name in loaded)
 
 
-def _planner(path: Path) -> Planner:
-    return Planner(path, {"gpuLayers": 0, "_withHead": True}, None)
-
-
-def _has_tensor(outline: Outline, part: str) -> bool:
-    return any(part in name for name in llama_log.find("tensor", outline.log))
+def _tensors(path: Path) -> set[str]:
+    return set(tensor_sizes(model_file.check(str(path))))

@@ -109,6 +109,10 @@ cdef class _EngineContext(AddonContext):
         with self._use():
             _add_head(self._handle.get(), (<AddonModel?>weights)._hold(), False)
 
+    def remove_head(self) -> None:
+        with self._use():
+            self._handle.get().head.reset()
+
     def draft(self, tokens: Sequence[tuple[int, int]]) -> list[NDArray[np.float32] | None]:
         """The head's logits after a token of each sequence: first its next one, then each of a draft."""
         cdef vector[pair[int32_t, int32_t]] asked

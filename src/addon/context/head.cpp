@@ -9,6 +9,9 @@ namespace addon {
 namespace {
 
 constexpr size_t kMostUnread = 64;
+// Architectures disagree on which hidden rows a batch gives unless each token is an output. So no more than this many
+// unread tokens share a pass with a draft, as outputs that nobody reads.
+constexpr size_t kMostBesideADraft = 8;
 constexpr uint32_t kPassSize = 128;
 
 // A head's part of a state: this, then `row_bytes` of the last hidden row, then llama.cpp's state of its cells.
@@ -26,7 +29,7 @@ std::unique_ptr<Head> Head::create(std::shared_ptr<Model> model, llama_context* 
     params.n_rs_seq = 0;
     params.n_ubatch = std::max(std::min(params.n_ubatch, kPassSize), params.n_seq_max);
     params.n_batch += kMostUnread + params.n_seq_max;
-    params.n_outputs_max = params.n_seq_max;
+    params.n_outputs_max = params.n_seq_max + kMostBesideADraft;
     auto self = std::make_unique<Head>();
     self->model = model;
     self->target_ = target;
@@ -43,15 +46,20 @@ std::unique_ptr<Head> Head::create(std::shared_ptr<Model> model, llama_context* 
 Head::~Head() {
     if (process_ != current_process()) return;
     if (batch_) llama_batch_ext_free(batch_);
+    llama_set_embeddings_nextn(target_, false, false);
     model->free_context(context_);
 }
 
 void Head::catch_up_if_behind() {
     end_drafts();
+    catch_up_past(kMostUnread);
+}
+
+void Head::catch_up_past(size_t most) {
     size_t unread = 0;
     for (const Track& track : tracks_) unread += track.unread.size();
-    if (unread < kMostUnread) return;
-    for (size_t sequence = 0; sequence < tracks_.size(); ++sequence) queue_unread(llama_seq_id(sequence));
+    if (unread <= most) return;
+    for (size_t sequence = 0; sequence < tracks_.size(); ++sequence) queue_unread(llama_seq_id(sequence), false);
     evaluate();
 }
 
@@ -72,10 +80,11 @@ void Head::observe(const Batch& batch) {
 
 std::vector<const float*> Head::draft(const std::vector<std::pair<llama_seq_id, llama_token>>& tokens) {
     std::vector<int> rows;
+    if (!tokens.empty() && tracks_[tokens[0].first].draft_start < 0) catch_up_past(kMostBesideADraft);
     for (const auto& [sequence, token] : tokens) {
         Track& track = tracks_[sequence];
         if (track.draft_start < 0) {
-            queue_unread(sequence);
+            queue_unread(sequence, true);
             track.draft_start = llama_memory_seq_pos_max(llama_get_memory(target_), sequence) + 1;
             track.drafted = {token, track.draft_start, track.read.hidden};
         } else if (cells_) {
@@ -104,11 +113,11 @@ void Head::end_drafts() {
 
 void Head::catch_up(llama_seq_id sequence) {
     end_drafts();
-    queue_unread(sequence);
+    queue_unread(sequence, false);
     evaluate();
 }
 
-void Head::queue_unread(llama_seq_id sequence) {
+void Head::queue_unread(llama_seq_id sequence, bool output) {
     Track& track = tracks_[sequence];
     const llama_pos next = track.unread.empty() ? track.read.position + 1 : track.unread.front().position;
     // llama.cpp leaves no gap in a sequence, such as a picture would make, unless the model has M-RoPE.
@@ -117,7 +126,7 @@ void Head::queue_unread(llama_seq_id sequence) {
     if (cells_ && !may_skip && llama_memory_seq_pos_max(cells_, sequence) + 1 < next)
         llama_memory_seq_rm(cells_, sequence, -1, -1);
     for (Token& token : track.unread) {
-        if (cells_) queue(sequence, token.id, token.position, track.read, false);
+        if (cells_) queue(sequence, token.id, token.position, track.read, output);
         track.read = std::move(token);
     }
     track.unread.clear();

@@ -18,7 +18,8 @@ struct Batch;
 class Head {
 public:
     // Null when llama.cpp refuses, which logs the reason. `params` are the target's.
-    static std::unique_ptr<Head> create(std::shared_ptr<Model> model, llama_context* target, llama_context_params params);
+    static std::unique_ptr<Head> create(std::shared_ptr<Model> model, llama_context* target,
+                                        llama_context_params params);
     ~Head();
 
     // Before and after each batch of the target. Its tokens are read later, many at a time.
@@ -61,7 +62,8 @@ private:
     bool reads_target_cells() const { return llama_get_ctx_other(context_) == target_; }
     void end_drafts();
     void catch_up(llama_seq_id sequence);
-    void queue_unread(llama_seq_id sequence);
+    void catch_up_past(size_t most);
+    void queue_unread(llama_seq_id sequence, bool output);
     int queue(llama_seq_id sequence, llama_token token, llama_pos position, const Token& before, bool output);
     bool evaluate();
 

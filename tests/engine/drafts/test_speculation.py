@@ -4,17 +4,25 @@ import asyncio
 import random
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from chains import dictating, speaking
 from engines import GREEDY, opened, spy_on_steps
 from format_support import TOOLS
-from llamaaddon.engine._loop.drafters import PromptLookup
-from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
+from models import tiny_llama
 
 from llamaaddon import Engine, setLogger
+from llamaaddon._core.context import Sampler
+from llamaaddon.engine._cache.index import Query
+from llamaaddon.engine._drafts.costs import Rounds
+from llamaaddon.engine._drafts.drafter import Stream
+from llamaaddon.engine._drafts.lookup import Lookup
+from llamaaddon.engine._drafts.rollback import Rollback
+from llamaaddon.engine._drafts.speculator import FULL_STEP, Speculation, Speculator
 from llamaaddon.engine._requests import Span
+from llamaaddon.models import convert_model
 
 PASSAGE = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote down every ship. "
 TINY = {"threads": 1, "kv_type": "f32", "context_size": 512}
@@ -64,15 +72,21 @@ def _favour_a(tokens, logits):
     ],
     ids=lambda more: [*more][-1],
 )
-@pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
+@pytest.mark.parametrize("model", ["tiny_path", "swa_path", "hybrid_path", "recurrent_path"])
 def test_seeded_samples_are_the_same_with_and_without_drafts(request, model, more, monkeypatch):
+    if "n" in more and model in (
+        "hybrid_path",
+        "recurrent_path",
+    ):
+        more = more | {"logit_bias": {65: 11.5, 66: 9}}  # they draft together, and only if all are sure
     _compare(request.getfixturevalue(model), MOSTLY_A_AND_B | more, {}, monkeypatch)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.1])
-@pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
+@pytest.mark.parametrize("model", ["tiny_path", "swa_path", "hybrid_path", "recurrent_path"])
 def test_and_with_a_draft_model(request, model, temperature, monkeypatch):
     path = request.getfixturevalue(model)
+    monkeypatch.setattr("llamaaddon.engine._drafts.predictor.Rounds", lambda _: Rounds(0.02))  # as if small
     _compare(path, {"temperature": temperature, "ignore_eos": True}, {"draft": path}, monkeypatch)
 
 
@@ -115,7 +129,7 @@ async def _complete(engine, prompt, **options):
     return await engine.complete([*prompt.encode()], seed=1, max_tokens=24, **options)
 
 
-@pytest.mark.parametrize("model", ["tiny_path", "swa_path"])
+@pytest.mark.parametrize("model", ["tiny_path", "swa_path", "hybrid_path", "recurrent_path"])
 async def test_drafts_stop_at_a_full_context_and_survive_a_neighbours_cancel(request, model):
     path, options = request.getfixturevalue(model), {"seed": 2, "ignore_eos": True, **MOSTLY_A_AND_B}
 
@@ -132,7 +146,10 @@ async def test_drafts_stop_at_a_full_context_and_survive_a_neighbours_cancel(req
     assert plain.usage.prompt_tokens + len(plain.tokens) >= 128
 
 
-async def test_unseeded_streams_that_draft_together_follow_the_models_distribution(tiny_path, monkeypatch):
+@pytest.mark.parametrize("source", ["prompt", "model"])
+async def test_unseeded_streams_that_draft_together_follow_the_models_distribution(
+    tiny_path, tmp_path, source, monkeypatch
+):
     """The expected counts come from `score`, on an Engine that does not draft."""
     prompt, count, length = "AB" * 20 + "A", 600, 5
     options = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "regex": f"[AB]{{{length}}}"}
@@ -147,7 +164,13 @@ async def test_unseeded_streams_that_draft_together_follow_the_models_distributi
                 odds = np.exp(scores - np.logaddexp.reduce(scores))
                 longer |= {text + "A": chance * odds[0], text + "B": chance * odds[1]}
             chances = longer
-    async with Engine(tiny_path, sequences=3, **TINY) as engine:
+    draft = None
+    if source == "model":  # another model, whose drafts are drawn at random, mostly among the two
+        folder = tiny_llama.write_folder(tmp_path / "other", {"rope_theta": 3.0, "rms_norm_eps": 0.5})
+        draft = convert_model(folder, tmp_path / "other.gguf", "f32")
+        options["logit_bias"] = {65: 9, 66: 9}
+        monkeypatch.setattr(Rounds, "measured", lambda *_: 0.02)
+    async with Engine(tiny_path, sequences=3, draft=draft, **TINY) as engine:
         speculator, drafted = engine._loaded.runner._speculator, Counter()
         drafts = speculator.drafts
 
@@ -181,10 +204,18 @@ def test_a_call_that_quotes_the_question_takes_fewer_steps_than_tokens(chain_pat
     assert len(steps) < len(result.tokens) - len(city) / 2
 
 
+def _stream(tokens):
+    return Stream(Query(tokens, None, None), None, False, room=99)
+
+
+def _speculator():
+    return Speculator(Speculation(), Lookup(), Rollback(SimpleNamespace(snapshots=0), False))
+
+
 def test_a_lookup_follows_the_longest_occurrence_and_stops_at_a_picture():
     def proposed(*tokens):
-        (lookup := PromptLookup([*tokens])).chances(4)
-        return lookup.propose(4)
+        (lookup := Lookup()).chances(stream := _stream(tokens), 4)
+        return lookup.propose({stream: 4}, None)[stream]
 
     assert proposed(1, 2, 3, 7, 8, 9, 9, 5, 3, 6, 1, 2, 3) == [7, 8, 9, 9]
     assert proposed(1, 2, 1, 3, 4, 5, 6, 1) == [3, 4, 5, 6]
@@ -195,12 +226,12 @@ def test_a_lookup_follows_the_longest_occurrence_and_stops_at_a_picture():
 
 def _simulate(following, price, streams=1, steps=150, speculator=None):
     """Drafted tokens for each step, and the speed, where each costs `price` of a lone step."""
-    speculator, texts = speculator or Speculator(), [[*range(50), 0] for _ in range(streams)]
-    drafters, seconds, sizes = [*map(PromptLookup, texts)], 0, []
+    speculator, running = speculator or _speculator(), [_stream([*range(50), 0]) for _ in range(streams)]
+    texts, seconds, sizes = [stream.query.tokens for stream in running], 0, []
     for _ in range(steps):
-        drafts = speculator.drafts([Stream(drafter, 1, 99) for drafter in drafters])
+        drafts = speculator.drafts(running, False, lambda _: True)
         sizes.append(extra := sum(map(len, drafts)))
-        speculator.observe(streams, extra, duration := 1 + price * (streams - 1 + extra))
+        speculator.costs.observe(streams, extra, duration := 1 + price * (streams - 1 + extra))
         seconds += duration
         for text, draft in zip(texts, drafts, strict=True):
             for proposed in [*draft, None]:
@@ -223,22 +254,52 @@ def test_drafts_follow_the_hit_rate_the_cost_and_the_room():
     assert sum(cheap[0]) > 4 * sum(dear[0]) and cheap[1] > 1.5 and dear[1] > 0.95
     assert max(_simulate(going_on(1), 0.02, streams=8)[0]) == FULL_STEP - 8
 
-    speculator = Speculator()
+    speculator = _speculator()
     sizes, speed = _simulate(going_on(1), 1.5, speculator=speculator)
     assert sum(sizes[50:]) == 0 and speed > 0.85  # sure drafts, which cost more than they save
     assert _simulate(going_on(1), 0.1, steps=300, speculator=speculator)[0].count(15) > 100
 
 
-def test_a_model_that_cannot_roll_back_runs_without(rwkv_path):
-    with opened(rwkv_path, threads=1) as engine:
-        assert engine._loaded.runner._speculator is None
-
-
-async def test_an_unsuitable_model_or_draft_is_refused(f16_path, tiny_path, rwkv_path):
+async def test_a_draft_model_with_other_tokens_is_refused(f16_path, tiny_path):
     with pytest.raises(ValueError, match="draft model does not match"):
         await Engine(f16_path, draft=tiny_path, context_size=256).open()
-    with pytest.raises(ValueError, match="recurrent"):
-        await Engine(rwkv_path, speculate=True).open()
+
+
+def test_rejection_sampling_keeps_the_distribution_and_accepts_all_that_it_can(tiny):
+    ours, theirs = np.array([0.5, 0.3, 0.15, 0.05, 0]), np.array([0.1, 0.3, 0.4, 0, 0.2])
+    rows = np.full((2, tiny.model.getVocabularySize()), -np.inf, np.float32)
+    rows[:, :5] = np.log([ours + 1e-30, theirs + 1e-30]) * 0.7
+    (sampler := Sampler(tiny.model)).applyConfig(temperature=0.7, topK=0, topP=1, minP=0, seed=1)
+    pairs = np.array([(sampler.propose(rows[1], True)[0], sampler.sample(rows[0])) for _ in range(20000)])
+    for drawn, chances in zip(pairs.T, (theirs, ours), strict=True):
+        assert np.bincount(drawn, minlength=5) / len(drawn) == pytest.approx(chances, abs=0.012)
+    assert np.mean(pairs[:, 0] == pairs[:, 1]) == pytest.approx(np.minimum(ours, theirs).sum(), abs=0.012)
+
+
+async def test_a_draft_model_serves_several_streams_at_once(tiny_path, monkeypatch):
+    async with Engine(tiny_path, draft=tiny_path, **TINY) as engine:
+        speculator = engine._loaded.runner._speculator
+        monkeypatch.setattr(speculator.costs, "measured", lambda *_: 0.02)
+        monkeypatch.setattr(speculator._predictor.rounds, "measured", lambda *_: 0.02)
+        steps = spy_on_steps(engine, monkeypatch)
+        await asyncio.gather(*(engine.complete(text, max_tokens=90, ignore_eos=True) for text in "abc"))
+        stats = engine.stats()
+    # At a temperature, only rejection sampling accepts all that the model itself would draft.
+    assert len(steps) < 45 and stats.accepted_tokens > 0.9 * stats.drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("second", "is_shared"),
+    [({"user": "a"}, True), ({"user": "b"}, False), ({}, False), ({"user": "a", "cache_salt": "s"}, False)],
+)
+async def test_drafts_come_from_the_callers_other_conversations_alone(
+    q8_path, second, is_shared, monkeypatch
+):
+    async with Engine(q8_path, context_size=512) as engine:
+        monkeypatch.setattr(engine._loaded.runner._speculator.costs, "measured", lambda *_: 0.05)
+        await engine.chat(PASSAGE, max_tokens=1, user="a")
+        result = await engine.chat("Say it.", regex=re.escape(PASSAGE), logprobs=True, **second)
+        assert result.text == PASSAGE and (engine.stats().accepted_tokens > 8) == is_shared
 
 
 async def test_a_draft_model_is_left_in_its_mapping_too(q8_path):
