@@ -40,7 +40,7 @@ class Engine(_Base):
     memory allows. More than the model takes is an error, unless `cap_context_size` lowers it. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
     as `tensor_split` says. Where the model allows it, the Engine drafts tokens from the text so far
-    and with the model's head: `speculate=False` switches that off, and `draft` names a head or a smaller model.
+    and with its head: `speculate=False` switches that off, and `draft` names a head or a smaller model.
     `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
     processes share them; by default they are copied where that is faster and there is room.
     `chat_template` is Jinja text, or a `Path`. `kernels="llama.cpp"` switches our CPU kernels off.

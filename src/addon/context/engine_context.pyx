@@ -156,14 +156,18 @@ cdef class _EngineContext(AddonContext):
         with self._use():
             return self._handle.get().state_size(self._sequence(sequenceId), partial)
 
-    def save(self, sequenceId: int, partial: bool, into: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+    def save(
+        self, sequenceId: int, partial: bool, into: NDArray[np.uint8] | None = None
+    ) -> NDArray[np.uint8]:
         """A `partial` state is what cannot be rewound: the recurrent state, and a sliding window's cells."""
         import numpy
 
         cdef int32_t sequence = self._sequence(sequenceId)
         cdef bint only_part = partial
         size = self.state_size(sequence, partial)
-        cdef uint8_t[::1] data = into if into is not None and len(into) == size else numpy.empty(size, "uint8")
+        if into is None or len(into) != size:
+            into = numpy.empty(size, numpy.uint8)
+        cdef uint8_t[::1] data = into
         with self._use():
             with nogil:
                 self._handle.get().read_state(sequence, only_part, &data[0], data.shape[0])

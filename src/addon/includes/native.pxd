@@ -155,7 +155,7 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
         void configure(SamplerConfig& config) except +raise_in_python
         void seed(uint64_t seed)
         int32_t sample(const float* logits, Constraint&, Distribution*, cbool sorted) except +raise_in_python
-        pair[int32_t, float] propose(const float* logits, size_t size, cbool at_random) except +raise_in_python
+        pair[int32_t, float] propose(const float* logits, size_t, cbool at_random) except +raise_in_python
         void forget_proposals()
         void remember(int32_t token) except +raise_in_python
         void undo(Constraint& constraint) except +raise_in_python
