@@ -16,7 +16,9 @@ PATTERNS = {
     # The device of each layer, ending with the output layer; each tensor, once for each use.
     "layer": r"^load_tensors: layer +\d+ assigned to device (.+), is_swa",
     "tensor": r"^create_tensor: loading tensor (.+)",
+    "unused": r"model has unused tensor (\S+)",
     "cache": r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells",
+    "states": r"recurrent: size = +([\d.]+) MiB \( *(\d+) cells,.* (\d+) rs_seq",
     "buffer": r"^\w+: +(.+?) +(compute|output) buffer size = +([\d.]+) MiB",
 }
 # What a phrase in a refusal means. The first that is found counts.
@@ -82,7 +84,7 @@ def weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
     layers = find("layer", log)
     placed: dict[str, set[str]] = {}
-    for name in filter(sizes.__contains__, find("tensor", log)):
+    for name in filter((sizes.keys() - find("unused", log)).__contains__, find("tensor", log)):
         if layer := _LAYER_TENSOR.match(name):
             device = layers[min(int(layer[1]), len(layers) - 1)]
         else:
@@ -100,6 +102,12 @@ def caches(log: str) -> Iterator[tuple[str, int]]:
         else:
             yield from ((owner, round(float(size) * _MIB / len(devices))) for owner in devices)
             devices = []
+
+
+def state_size(log: str) -> int:
+    """The bytes of one sequence's recurrent state."""
+    found = re.findall(PATTERNS["states"], log)
+    return sum(round(float(size) * _MIB / int(cells) / (1 + int(more))) for size, cells, more in found)
 
 
 def compute_buffers(log: str) -> list[tuple[str, int]]:
