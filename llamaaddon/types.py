@@ -53,6 +53,8 @@ class ModelOptions(TypedDict, total=False):
     gpuLayers: int | None
     """Layers to offload; all if negative or left out. Asking for some and getting none warns.
     With 0 no GPU is used at all, unless `devices` or `tensorSplit` is given."""
+    cpuExperts: int | None
+    """Keep the experts of this many layers on the CPU, counted from the first; of all if it is -1."""
     devices: Sequence[str] | None
     """This machine's GPUs to use, by their names in `probe()`. By default all; an empty list means none."""
     rpc: Sequence[str] | None
@@ -316,6 +318,8 @@ class MemoryEstimate(TypedDict):
     layers: int
     """The model's layers, counting the output layer."""
     offloaded_layers: int
+    cpu_experts: int
+    """How many of those keep their experts on the CPU."""
     total: int
     fits: bool
     devices: dict[str, DeviceEstimate]

@@ -25,6 +25,7 @@ _MOST_TO_PACK = 2 / 3  # of the free memory, which leaves room for a cache; a ma
 _POOLS_TO_RANK = "4"
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
+EXPERTS = _addon._experts_pattern()
 has_lazy_pages = _addon._has_lazy_pages
 has_invocation_tokens = Lora._has_invocation_tokens
 memory_kind = Model._memory_kind

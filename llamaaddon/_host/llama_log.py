@@ -16,6 +16,7 @@ PATTERNS = {
     # The device of each layer, ending with the output layer; each tensor, once for each use.
     "layer": r"^load_tensors: layer +\d+ assigned to device (.+), is_swa",
     "tensor": r"^create_tensor: loading tensor (.+)",
+    "on the cpu": r"^tensor (\S+) \(.*\) buffer type overridden to",
     "unused": r"model has unused tensor (\S+)",
     "cache": r"layer +\d+: dev = (.+)|: size = +([\d.]+) MiB \( *\d+ cells",
     "states": r"recurrent: size = +([\d.]+) MiB \( *(\d+) cells,.* (\d+) rs_seq",
@@ -80,12 +81,21 @@ def offloaded_layers(log: str) -> int:
     return sum(device != "CPU" for device in find("layer", log))
 
 
+def layers_with_cpu_experts(log: str) -> int:
+    """Of those that are offloaded."""
+    layers, kept = find("layer", log), {name.split(".")[1] for name in find("on the cpu", log)}
+    return sum(layers[int(layer)] != "CPU" for layer in kept)
+
+
 def weights(log: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     """A device and bytes for each tensor. One that two devices use, like a tied embedding, counts on both."""
     layers = find("layer", log)
     placed: dict[str, set[str]] = {}
+    on_the_cpu = set(find("on the cpu", log))
     for name in filter((sizes.keys() - find("unused", log)).__contains__, find("tensor", log)):
-        if layer := _LAYER_TENSOR.match(name):
+        if name in on_the_cpu:
+            device = "CPU"
+        elif layer := _LAYER_TENSOR.match(name):
             device = layers[min(int(layer[1]), len(layers) - 1)]
         else:
             device = "CPU" if _INPUT_TENSOR.match(name) and name not in placed else layers[-1]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from llamaaddon.engine import SyncEngine
 
 _ENGINE_OPTIONS = """context_size threads kernels gpu_layers devices tensor_split rpc projector image_tokens
-    sequences kv_type flash_attention cache_ram"""
+    cpu_experts sequences kv_type flash_attention cache_ram"""
 
 
 def add_engine_flags(
@@ -32,6 +32,7 @@ def add_engine_flags(
     add("--threads", type=int, metavar="N")
     add("--kernels", default="auto", metavar="NAME", help="auto, llama.cpp, or one that `probe --json` lists")
     add("--gpu-layers", type=_layers, default="auto", metavar="N", help="a number, or auto (the default)")
+    add("--cpu-experts", type=_layers, default="auto", metavar="N", help="layers whose experts stay in RAM")
     add("--devices", type=_list_of(str), metavar="NAME,...", help="as `llamaaddon probe` names them")
     add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
     add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")

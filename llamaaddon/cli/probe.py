@@ -65,6 +65,7 @@ def _estimate_lines(estimate: EngineEstimate) -> Iterator[str]:
     yield from _table([("Device", "Weights", "Cache", "Compute", "Total", "Free"), *rows])
     verdict = "fits" if estimate["fits"] else "does not fit"
     layers = f"{estimate['offloaded_layers']} of {estimate['layers']} layers offloaded"
+    layers += f", {estimate['cpu_experts']} of them without their experts" * bool(estimate["cpu_experts"])
     size, cells, parked = estimate["context_size"], estimate["cells"], _size(estimate["cache_ram"])
     yield f"A request has room for {size:,} tokens, and all together for {cells:,}."
     yield f"On the CPU the cache takes memory as it fills. Parked conversations take up to {parked} more."

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 
 from llamaaddon._core import arguments, runtime
-from llamaaddon._core.model import Model, Outline, outline, place, refuse_a_head, tensor_sizes
+from llamaaddon._core.model import EXPERTS, Model, Outline, outline, place, refuse_a_head, tensor_sizes
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -48,7 +49,7 @@ def choose_gpu_layers(
     """
     options: ModelOptions = {**(model_options or {}), "gpuLayers": None}
     with contextlib.closing(Planner(path, options, context_options)) as planner:
-        return planner.most_layers()[0]
+        return planner.most_layers()
 
 
 def room_on(device: _Device) -> int:
@@ -74,6 +75,7 @@ class Planner:
             raise ValueError("a model loaded with vocabOnly has no weights and no context to estimate")
         self._context = context or {}
         self._placement = place(self._model)
+        self._whole: MemoryEstimate | None = None
         self._sizes: dict[str, int] = {}
         self._outlined: tuple[int, Outline] | None = None
         self._has_head = bool((model or {}).get("_withHead"))
@@ -107,15 +109,26 @@ class Planner:
             self._head.close()
         runtime.flush_log()
 
-    def most_layers(self) -> tuple[int, bool]:
-        """How many layers fit the devices, and whether that is all of them."""
+    def layer_sizes(self) -> list[tuple[int, int]]:
+        """The bytes of each layer with its cache, and apart from that of its experts. The output is last."""
+        estimate = self._whole = self._whole or self.estimate(-1)
+        count, cache = estimate["layers"], sum(use["cache"] for use in estimate["devices"].values())
+        sizes = [[cache // count, 0] for _ in range(count)]
+        for name, size in self._sizes.items():
+            if layer := re.match(r"blk\.(\d+)\.", name):
+                sizes[min(int(layer[1]), count - 1)][bool(re.search(EXPERTS, name))] += size
+        sizes[-1][0] += self._sizes.get("output.weight") or self._sizes.get("token_embd.weight", 0)
+        return [(rest, experts) for rest, experts in sizes]
+
+    def most_layers(self) -> int:
+        """That fit the devices."""
         if not self.devices:
-            return 0, False
+            return 0
         everything = self.estimate(-1)
         if fits_devices(everything):
-            return everything["layers"], True
+            return everything["layers"]
         counts = range(1, everything["layers"])
-        return bisect.bisect_left(counts, True, key=lambda n: not fits_devices(self.estimate(n))), False
+        return bisect.bisect_left(counts, True, key=lambda n: not fits_devices(self.estimate(n)))
 
     def estimate(
         self,
@@ -154,6 +167,7 @@ class Planner:
         return {
             "layers": len(llama_log.find("layer", log)),
             "offloaded_layers": llama_log.offloaded_layers(log),
+            "cpu_experts": llama_log.layers_with_cpu_experts(log),
             "total": sum(device["total"] for device in devices.values()),
             "fits": all(device["fits"] for device in devices.values()),
             "devices": devices,

@@ -58,6 +58,7 @@ class _Base:
         image_tokens: int | None = None,
         cache_ram: int | None = None,
         cap_context_size: bool = False,
+        cpu_experts: int | Literal["auto"] = "auto",
     ) -> None:
         if max_waiting is not None:
             max_waiting = arguments.integer(max_waiting, "max_waiting", 0, 2**63 - 1)
@@ -69,6 +70,9 @@ class _Base:
             context_size = arguments.integer(context_size, "context_size", 2, 1 << 24)
         if gpu_layers != "auto":
             gpu_layers = arguments.integer(gpu_layers, 'gpu_layers, unless "auto",', -1, 2**31 - 1)
+        experts = None
+        if cpu_experts != "auto":
+            experts = arguments.integer(cpu_experts, 'cpu_experts, unless "auto",', -1, 2**31 - 1)
         mmap = None if mmap is None else arguments.flag(mmap, "mmap")
         arguments.kernels(kernels)
         self._settings = Settings(
@@ -81,6 +85,7 @@ class _Base:
             None if speculate is None else arguments.flag(speculate, "speculate"),
             chat_template,
             {
+                "cpuExperts": experts,
                 "devices": devices,
                 "tensorSplit": tensor_split,
                 "rpc": rpc,

@@ -17,7 +17,7 @@ from llamaaddon._core.worker import worker_of
 from llamaaddon._host import digests
 from llamaaddon._host.logger import logger
 from llamaaddon.binding.model import AddonModel
-from llamaaddon.devices.offload import plan_offload
+from llamaaddon.devices.placement import place
 from llamaaddon.engine._cache.files import Store
 from llamaaddon.engine._drafts.head import Head
 from llamaaddon.engine._drafts.model import BATCH_SIZE, DraftModel
@@ -174,7 +174,8 @@ def _draft_model(context: Context, path: Path, planned: Plan, settings: Settings
     }
     options: ModelOptions = {"gpuLayers": 0}
     if model.getOffloadedLayers() and not given.get("rpc"):  # it gets what is left
-        options = plan_offload(path, {"devices": given.get("devices")}, context_options)
+        options = {"devices": given.get("devices")}
+        options = place(path, options, context_options).of(options)
     draft = _model(path, options | {"kernels": given.get("kernels"), "useMmap": given.get("useMmap")}, owner)
     _require_rollback(draft, "draft model")
     models.require_same_tokens(model, draft)

@@ -14,7 +14,7 @@ from typing import Literal
 from llamaaddon._core.model import MemoryKind, has_lazy_pages
 from llamaaddon._host import model_file, system
 from llamaaddon.devices.memory import Planner, fits_devices, room_on
-from llamaaddon.devices.offload import expects_a_gpu, plan_offload
+from llamaaddon.devices.placement import Placement, expects_a_gpu, place
 from llamaaddon.engine._cache import headroom
 from llamaaddon.engine._cache.cache import BLOCK, Layout
 from llamaaddon.engine._drafts import sources
@@ -97,7 +97,7 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         settings = replace(settings, context_options=settings.context_options | {"_snapshots": _SNAPSHOTS})
     options, layers = settings.model_options, settings.gpu_layers
     if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
-        options = _offloaded(path, settings)
+        options = _placement(path, settings).of(options)
     else:
         options = options | {"gpuLayers": 0 if layers == "auto" else layers}
     with contextlib.closing(Planner(path, options, None)) as planner:
@@ -128,16 +128,16 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         return _planned(path, options, shape, cells, estimate(cells), drafts)
 
 
-def _offloaded(path: Path, settings: Settings) -> ModelOptions:
+def _placement(path: Path, settings: Settings) -> Placement:
     """As many layers as fit beside a modest context for each sequence. A longer one gets what is left."""
     options = settings.model_options
     with contextlib.closing(Planner(path, {"gpuLayers": 0}, None)) as planner:
         shape = _Shape(planner, 0, settings)
-    placed = plan_offload(path, options, shape.modest_options())
-    with contextlib.closing(Planner(path, placed, shape.options(shape.least))) as planner:
-        if not placed["gpuLayers"] or fits_devices(planner.estimate(placed["gpuLayers"])):
+    placed, least = place(path, options, shape.modest_options()), shape.options(shape.least)
+    with contextlib.closing(Planner(path, placed.of(options), least)) as planner:
+        if not placed.layers or fits_devices(planner.estimate(placed.layers)):
             return placed
-    return plan_offload(path, options, shape.options(shape.least))
+    return place(path, options, least)
 
 
 def _planned(

@@ -314,5 +314,6 @@ async def _card_of(engine: Engine) -> ModelCard | None:
 def _prospects(engine: Engine, card: ModelCard | None) -> tuple[bool, bool]:
     """Whether it fits in the memory that is free, and whether it would lose context or GPU layers there."""
     estimate, wanted = engine.estimate(), min(card.context_size if card else 0, _AMPLE_CONTEXT)
-    is_split = len(estimate["devices"]) > 1 and estimate["offloaded_layers"] < estimate["layers"]
+    is_partial = estimate["offloaded_layers"] < estimate["layers"] or estimate["cpu_experts"] > 0
+    is_split = len(estimate["devices"]) > 1 and is_partial
     return estimate["fits"], is_split or estimate["context_size"] < wanted

@@ -90,6 +90,7 @@ cdef class AddonModel(_Resource):
     cdef shared_ptr[native.Model] _handle
     cdef llama.llama_model_params _params
     cdef vector[llama.llama_model_kv_override] _overrides
+    cdef bytes _cpu_experts  # a pattern for their tensors
     cdef atomic[cbool] _load_aborted
     cdef public _Load _staged
     cdef readonly dict _overridden, _log_names
@@ -116,6 +117,7 @@ cdef class AddonModel(_Resource):
         has_no_file = self._is_outline and isinstance(modelPath, str) and not modelPath
         self._file = "" if has_no_file else _path(modelPath, "modelPath")
         self._params.n_gpu_layers = _integer(given.get("gpuLayers", -1), "gpuLayers", INT32_MIN, INT32_MAX)
+        self._cpu_experts = _first_experts(_integer(given.get("cpuExperts", 0), "cpuExperts", -1, INT32_MAX))
         self._params.vocab_only = _flag(given.get("vocabOnly", False), "vocabOnly")
         self._params.check_tensors = _flag(given.get("checkTensors", False), "checkTensors")
         self._with_head = self._params.load_mtp = given.get("_withHead", False)
@@ -182,6 +184,10 @@ cdef class AddonModel(_Resource):
         choice.weights = _packing(params.load_mode, self._asked_to_map, has_room)
         params.kv_overrides, load.placement = self._overrides.data(), placement
         placement.apply(&params)
+        cdef llama.llama_model_tensor_buft_override[2] kept
+        if self._cpu_experts and placement.chosen:
+            kept[0].pattern, kept[0].buft = self._cpu_experts, ggml.ggml_backend_cpu_buffer_type()
+            kept[1].pattern, params.tensor_buft_overrides = NULL, kept
         try:
             with _Transcript(is_silent) as transcript:
                 with nogil:

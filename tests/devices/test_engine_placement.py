@@ -3,12 +3,11 @@
 import subprocess
 import sys
 
-import psutil
 import pytest
 from devices.rpc_workers import Worker
 
 from llamaaddon import BackendError, Engine, probe
-from llamaaddon.devices import estimate_offloaded, memory
+from llamaaddon.devices import estimate_offloaded
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -23,17 +22,6 @@ async def test_workers_take_every_layer_that_fits_or_the_number_given(tiny_path,
     assert offloaded == 0
     assert await answer(tiny_path, rpc=workers) == (expected, 3)
     assert await answer(tiny_path, rpc=workers, gpu_layers=1, tensor_split=[0, 1]) == (expected, 1)
-
-
-@pytest.fixture
-def leave_room(monkeypatch, workers):
-    """A worker on a CPU calls all RAM free. This gives each so many bytes beyond the spare twentieth."""
-
-    def leave(*rooms):
-        spare = max(psutil.virtual_memory().total // 20, 256 << 20)
-        monkeypatch.setattr(memory, "_free_on", lambda device: spare + rooms[workers.index(device["name"])])
-
-    return leave
 
 
 @pytest.mark.parametrize("rooms", [(0, 2**30), (1000, 2**30), (2**30, 0), (2**30, 1000)], ids=str)

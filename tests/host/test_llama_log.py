@@ -1,4 +1,7 @@
-"""Every pattern and phrase in the table is one that the pinned llama.cpp really writes."""
+"""Every pattern and phrase in the table is one that the pinned llama.cpp really writes.
+
+The line for experts on the CPU needs a device, so `test_experts.py` has it.
+"""
 
 import contextlib
 import re
@@ -38,7 +41,7 @@ def hybrid_log(tmp_path_factory):
         return planner.outline(0).log + planner.outline(0).rehearse({"contextSize": 256})[0]
 
 
-@pytest.mark.parametrize("name", sorted(llama_log.PATTERNS.keys() - {"cpu variant"}))
+@pytest.mark.parametrize("name", sorted(llama_log.PATTERNS.keys() - {"cpu variant", "on the cpu"}))
 def test_a_pattern_matches_a_real_log(log, hybrid_log, name):
     assert llama_log.find(name, log + hybrid_log)
 

@@ -74,6 +74,7 @@ cdef extern from "ggml-backend.h" nogil:
     int ggml_backend_dev_type(ggml_backend_dev_t device)
     ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device)
     ggml_backend_buffer_type* ggml_backend_dev_buffer_type(ggml_backend_dev_t device) except +raise_in_python
+    ggml_backend_buffer_type* ggml_backend_cpu_buffer_type()
     const char* ggml_backend_buft_name(ggml_backend_buffer_type* buffer_type)
 
     size_t ggml_backend_reg_count() except +raise_in_python

@@ -2,7 +2,7 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libcpp cimport bool as cbool
 
-from ggml cimport ggml_backend_dev_t, ggml_numa_strategy, ggml_type
+from ggml cimport ggml_backend_buffer_type, ggml_backend_dev_t, ggml_numa_strategy, ggml_type
 from native_errors cimport raise_in_python
 
 
@@ -74,8 +74,13 @@ cdef extern from "llama.h" nogil:
 
     ctypedef cbool (*llama_progress_callback)(float progress, void* data) noexcept
 
+    struct llama_model_tensor_buft_override:
+        const char* pattern
+        ggml_backend_buffer_type* buft
+
     struct llama_model_params:
         ggml_backend_dev_t* devices
+        const llama_model_tensor_buft_override* tensor_buft_overrides
         const float* tensor_split
         int32_t n_gpu_layers
         llama_load_mode load_mode

@@ -22,6 +22,16 @@ cdef llama.llama_lazy_mode _lazy_mode(dict options) except *:
     }[_flag_or_auto(options, "lazyMode")]
 
 
+def _experts_pattern() -> str:
+    """For the names of the tensors that hold a layer's routed experts."""
+    return r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+
+
+cdef bytes _first_experts(int layers):
+    numbers = "|".join(map(str, range(layers))) if 0 <= layers < 512 else "[0-9]+"  # llama.cpp has no more
+    return rf"blk\.({numbers}){_experts_pattern()}".encode() if layers else b""
+
+
 cdef list _names(values, str name):
     return [_c_text(value, f"each of {name}", 300).decode() for value in _items(values, name)]
 
