@@ -285,6 +285,9 @@ class AddonModel(_Resource):
 def _has_lazy_pages() -> bool:
     """Whether a context on the CPU takes memory only as it fills."""
 
+def _experts_pattern() -> str:
+    """For the names of the tensors that hold a layer's routed experts."""
+
 def _tensors(path: str) -> list[tuple[str, str, int]]:
     """The name, type and bytes of each tensor in a file that llama.cpp has accepted."""
 

@@ -187,7 +187,8 @@ cdef class AddonModel(_Resource):
         cdef llama.llama_model_tensor_buft_override[2] kept
         if self._cpu_experts and placement.chosen:
             kept[0].pattern, kept[0].buft = self._cpu_experts, ggml.ggml_backend_cpu_buffer_type()
-            kept[1].pattern, params.tensor_buft_overrides = NULL, kept
+            kept[1].pattern = NULL
+            params.tensor_buft_overrides = kept
         try:
             with _Transcript(is_silent) as transcript:
                 with nogil:

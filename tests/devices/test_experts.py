@@ -1,10 +1,9 @@
 """A mixture of experts that is too large for its devices, which here are RPC workers."""
 
-import re
-
 import pytest
 import shapes
-from devices.rpc_workers import captured_log, logits
+from devices.rpc_workers import logits
+from devices.test_estimate import assert_matches_a_load
 
 from llamaaddon import AddonModel, Engine
 from llamaaddon.devices import estimate_memory, estimate_offloaded
@@ -31,14 +30,11 @@ async def test_the_logits_are_the_cpus_and_the_weights_lie_where_the_estimate_sa
     async with AddonModel(path, gpuLayers=0) as model:
         expected = await logits(model, TOKENS)
     options = {"rpc": workers[:1], "devices": [], "cpuExperts": count}
-    with captured_log() as log:
-        async with AddonModel(path, options, useMmap=False) as model:
-            assert await logits(model, TOKENS) == pytest.approx(expected, abs=0.02)
-    estimate, buffers = estimate_memory(path, options, CONTEXT), "".join(log)
+    async with AddonModel(path, options) as model:
+        assert await logits(model, TOKENS) == pytest.approx(expected, abs=0.02)
+    await assert_matches_a_load(path, options, CONTEXT)
+    estimate = estimate_memory(path, options, CONTEXT)
     assert (estimate["offloaded_layers"], estimate["cpu_experts"]) == (9, count % 9)
-    for device, name in (workers[0], "RPC"), ("CPU", "CPU"):
-        sizes = re.findall(rf"{name}\S* +(?:model|KV|RS|compute|output) buffer size = +([\d.]+)", buffers)
-        assert estimate["devices"][device]["total"] == pytest.approx(sum(map(float, sizes)) * 2**20, rel=0.15)
     assert estimate["devices"]["CPU"]["weights"] == pytest.approx(count % 9 * EXPERTS, rel=0.05)
 
 

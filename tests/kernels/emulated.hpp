@@ -74,6 +74,9 @@ EMULATED __m512 fmadd(__m512 a, __m512 b, __m512 c) {
 EMULATED __m512 max(__m512 a, __m512 b) {
     return make<__m512, float>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
 }
+EMULATED __m512 sqrt(__m512 a) {
+    return make<__m512, float>([&](int i) { return __builtin_sqrtf(a[i]); });
+}
 EMULATED __m512 cvtph(__m256i halves) {
     return make<__m512, float>([&](int i) { return _cvtsh_ss(at<uint16_t>(halves, i)); });
 }
@@ -120,6 +123,7 @@ EMULATED __m512i unpack(__m512i a, __m512i b) {
 #define _mm512_madd_epi16 emulated::madd
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
+#define _mm512_sqrt_ps emulated::sqrt
 #define _mm512_cvtph_ps emulated::cvtph
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32

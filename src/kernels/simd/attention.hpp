@@ -56,16 +56,12 @@ void cap_scores(Floats* scores, int count, float cap) {
 KERNELS_INLINE Words to_shorts(Floats x, Floats factor) { return Words(fma(x, factor, splat(0x1.8p23f))); }
 KERNELS_INLINE Words paired(Words low, Words high) { return (low & 0xffff) | high << 16; }
 
-// Rounds a query or a key to shorts, and returns their scale. Its length becomes 2^15, so no product can overflow.
-template <class Read>
-KERNELS_INLINE float round_head(Read read, int size, uint32_t* pairs) {
-    Floats squares{};
-    for (int at = 0; at < size; at += kLanes) squares = fma(read(at), read(at), squares);
-    const float scale = __builtin_sqrtf(sum_of(squares)) * (1.f / 32760);
-    const Floats factor = splat(1 / max(1e-22f, scale));
-    for (int at = 0; at < size; at += kLanes) store_low_shorts(pairs + at / 2, to_shorts(read(at), factor));
-    return scale;
-}
+// A query or a key is rounded to shorts at a length of 2^15, so no product can overflow. Each lane is one of them.
+struct Rounding {
+    explicit KERNELS_INLINE Rounding(Floats squares)
+        : scale(square_root(squares) * (1.f / 32760)), factor(1 / larger(splat(1e-22f), scale)) {}
+    Floats scale, factor;
+};
 
 // Within a block, weights are scaled by each row's largest, and values by each dimension's.
 template <class Cells>
@@ -99,14 +95,26 @@ private:
     static_assert(kBlock * double(kLargestWeight) * kLargestValue < 0x1p31 && kBlock % kDenseTokens == 0);
 
     void begin(int tile) {
-        alignas(kCacheLine) float query[Attention::kLargestHead];
+        const int size = job_.keys.size;
+        float* rows = reinterpret_cast<float*>(keys_);  // which is not in use yet
+        Floats* columns = reinterpret_cast<Floats*>(rows + kTileRows * size);
         for (int row = tile * kTileRows, own = 0; own < kTileRows; ++row, ++own) {
-            gather_queries(job_, 0, min(row, rows_ - 1), 1, query);
-            const auto read = [&](int at) KERNELS_LAMBDA { return load<Floats>(query + at); };
-            scales_[row / kLanes][row % kLanes] = round_head(read, job_.keys.size, keys_ + own * pairs_);
+            gather_queries(job_, 0, min(row, rows_ - 1), 1, rows + own * size);
             slopes_[row / kLanes][row % kLanes] = job_.slopes[row % job_.group];
         }
-        rows_to_tile(keys_, pairs_ * sizeof *keys_, pairs_, queries_ + tile * pairs_ * kTileVectors);
+        rows_to_tile(rows, size * sizeof(float), size, columns);
+        for (int v = 0; v < kTileVectors; ++v) {
+            const auto column = [&](int at) KERNELS_LAMBDA { return columns[at * kTileVectors + v]; };
+            Floats even{}, odd{};
+            for (int at = 0; at < size; at += 2)
+                even = fma(column(at), column(at), even), odd = fma(column(at + 1), column(at + 1), odd);
+            const auto [scale, factor] = Rounding(even + odd);
+            scales_[tile * kTileVectors + v] = scale;
+            for (int at = 0; at < size; at += 2) {
+                queries_[(tile * pairs_ + at / 2) * kTileVectors + v] =
+                    paired(to_shorts(column(at), factor), to_shorts(column(at + 1), factor));
+            }
+        }
         for (int v = tile * kTileVectors; v < (tile + 1) * kTileVectors; ++v)
             highest_[v] = splat(kLowest), weights_[v] = Floats{};
         std::memset(totals_ + tile * size_ * kTileVectors, 0, size_ * kTileRows * sizeof(float));
@@ -118,10 +126,26 @@ private:
     }
 
     void round_keys(int first, int count) {
-        for (int i = 0; i < count; ++i) {
-            const char* head = head_of(job_.keys, first + i);
-            const auto read = [head](int at) KERNELS_LAMBDA { return Cells::read(head, at); };
-            key_scales_[i] = round_head(read, job_.keys.size, keys_ + i * pairs_);
+        const int size = job_.keys.size;
+        for (int start = 0; start < count; start += kLanes) {
+            const int keys = min(kLanes, count - start);
+            const char* heads[kLanes];
+            EightFloats parts[kLanes]{};
+            for (int i = 0; i < keys; ++i) {
+                const char* head = heads[i] = head_of(job_.keys, first + start + i);
+                Floats sum{};
+                for (int at = 0; at < size; at += kLanes) sum = fma(Cells::read(head, at), Cells::read(head, at), sum);
+                parts[i] = fold(sum);
+            }
+            Floats squares;
+            for (int i = 0; i < kLanes; i += 8) store(reinterpret_cast<float*>(&squares) + i, sum_each(parts + i));
+            const auto [scale, factor] = Rounding(squares);
+            store(key_scales_ + start, scale);
+            for (int i = 0; i < keys; ++i) {
+                uint32_t* pairs = keys_ + (start + i) * pairs_;
+                for (int at = 0; at < size; at += kLanes)
+                    store_low_shorts(pairs + at / 2, to_shorts(Cells::read(heads[i], at), splat(factor[i])));
+            }
         }
     }
 
@@ -225,7 +249,7 @@ private:
     uint32_t* const keys_;    // [cell of the block][pair of dimensions]
     uint32_t* const values_;  // [run of kLanes dimensions][pair of cells][dimension]
     Floats scales_[kMostVectors], highest_[kMostVectors], weights_[kMostVectors], slopes_[kMostVectors];
-    float key_scales_[kBlock], value_scales_[Attention::kLargestHead];
+    float key_scales_[kBlock + kLanes], value_scales_[Attention::kLargestHead];
 };
 
 template <class Cells>

@@ -10,12 +10,8 @@ KERNELS_INLINE size_t row_at(const Places& places, int index) {
     return places.listed ? places.listed[index] : places.first + index;
 }
 
-KERNELS_INLINE const float* operand_of(const Stage& stage, const Places& places, int index) {
-    return stage.operand + row_at(places, index) * stage.stride + places.expert * stage.expert_stride;
-}
-
 // Applies the output's stages to values[row][vector], a patch of it that starts at `column`.
-KERNELS_INLINE void apply_stages(const Output& output, const Places& places, int rows, int column, int vectors,
+KERNELS_INLINE void apply_stages(const Output& output, const Places places, int rows, int column, int vectors,
                                  Floats* values) {
     for (int index = 0; index < output.stage_count; ++index) {
         const Stage stage = output.stages[index];
@@ -23,13 +19,16 @@ KERNELS_INLINE void apply_stages(const Output& output, const Places& places, int
             for (int i = 0; i < rows * vectors; ++i) values[i] = change(values[i]);
         };
         const auto binary = [&](auto combine) KERNELS_LAMBDA {
-            for (int row = 0; row < rows; ++row) {
-                const float* operand = operand_of(stage, places, row);
-                Floats* own = values + row * vectors;
-                for (int i = 0; i < vectors; ++i)
-                    own[i] = combine(own[i],
-                                     stage.is_scalar ? splat(*operand) : load<Floats>(operand + column + i * kLanes));
-            }
+            const float* start = stage.operand + places.expert * stage.expert_stride;
+            const auto each = [&](auto read) KERNELS_LAMBDA {
+                for (int row = 0; row < rows; ++row) {
+                    const float* operand = start + row_at(places, row) * stage.stride;
+                    Floats* own = values + row * vectors;
+                    for (int i = 0; i < vectors; ++i) own[i] = combine(own[i], read(operand, i));
+                }
+            };
+            if (stage.is_scalar) return each([](const float* operand, int) { return splat(*operand); });
+            each([column](const float* operand, int i) { return load<Floats>(operand + column + i * kLanes); });
         };
         const auto clamped_gate = [&](Floats x, Floats y) KERNELS_LAMBDA {
             const Floats limit = splat(stage.b), gate = -larger(-limit, -y);
@@ -72,8 +71,11 @@ void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, cons
 void finish_tile(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output, Floats* sums) {
     const int first = first_row_of(tile, kTileRows, matrix.rows), repeated = tile * kTileRows - first;
     apply_stages(output, tokens.places, tokens.count, first, kTileVectors, sums);
-    for (int token = 0; token < tokens.count; ++token) {
-        float* to = output.data + row_at(tokens.places, token) * output.stride + tile * kTileRows;
+    const Places places = tokens.places;  // copies, which no store can change
+    const size_t stride = output.stride;
+    float* const start = output.data + tile * kTileRows;
+    for (int token = 0, count = tokens.count; token < count; ++token) {
+        float* to = start + row_at(places, token) * stride;
         const Floats* from = sums + token * kTileVectors;
         if (repeated) {
             std::memcpy(to, reinterpret_cast<const float*>(from) + repeated, (kTileRows - repeated) * sizeof(float));

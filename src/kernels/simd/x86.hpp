@@ -28,6 +28,7 @@ using Register = __m256i;
 #endif
 
 KERNELS_INLINE Floats fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
+KERNELS_INLINE Floats square_root(Floats x) { return X86(sqrt_ps)(x); }
 KERNELS_INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }  // b, if either is a NaN
 KERNELS_INLINE Words zip_low(Words a, Words b) { return Words(X86(unpacklo_epi32)(Register(a), Register(b))); }
 KERNELS_INLINE Words zip_high(Words a, Words b) { return Words(X86(unpackhi_epi32)(Register(a), Register(b))); }
