@@ -219,8 +219,9 @@ void Head::write_state(llama_seq_id sequence, bool partial, std::string_view par
     if (cells_ && !cells.empty())
         llama_state_seq_set_data(context_, reinterpret_cast<const uint8_t*>(cells.data()), cells.size(), sequence);
 
+    // A parked block has no recurrent state or window, so the target reports no position for it.
     const llama_pos last = llama_memory_seq_pos_max(llama_get_memory(target_), sequence);
-    trim(sequence, last + 1);
+    if (partial) trim(sequence, last + 1);
     Track& track = tracks_[sequence];
     if (track.last().position == last || row.size() != zeros_.size() * sizeof(float)) return;
     catch_up(sequence);

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import shapes
-from engines import GREEDY, opened, spy_on_steps
+from engines import GREEDY, opened, spy_on_steps, wait_until_idle
 from headed import GEMMA, PROMPT_LENGTH, QWEN, RECORD, TEXT, write_all
 from traffic import drive
 
@@ -63,6 +63,19 @@ def test_its_drafts_are_those_of_llama_cpps_driver(files, name, way):
             found.append([end, *drafted[1:]])
     assert found == recorded and recorded[0][0] == PROMPT_LENGTH
     assert len({tuple(draft) for _, *draft in recorded}) > len(recorded) / 2
+
+
+@pytest.mark.parametrize("name", ["qwen", "gemma"])
+def test_a_conversation_that_was_parked_gets_the_same_drafts(files, name):
+    def drafted(*prompts):
+        with opened(files[name][0], sequences=1, **EXACT) as engine:
+            for prompt in prompts:
+                result = asyncio.run(engine.complete(prompt, max_tokens=1))
+            wait_until_idle(engine)
+            return result.usage.cached_tokens, engine._loaded.runner._context.draft([(0, 300)])[0]
+
+    cached, logits = drafted(TEXT * 2, TEXT[::-1] * 2, TEXT * 2 + [301])
+    assert cached == 2 * len(TEXT) and logits == pytest.approx(drafted(TEXT * 2 + [301])[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("ram", [0, 1 << 30])
