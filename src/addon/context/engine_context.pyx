@@ -153,8 +153,12 @@ cdef class _EngineContext(AddonContext):
             self._handle.get().rolls_back = False
 
     def state_size(self, sequenceId: int, partial: bool) -> int:
+        cdef int32_t sequence = self._sequence(sequenceId)
+        cdef bint only_part = partial
         with self._use():
-            return self._handle.get().state_size(self._sequence(sequenceId), partial)
+            with nogil:  # a head may first have a batch to read
+                size = self._handle.get().state_size(sequence, only_part)
+        return size
 
     def save(
         self, sequenceId: int, partial: bool, into: NDArray[np.uint8] | None = None
@@ -185,9 +189,11 @@ cdef class _EngineContext(AddonContext):
 
     def share(self, sourceId: int, targetId: int, start: int, end: int) -> None:
         """Give the target the source's cells from `start` up to `end`, with no copy; and its state."""
+        cdef int32_t source = self._sequence(sourceId), target = self._sequence(targetId), first, after
         with self._use():
             first, after = self._range(start, end)
-            self._handle.get().share(self._sequence(sourceId), self._sequence(targetId), first, after)
+            with nogil:  # as in `state_size`
+                self._handle.get().share(source, target, first, after)
 
     def trim(self, sequenceId: int, start: int) -> bool:
         """Remove the cells from a position on. False, with none removed, if a recurrent state is past it."""
