@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from llamaaddon._core import model as models
 from llamaaddon._core.context import Context, Part
+from llamaaddon._host.logger import logger
 from llamaaddon.engine._drafts.drafter import Stream
 from llamaaddon.engine._drafts.predictor import Logits, Predictor
 from llamaaddon.engine._requests import Scope, Span, common_length
@@ -36,9 +37,17 @@ class DraftModel(Predictor):
         super().__init__(context, target.getVocabularySize(), share)
         self._size = context.model.getVocabularySize()
         self._is_recurrent = models.memory_kind(context.model).recurrent
+        self._longest = min(context.getContextSize(), context.position_limit)  # 0 once it has failed
         self._seats = [_Seat(number) for number in range(sequences)]
         self._seated: weakref.WeakKeyDictionary[Stream, _Seat] = weakref.WeakKeyDictionary()
         self._texts: weakref.WeakKeyDictionary[Stream, tuple[list[int], int]] = weakref.WeakKeyDictionary()
+
+    def chances(self, stream: Stream, most: int) -> list[float]:
+        """None for a text that it has no room for, so that the prompt may draft."""
+        needed = len(stream.query.tokens) + _ROOM_TO_DRAFT
+        taken = sum(len(other.query.tokens) + _ROOM_TO_DRAFT for other in self._seated)
+        has_room = stream in self._seated or taken + needed <= self._context.getContextSize()
+        return super().chances(stream, most if has_room and needed <= self._longest else 0)
 
     def _next_logits(self, drafts: Mapping[Stream, list[int]]) -> list[Logits | None]:
         context, is_first = self._context, not any(drafts.values())
@@ -49,10 +58,12 @@ class DraftModel(Predictor):
         try:
             if wanted := sorted(filter(None, parts.values())):
                 context.evaluate(wanted)
-        except BaseException:
-            for seat in self._seats:
-                self._rewind(seat, 0)
-            raise
+        except Exception as error:
+            if context.disposed:
+                raise
+            logger.warning("the draft model failed, and is no longer used: %s", error)
+            self._longest = 0
+            return [None] * len(parts)
         for stream, part in parts.items():
             if part and part.rows and is_first and self._is_recurrent:
                 seat = self._seated[stream]
@@ -69,7 +80,8 @@ class DraftModel(Predictor):
         needed = len(text) - len(seat.held) + _ROOM_TO_DRAFT * len(streams)
         idle = [each for each in self._seats if each not in map(self._seated.get, streams)]
         while sum(len(each.held) for each in self._seats) + needed > self._context.getContextSize():
-            if not idle:
+            if not idle:  # `chances` keeps it out until there is room
+                self._rewind(self._seated.pop(stream), 0)
                 return None
             self._rewind(idle.pop(), 0)
         end = len(seat.held) + BATCH_SIZE // len(streams)

@@ -8,17 +8,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import shapes
 from chains import dictating, speaking
 from engines import GREEDY, opened, spy_on_steps
 from format_support import TOOLS
 from models import tiny_llama
 
 from llamaaddon import Engine, setLogger
-from llamaaddon._core.context import Sampler
+from llamaaddon._core.context import Context, Sampler
 from llamaaddon.engine._cache.index import Query
 from llamaaddon.engine._drafts.costs import Rounds
 from llamaaddon.engine._drafts.drafter import Stream
 from llamaaddon.engine._drafts.lookup import Lookup
+from llamaaddon.engine._drafts.model import DraftModel
 from llamaaddon.engine._drafts.rollback import Rollback
 from llamaaddon.engine._drafts.speculator import FULL_STEP, Speculation, Speculator
 from llamaaddon.engine._requests import Span
@@ -286,6 +288,41 @@ async def test_a_draft_model_serves_several_streams_at_once(tiny_path, monkeypat
         stats = engine.stats()
     # At a temperature, only rejection sampling accepts all that the model itself would draft.
     assert len(steps) < 45 and stats.accepted_tokens > 0.9 * stats.drafted_tokens
+
+
+@pytest.mark.parametrize("trouble", ["its positions run out", "it fails"])
+async def test_a_draft_models_trouble_costs_drafts_and_not_the_answer(tmp_path, trouble, monkeypatch, caplog):
+    sizes = {"attn_qkv": (96, 32)} | dict.fromkeys(["attn_output", "ffn_up", "ffn_down"], (32, 32))
+    sizes |= {"attn_norm": (32,), "ffn_norm": (32,)}
+    facts = {"context_length": 64, "embedding_length": 32, "feed_forward_length": 32}
+    gpt2 = shapes.Shape(
+        "gpt2",
+        512,
+        facts | {"attention.head_count": 1, "attention.layer_norm_epsilon": 1e-5},
+        [sizes | {f"{name}.bias": size[:1] for name, size in sizes.items()}],
+        others={"position_embd": (64, 32), "output_norm.bias": (32,)},
+    )
+    draft = shapes.write(gpt2, tmp_path / "draft.gguf", shapes.Type.F32)
+    path = shapes.write(shapes.qwen35(512, 4, 64, 64, (2, 1), (2, 1)), tmp_path / "m.gguf", shapes.Type.F32)
+    monkeypatch.setattr("llamaaddon.engine._drafts.predictor.Rounds", lambda _: Rounds(0.02))
+    options = {"max_tokens": 60, "ignore_eos": True, "seed": 1, "temperature": 5, "top_k": 0}
+    prompt = [*range(300, 340 if trouble == "it fails" else 362)]
+    async with Engine(path, speculate=False, **TINY) as engine:
+        expected = await engine.complete(prompt, **options)
+    async with Engine(path, draft=draft, **TINY) as engine:
+        engine._loaded.runner._speculator._predictor._context.set_aborted(trouble == "it fails")
+        result = await engine.complete(prompt, **options)
+    assert result.tokens == expected.tokens
+    assert caplog.text.count("the draft model failed") == (trouble == "it fails")
+
+
+def test_a_draft_model_makes_no_offer_for_a_text_that_it_has_no_room_for(tiny):
+    (context := Context(tiny.model, contextSize=512, sequences=2, unifiedCache=True)).create()
+    drafter = DraftModel(context, 2, tiny.model)
+    streams = [Stream(Query([token] * 400, None, None), Sampler(tiny.model), False) for token in (65, 66)]
+    for _ in range(10):
+        drafts = drafter.propose({stream: 2 for stream in streams if drafter.chances(stream, 2)}, None)
+    assert [*map(len, drafts.values())] == [2]
 
 
 @pytest.mark.parametrize(
