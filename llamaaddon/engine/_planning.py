@@ -69,13 +69,15 @@ def plan(path: Path, settings: Settings) -> Plan:
         else sources.find(settings.model, path, settings.draft)
     )
     try:
-        return _plan(path, settings, drafts)
+        planned = _plan(path, settings, drafts)
     except ModelLoadError as error:
         if drafts.head is None:
             raise
         without = _plan(path, settings, Sources())  # which fails too if the model is at fault
         drafts.refuse_head(settings.model, error)
         return without
+    is_in_vain = drafts.head and not planned.layout.kind.rolls_back
+    return _plan(path, settings, Sources()) if is_in_vain else planned
 
 
 def head_options(model: ModelOptions) -> ModelOptions:

@@ -53,7 +53,7 @@ def _has_head(path: Path) -> bool:
         except ModelLoadError:
             return True  # planning tells whether the head is at fault
         loaded = tensors - set(llama_log.find("unused", outline.log))
-        return outline.memory_kind().rolls_back and any(".nextn." in name for name in loaded)
+        return any(".nextn." in name for name in loaded)
 
 
 def _tensors(path: Path) -> set[str]:

@@ -13,6 +13,7 @@ from traffic import drive
 
 from llamaaddon import AddonModel, Engine, ModelLoadError, SyncEngine
 from llamaaddon._core.context import Part
+from llamaaddon._core.model import MemoryKind
 from llamaaddon.engine._drafts.costs import Costs, Rounds
 from llamaaddon.engine._drafts.drafter import Acceptance
 
@@ -215,3 +216,13 @@ def test_the_estimate_counts_the_head_and_the_rollback(files, name):
         state = 3 * (2 * 32 * 32 + 3 * 128) * 4
         cells = 2560 * 2 * 256 * 4
         assert with_drafts["cache"] - without["cache"] == pytest.approx(24 * state + cells, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen-apart"])
+def test_a_head_takes_no_memory_where_no_draft_can_be_taken_back(files, name, monkeypatch):
+    monkeypatch.setattr(MemoryKind, "rolls_back", False)  # as in DeepSeek V4
+    by_default, without = (
+        Engine(files[name][0], speculate=speculate, gpu_layers=0, **EXACT).estimate()["devices"]["CPU"]
+        for speculate in (None, False)
+    )
+    assert by_default["total"] == without["total"]
