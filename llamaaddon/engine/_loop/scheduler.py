@@ -168,7 +168,7 @@ class Scheduler(Generic[T]):
             return chunks
 
         room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
-        if any(task.slot.length >= task.prefill_length for task in self.running):
+        if len(self.running) > 1 and any(task.slot.length >= task.prefill_length for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
         prefills.sort(key=lambda task: len(task.tokens) - task.slot.length)

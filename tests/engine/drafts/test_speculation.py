@@ -127,6 +127,18 @@ def test_a_seeded_request_takes_the_same_steps_whatever_came_before(tiny_path, m
     assert batches("C" * 30) == (alone := batches()) and max(alone[1:]) > 1
 
 
+def test_nor_does_a_slow_machine_split_the_tokens_that_a_miss_sends_again(hybrid_path, monkeypatch):
+    def batches(chunk):
+        with opened(hybrid_path, **TINY) as engine:
+            scheduler, steps = engine._loaded.runner._scheduler, spy_on_steps(engine, monkeypatch)
+            monkeypatch.setattr(scheduler, "observe", lambda *_: setattr(scheduler, "_chunk", chunk))
+            prompt, regex = "abcdefghijklmnopqrstuvwxyz" * 3, "(abcdefghijklmnopqrstuvwxyz){2}abcdefghijk!abc"
+            asyncio.run(engine.complete([*prompt.encode()], regex=regex, logprobs=True, seed=1))
+            return [size for step in steps[1:] for size in step.values()]
+
+    assert batches(8) == (whole := batches(512)) and max(whole) > 8
+
+
 async def _complete(engine, prompt, **options):
     return await engine.complete([*prompt.encode()], seed=1, max_tokens=24, **options)
 
