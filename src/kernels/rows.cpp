@@ -111,6 +111,22 @@ bool Plan::add_rotation(const ggml_tensor& node) {
     return true;
 }
 
+// An encoder appends tokens of zeros to its keys and values, which are [value][head][token].
+static bool appends_tokens(const ggml_tensor& node) {
+    if (node.op != GGML_OP_PAD) return false;
+    const int32_t appended[9] = {0, 0, 0, 0, 0, int32_t(node.ne[2] - node.src[0]->ne[2])};  // at each end of each axis
+    return is_plain(node) && is_plain(*node.src[0]) && node.ne[3] == 1 &&
+           !std::memcmp(node.op_params, appended, sizeof appended);
+}
+
+// Of a view that is [value][token][head].
+static int64_t unpadded_tokens(const ggml_tensor& view) {
+    const ggml_tensor* padded = view.op == GGML_OP_PERMUTE ? view.src[0] : nullptr;
+    const bool is_padded =
+        padded && appends_tokens(*padded) && view.nb[1] == padded->nb[2] && view.ne[1] == padded->ne[2];
+    return is_padded ? padded->src[0]->ne[2] : view.ne[1];
+}
+
 // Keys and values on their way to half precision: into rows of the cache, or where there is none into a copy.
 bool Plan::add_narrowing(const ggml_tensor& node) {
     if (node.op != GGML_OP_SET_ROWS && node.op != GGML_OP_CPY) return false;
@@ -122,27 +138,25 @@ bool Plan::add_narrowing(const ggml_tensor& node) {
                : !ggml_are_same_shape(&input, &node))
         return false;
     if (input.ne[3] != 1) return false;
+    const int64_t tokens = ggml_is_contiguous(&node) && !places ? unpadded_tokens(input) : input.ne[1];
     // A token's heads go together, as they lie side by side in the input.
-    add_row_step(Uses().read(&input, places).write(&node), input.ne[1], input.ne[0] * input.ne[2],
-                 [=, &node, &input, narrow = set_.to_halves](size_t token) {
-                     const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
-                     GGML_ASSERT(place >= 0 && place < node.ne[1]);
-                     for (int64_t head = 0; head < input.ne[2]; ++head) {
-                         narrow(reinterpret_cast<const float*>(row_of(input, token) + head * input.nb[2]),
-                                int(input.ne[0]), reinterpret_cast<uint16_t*>(row_of(node, place) + head * node.nb[2]));
-                     }
-                 });
+    const auto narrow = [=, &node, &input, to_halves = set_.to_halves](size_t token) {
+        const int64_t place = places ? static_cast<const int64_t*>(places->data)[token] : int64_t(token);
+        GGML_ASSERT(place >= 0 && place < node.ne[1]);
+        for (int64_t head = 0; head < input.ne[2]; ++head) {
+            to_halves(reinterpret_cast<const float*>(row_of(input, token) + head * input.nb[2]), int(input.ne[0]),
+                      reinterpret_cast<uint16_t*>(row_of(node, place) + head * node.nb[2]));
+            if (const size_t padding = input.ne[1] - tokens; padding && int64_t(token) == head % tokens)
+                std::memset(row_of(node, tokens) + head * node.nb[2], 0, padding * node.nb[1]);
+        }
+    };
+    add_row_step(Uses().read(&input, places).write(&node), tokens, input.ne[0] * input.ne[2], narrow);
     return true;
 }
 
-// An encoder appends tokens of zeros to its keys and values.
 bool Plan::add_padding(const ggml_tensor& node) {
-    if (node.op != GGML_OP_PAD) return false;
+    if (!appends_tokens(node)) return false;
     const ggml_tensor& input = *node.src[0];
-    const int32_t appended[9] = {0, 0, 0, 0, 0, int32_t(node.ne[2] - input.ne[2])};  // at each end of each axis
-    if (!is_plain(node) || !is_plain(input) || node.ne[3] != 1 ||
-        std::memcmp(node.op_params, appended, sizeof appended))
-        return false;
     const size_t width = node.ne[0] * node.ne[1];
     add_row_step(Uses().read(&input).write(&node), node.ne[2], width, [width, &node, &input](size_t token) {
         float* to = static_cast<float*>(node.data) + token * width;

@@ -16,6 +16,7 @@ namespace kernels {
 // The memory that a step reads and writes: tensors, or whole objects of the plan. Null is ignored.
 class Uses {
 public:
+    Uses() { spans_.reserve(8); }
     template <class... Each>
     Uses& read(const Each*... each) {
         return (add(each, false), ...), *this;
