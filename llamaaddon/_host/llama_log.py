@@ -32,6 +32,14 @@ FILE_REFUSALS = {
     "end of file": _TRUNCATED,
     "": "cannot load {path}: {reason}",
 }
+# The warnings that bear on a result, or on what the caller asked for.
+WARNINGS = {
+    "QUALITY WILL BE DEGRADED": "this model's file does not name its pre-tokenizer, so llama.cpp guesses "
+    "one, and the quality will be degraded: convert the model again",
+    "please reconvert model": "this model's file lacks its mask token: convert the model again",
+    "bad special token": "this model's file has a special token outside its vocabulary, so another is used",
+    "failed to mlock": "the model could not be locked in memory: raise the limit with `ulimit -l`",
+}
 STATE_REFUSALS = {
     "n_stream": "it comes from a context with another number of sequences",
     "V transposition": "it comes from a context with another flashAttention setting",

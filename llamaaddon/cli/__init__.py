@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -33,6 +34,11 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _report(f"warning: {record.getMessage()}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status. An error is one line on stderr."""
     terminal.prepare_streams()
@@ -41,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _MODULES:
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)
+    usual, logging.lastResort = logging.lastResort, _Warnings(logging.WARNING)
     try:
         try:
             with warnings.catch_warnings():
@@ -48,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 args = parser.parse_args(arguments)
                 args.run(args)
         finally:
+            logging.lastResort = usual
             sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

@@ -45,6 +45,8 @@ def test_a_variant_is_found_in_a_build_that_has_them():
     assert llamaaddon.probe()["cpu"]["variant"] in (variants or {None})
 
 
-@pytest.mark.parametrize("phrase", [one for one in llama_log.FILE_REFUSALS | llama_log.STATE_REFUSALS if one])
+@pytest.mark.parametrize(
+    "phrase", [*filter(None, llama_log.FILE_REFUSALS | llama_log.STATE_REFUSALS | llama_log.WARNINGS)]
+)
 def test_a_phrase_is_in_the_library(compiled, phrase):
     assert compiled.find(phrase.encode()) >= 0
