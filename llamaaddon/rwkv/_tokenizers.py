@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from llamaaddon._core.model import Model
-from llamaaddon._host.text_files import decode_text
+from llamaaddon._host.text_files import decode_text, stream_decoder
 
 WORLD = "rwkv_vocab_v20230424"
 UNDECODABLE = "\ufffd"
@@ -39,6 +40,13 @@ class WorldTokenizer:
             return b"".join(map(model.getTokenBytes, tokens)).decode()
         except UnicodeDecodeError:
             return UNDECODABLE
+
+    def stream(self) -> Callable[[int], str]:
+        """Gives each token's text, in whole characters. A token such as 0 has none."""
+        model, decoder = self._model, stream_decoder()
+        return lambda token: decoder.decode(
+            model.getTokenBytes(token) if model.getTokenAttributes(token) & _NORMAL_TOKEN else b""
+        )
 
 
 class FileTokenizer:
@@ -76,3 +84,10 @@ class FileTokenizer:
         if not all(0 <= token < self._size for token in tokens):
             return UNDECODABLE
         return str(self.loaded.decode(tokens))
+
+    def stream(self) -> Callable[[int], str]:
+        """As `WorldTokenizer.stream`."""
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self.loaded, token) or ""

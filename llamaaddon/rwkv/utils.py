@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llamaaddon.rwkv._tokenizers import UNDECODABLE, WORLD, FileTokenizer, WorldTokenizer
+from llamaaddon.rwkv._tokenizers import WORLD, FileTokenizer, WorldTokenizer
 from llamaaddon.rwkv.model import RWKV
 from llamaaddon.types import StrPath
 
@@ -120,8 +120,7 @@ class PIPELINE:
         unread = self.encode(ctx)
         self._check(unread, args)
         counts: dict[int, float] = {}
-        pending: list[int] = []
-        pieces = []
+        pieces, text_of = [], self._tokenizer.stream()
         for _ in range(token_count):
             for start in range(0, len(unread), args.chunk_len):
                 logits, advanced = self.model.forward(unread[start : start + args.chunk_len], state)
@@ -136,9 +135,7 @@ class PIPELINE:
             counts = {seen: count * args.alpha_decay for seen, count in counts.items()}
             counts[token] = counts.get(token, 0) + (self.decode([token]) not in _FREE_TO_REPEAT)
             unread = [token]
-            pending.append(token)
-            if UNDECODABLE not in (piece := self.decode(pending)):
-                pending.clear()
+            if piece := text_of(token):
                 pieces.append(piece)
                 if callback is not None:
                     callback(piece)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
-from llamaaddon import decode_text
 from llamaaddon.server._errors import SUBJECT, Json, Refusal
 
 T = TypeVar("T")
@@ -44,7 +44,9 @@ class Fields:
     @classmethod
     def parse(cls, body: bytes) -> Fields:
         try:
-            return cls(from_json(decode_text(body, "it"), allow_inf_nan=False, cache_strings="keys"))
+            return cls(
+                from_json(body.decode(json.detect_encoding(body)), allow_inf_nan=False, cache_strings="keys")
+            )
         except ValueError as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
 

@@ -118,7 +118,7 @@ def test_an_error_gives_the_reason_and_the_line_or_rule(text, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("last", ["", "\n"])
 def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding, newline, last):
@@ -133,8 +133,8 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding, newline,
     ]
 
 
-def test_a_file_in_another_encoding_is_refused_by_line(tmp_path):
-    (tmp_path / "old.gbnf").write_bytes('# ok\nroot ::= "é"'.encode("cp1252"))
+def test_a_damaged_file_is_refused_by_line(tmp_path):
+    (tmp_path / "old.gbnf").write_bytes('# café\nroot ::= "é'.encode() + b'\xff"')
     with pytest.raises(GrammarError, match=r"old\.gbnf, line 2.*UTF-8"):
         AddonGrammar(tmp_path / "old.gbnf")
 

@@ -72,6 +72,12 @@ def test_the_callback_gets_whole_characters_and_only_listed_tokens_stop(seven):
     assert (pieces, text) == (["🦜", "\n\n", "!"], "🦜\n\n!")
 
 
+def test_no_text_is_lost_after_token_0_or_a_stray_byte(seven, pipeline):
+    one, stray = pipeline.encode("one"), 0xE7 + 1
+    script = [*one, 0, *one, stray, *one, *pipeline.encode("\ufffd")]
+    assert Scripted(seven, script).generate("a", len(script)) == "oneone\ufffdone\ufffd"
+
+
 def test_generate_advances_a_given_state_up_to_the_last_token(seven, pipeline):
     _, state = seven.forward([7, 8], None)
     plain = list(state)
