@@ -397,6 +397,8 @@ class Sampler(AddonSampler):
         """The tokens that it would choose first, with their logits after biases and penalties."""
     def log_total(self, row: NDArray[np.float32]) -> float:
         """What to subtract from a logit for its log-probability."""
+    def penalise_answer(self, presence: float, frequency: float) -> None:
+        """OpenAI's penalties, which count every token from now on."""
     def keep_logprobs(self, top: Integer) -> None:
         """From now on, record each token's log-probability, and those of the `top` likeliest in its place."""
     def record_logprobs(self, row: NDArray[np.float32], token: Integer) -> None: ...

@@ -149,6 +149,7 @@ cdef extern from "sampling/sampler.hpp" namespace "addon" nogil:
 
     cppclass Sampler:
         vector[int32_t] forbidden
+        float answer_presence_penalty, answer_frequency_penalty
         int top_logprobs
         vector[Logprobs] logprobs
         Sampler(shared_ptr[Model] model) except +raise_in_python

@@ -24,6 +24,12 @@ cdef class Sampler(AddonSampler):
         """What to subtract from a logit for its log-probability."""
         return native.log_total(self._row(row), len(row))
 
+    def penalise_answer(self, presence: float, frequency: float) -> None:
+        """OpenAI's penalties, which count every token from now on."""
+        with self._use():
+            self._handle.get().answer_presence_penalty = _real(presence, "repeatPenaltyPresencePenalty")
+            self._handle.get().answer_frequency_penalty = _real(frequency, "repeatPenaltyFrequencyPenalty")
+
     def keep_logprobs(self, top: int) -> None:
         """From now on, record each token's log-probability, and those of the `top` likeliest in its place."""
         with self._use():

@@ -33,6 +33,9 @@ std::unique_ptr<Sampler> Sampler::fork() const {
     auto other = std::make_unique<Sampler>(model_);
     other->config_ = config_;
     other->top_logprobs = top_logprobs;
+    other->answer_presence_penalty = answer_presence_penalty;
+    other->answer_frequency_penalty = answer_frequency_penalty;
+    other->answered_ = answered_;
     other->penalised_ = penalised_;
     other->dry_history_ = dry_history_;
     if (dry_) other->dry_.reset(llama_sampler_clone(dry_.get()), llama_sampler_free);
@@ -84,6 +87,7 @@ llama_token Sampler::sample(const float* logits, const Constraint& constraint, D
 
 void Sampler::remember(llama_token token) {
     append(penalised_, token, config_.penalty_window);
+    if (penalises_answer()) ++answered_[token];
     if (!dry_) return;
     append(dry_history_, token, config_.dry.window);
     llama_sampler_accept(dry_.get(), token);
@@ -93,6 +97,7 @@ void Sampler::undo(const Constraint& constraint) {
     if (!before_) return;
     random_ = before_->random;
     if (constraint.grammar && before_->grammar) *constraint.grammar = *before_->grammar;
+    if (penalises_answer() && --answered_[penalised_.back()] <= 0) answered_.erase(penalised_.back());
     penalised_.pop_back();
     if (dry_) {
         dry_history_.pop_back();
@@ -119,13 +124,16 @@ void Sampler::record_logprobs(const float* logits, llama_token token) {
 // The row after biases, penalties and the bitmask; the logits themselves when there are none.
 const float* Sampler::adjust(const float* logits, const uint32_t* bitmask) {
     const bool has_biases = !config_.bias_tokens.empty() || !forbidden.empty();
-    if (!has_biases && config_.penalty_window == 0 && !dry_ && !bitmask) return logits;
+    if (!has_biases && config_.penalty_window == 0 && answered_.empty() && !dry_ && !bitmask) return logits;
     float* row = writable(logits);
     for (size_t i = 0; i < config_.bias_tokens.size(); ++i) {
         float& logit = row[config_.bias_tokens[i]];
         logit = std::min(logit + config_.bias_values[i], FLT_MAX);
     }
     penalise_repeats(row);
+    for (const auto [token, count] : answered_) {
+        row[token] = std::min(row[token] - (float(count) * answer_frequency_penalty + answer_presence_penalty), FLT_MAX);
+    }
     if (dry_) penalise_runs(row);
     for (const llama_token token : forbidden) row[token] = -INFINITY;
     if (bitmask) apply_bitmask(row, size_, bitmask);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "grammar.hpp"
@@ -80,6 +81,8 @@ public:
     void record_logprobs(const float* logits, llama_token token);
 
     std::vector<llama_token> forbidden;  // for the time being, whatever the configuration
+    // OpenAI's penalties. They count every token that has been accepted, and none that was configured.
+    float answer_presence_penalty = 0, answer_frequency_penalty = 0;
     int top_logprobs = -1;
     std::vector<Logprobs> logprobs;
 
@@ -100,6 +103,7 @@ private:
     void describe(const float* row, const Grammar* grammar, bool excluding, Distribution& out, bool sorted);
     double uniform();
 
+    bool penalises_answer() const { return answer_presence_penalty != 0 || answer_frequency_penalty != 0; }
     bool greedy() const { return config_.temperature <= 0; }
     bool truncates() const { return !greedy() && (config_.top_k > 0 || config_.top_p < 1 || config_.min_p > 0); }
 
@@ -110,6 +114,7 @@ private:
     // Each history may hold one token more than its window, for `undo`.
     std::deque<llama_token> penalised_;
     std::deque<llama_token> dry_history_;
+    std::unordered_map<llama_token, int> answered_;  // counts, kept only for those penalties
     std::shared_ptr<llama_sampler> dry_;
 
     struct Before {
