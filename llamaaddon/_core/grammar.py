@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from llamaaddon import _addon
 from llamaaddon._addon import AddonModel, AddonSampler
 from llamaaddon._grammars import compiling, gbnf, schema_text
+from llamaaddon._host.forks import unforked
 from llamaaddon.errors import DisposedError, GrammarError
 from llamaaddon.types import GrammarOptions, StrPath
 
@@ -37,6 +38,7 @@ class AddonGrammar(_addon.AddonGrammar):
     grammars that work wherever a GBNF one does.
     """
 
+    @unforked()
     def __init__(
         self, grammarPath: StrPath, params: GrammarOptions | None = None, **options: Unpack[GrammarOptions]
     ) -> None:
@@ -58,6 +60,7 @@ class AddonGrammar(_addon.AddonGrammar):
         compiling.run("grammar", build, compiling.is_shallow(text))
 
     @classmethod
+    @unforked()
     def fromJsonSchema(
         cls, schema: Any, flexibleWhitespace: bool = True, *, strict: bool = True
     ) -> AddonGrammar:
@@ -82,6 +85,7 @@ class AddonGrammar(_addon.AddonGrammar):
         return cls._of(language)
 
     @classmethod
+    @unforked()
     def fromRegex(cls, pattern: str) -> AddonGrammar:
         r"""Text that passes `re.fullmatch(pattern, text)`. `\d`, `\w` and `\s` give ASCII, unless `(?u)`.
 
@@ -94,6 +98,7 @@ class AddonGrammar(_addon.AddonGrammar):
         return cls._of(guidance.regex_language(pattern))
 
     @classmethod
+    @unforked()
     def fromLark(cls, text: str) -> AddonGrammar:
         """A grammar in Lark's syntax, as OpenAI's custom tools have. It begins at the rule `start`."""
         from llamaaddon._grammars import guidance
@@ -108,6 +113,7 @@ class AddonGrammar(_addon.AddonGrammar):
         grammar._language = language
         return grammar
 
+    @unforked()
     def _new_matcher(self, model: AddonModel) -> Matcher | ChoiceMatcher:
         language: Language | Choices = self._language
         return language.start(_vocabulary_of(model))
@@ -118,6 +124,7 @@ def compile_gbnf(text: str, root: str = "root") -> AddonGrammar:
     return AddonGrammar(text, rootRuleName=root)
 
 
+@unforked()
 def compile_choices(texts: tuple[str, ...]) -> AddonGrammar:
     """For sampling only: it has no `isTextCompatible`."""
     from llamaaddon._grammars.choices import Choices
@@ -125,6 +132,7 @@ def compile_choices(texts: tuple[str, ...]) -> AddonGrammar:
     return AddonGrammar._of(Choices(texts))
 
 
+@unforked()
 def after_a_space(grammar: AddonGrammar) -> AddonGrammar:
     """The same texts, each with a space before it."""
     if grammar._language is not None:
