@@ -64,6 +64,7 @@ from llamaaddon.errors import (
     ModelLoadError,
     OverloadedError,
     StateFileError,
+    ToolError,
 )
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ __all__ = [
     "OverloadedError",
     "StateFileError",
     "SyncEngine",
+    "ToolError",
     "decode_text",
     "dispose",
     "ensureGpuDeviceIsSupported",

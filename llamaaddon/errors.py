@@ -18,6 +18,7 @@ __all__ = [
     "ModelLoadError",
     "OverloadedError",
     "StateFileError",
+    "ToolError",
 ]
 
 
@@ -84,3 +85,7 @@ class BackendError(LlamaError, RuntimeError):
 
 class GrammarError(LlamaError, ValueError):
     """A grammar, schema or regex is invalid or past a limit, or it refuses a token."""
+
+
+class ToolError(LlamaError, ValueError):
+    """Raise it from a tool to tell the model what went wrong. Of other exceptions it learns only the type."""

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from llamaaddon._chat import images
 from llamaaddon._chat.values import MOST_BYTES, Snapshot, too_large
 
 MOST_MESSAGES = 100_000
 
-_STAND_FOR_CONTENT = ("function_call", "refusal", "reasoning_content", "reasoning", "thinking", "audio")
+_TEXT = operator.itemgetter("text")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_STAND_FOR_CONTENT = ("function_call", "refusal", "audio", *_REASONING)
+_HINTS = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")  # sent to any model
 
 
 class _Dumpable(Protocol):
@@ -45,7 +50,9 @@ class Conversation:
         self.outline = [(message.get("content") or "", _count_calls(message)) for message in checked]
         self.has_calls = any(calls for _, calls in self.outline)
         self.has_tools = variables.get("tools") is not None and variables["tools"] != []
-        self.continues = continue_final_message
+        self.continues = _continued(checked) if continue_final_message else None
+        # Those that would be a loss if the template never read them.
+        self.meant = [name for name, value in variables.items() if name not in _HINTS and not _is_void(value)]
         self.tokenized: dict[str, list[int]] = {}  # its texts, for further renders
         self.messages = Snapshot(checked, "messages")
         self.variables: dict[str, Snapshot] = {}
@@ -94,17 +101,38 @@ def _message(given: Any, number: int) -> dict[str, Any]:
         if len(content) > MOST_BYTES:
             raise too_large()
     elif isinstance(content, (list, tuple)):
-        parts = [_part(part, number) for part in content]
-        texts = [part["text"] for part in parts if "text" in part]
-        if sum(map(len, texts)) > MOST_BYTES:
-            raise too_large()
-        return {**message, "content": "".join(texts) if len(texts) == len(parts) else parts}
+        return {**message, "content": _joined([_part(part, number) for part in content])}
     elif content is not None:
         kind = type(content).__name__
         raise TypeError(f"the content of message {number} must be text or a list of parts, not {kind}")
     elif not _may_be_silent(message):
         raise ValueError(f"message {number} has no content")
     return message
+
+
+def _joined(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """With a line break between texts that follow each other. Without an image, that is all there is."""
+    if sum(len(part.get("text", "")) for part in parts) > MOST_BYTES:
+        raise too_large()
+    done: list[dict[str, Any]] = []
+    for is_text, group in itertools.groupby(parts, lambda part: "text" in part):
+        run = [*group]
+        done += [{"type": "text", "text": "\n".join(filter(None, map(_TEXT, run)))}] if is_text else run
+    return "".join(map(_TEXT, done)) if all("text" in part for part in done) else done
+
+
+def _continued(messages: list[dict[str, Any]]) -> Literal["reasoning", "content"]:
+    """The part that the last message ends in. Reasoning that its content opens and never closes is moved."""
+    last = messages[-1]
+    content = last.get("content") or ""
+    if isinstance(content, str) and content.lstrip().startswith("<think>") and "</think>" not in content:
+        messages[-1] = last | {"content": "", "reasoning_content": content.partition("<think>")[2].lstrip()}
+        return "reasoning"
+    return "reasoning" if not content and any(map(last.get, _REASONING)) else "content"
+
+
+def _is_void(value: object) -> bool:
+    return value is None or (isinstance(value, (str, list, tuple, dict)) and not value)
 
 
 def _count_calls(message: dict[str, Any]) -> int:

@@ -15,7 +15,7 @@ from llamaaddon._chat import samples
 from llamaaddon._chat.jinja import Compiled, to_json
 from llamaaddon._chat.messages import REASONING, Message, with_function
 from llamaaddon._chat.polyfills import POLYFILLS, Polyfill, alternating, applied, remarks_into_reasoning
-from llamaaddon._chat.samples import ANSWER, CALL, QUESTION, REMARK, RESULT, SYSTEM, THOUGHT
+from llamaaddon._chat.samples import ANSWER, CALL, NEXT, QUESTION, REMARK, RESULT, SYSTEM, THOUGHT
 
 _MOST_POLYFILLS = 2  # that one sample may need
 _PLACES_OF_REASONING = (REASONING, "thinking", "reasoning", "thought", "tool_plan", "a part", "the content")
@@ -85,6 +85,25 @@ class Dialect:
         if assembled := [one for one in self.compiled.unspelled if one in text]:
             self.compiled.markers.add(assembled)
         return [*self.compiled.spelled, *assembled]
+
+    @functools.cached_property
+    def openers(self) -> list[str]:
+        """The markers that it writes between one side's words and the other's, and never inside an answer."""
+        markers = self.compiled.markers
+
+        def between(first: str, last: str, *talk: Message, goes_on: bool = True) -> list[str]:
+            text = self._try([*talk], tools=self._no_tools, add_generation_prompt=goes_on)
+            text = text.rpartition(f"sample_{first}")[2]
+            return markers.tagged_in(markers.tag(text.partition(f"sample_{last}")[0]))
+
+        heading = between("question", "answer", QUESTION)
+        found = {*between("question", "answer", QUESTION, ANSWER, NEXT)} & {*heading}
+        found |= {*between("answer", "sequel", QUESTION, ANSWER, NEXT)}
+        for answer in ANSWER | THOUGHT, REMARK | THOUGHT:
+            turn = between("question", "nothing", QUESTION, answer, goes_on=False)
+            shared = [*itertools.takewhile(bool, map(str.__eq__, heading, turn))]
+            found -= {*turn[len(shared) :]}
+        return sorted(marker for marker in found if "think" not in marker.lower())
 
     @functools.cached_property
     def image_sign(self) -> str:

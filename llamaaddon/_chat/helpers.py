@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,15 +63,22 @@ class _NoInterpreter(Exception):
 class Helpers:
     """For any thread. Each process gets a pickled copy of `shared` once, and keeps it between jobs."""
 
-    def __init__(self, shared: object) -> None:
-        self._shared = shared
+    def __init__(
+        self,
+        shared: object,
+        subject: str = "chat template",
+        path: Sequence[str] = (),
+        starts_at_once: bool = True,
+    ) -> None:
+        """`subject` is what errors say was running. `path` is where the jobs find more than Jinja."""
+        self._shared, self._subject, self._path = shared, subject, [*filter(None, path)]
         self._changed = threading.Condition()
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
         self._end = weakref.finalize(self, _end_all, self._all, self._idle)
         self._has_interpreter = True
         with contextlib.suppress(_NoInterpreter, OSError):  # the first job meets it again
-            self._idle.append(self._start())
+            self._idle += [self._start()] if starts_at_once else []
 
     def run(self, job: Callable[..., Any], arguments: tuple[object, ...], limits: Limits | None) -> Any:
         """`job(shared, *arguments)`, by way of JSON; or without `limits`, in this process.
@@ -88,7 +95,7 @@ class Helpers:
         try:
             return job(self._shared, *arguments)
         except MemoryError:
-            raise ValueError("the chat template ran out of memory") from None
+            raise ValueError(f"the {self._subject} ran out of memory") from None
 
     def close(self) -> None:
         with self._changed:
@@ -113,7 +120,7 @@ class Helpers:
             raise DisposedError("the Engine is closed") from None
 
     def _start(self) -> _Process:
-        self._all.append(_Process())
+        self._all.append(_Process(self._subject, self._path))
         return self._all[-1]
 
     def _take(self) -> _Process:
@@ -154,12 +161,13 @@ def _warn(reason: str) -> None:
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, subject: str, path: Sequence[str]) -> None:
+        self._subject = subject
         name = Path(sys.executable or "").name.lower()
         if os.name != "posix" or getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
             raise _NoInterpreter("this program cannot start a Python interpreter")
         libraries = [str(Path(str(module.__file__)).parents[1]) for module in (jinja2, markupsafe)]
-        place = [str(os.getpid()), __name__.rpartition(".")[0], str(Path(__file__).parent), *libraries]
+        place = [str(os.getpid()), __name__.rpartition(".")[0], str(Path(__file__).parent), *libraries, *path]
         kept = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON") or k == "PYTHONHOME"}
         self.line, theirs = socket.socketpair()
         try:
@@ -252,10 +260,12 @@ class _Process:
         if status > 0 and not self._greetings:
             return _NoInterpreter(f"{sys.executable} ended with status {status}")
         cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-        return Crash(f"the process that runs the chat template crashed ({cause})")
+        return Crash(f"the process that runs the {self._subject} crashed ({cause})")
 
     def _out_of_time(self) -> ValueError:
-        return ValueError(f"the chat template ran past its time limit of {self._limits.seconds:.1f} seconds")
+        return ValueError(
+            f"the {self._subject} ran past its time limit of {self._limits.seconds:.1f} seconds"
+        )
 
     def _out_of_memory(self) -> ValueError:
-        return ValueError(f"the chat template ran past its memory limit of {self._limits.memory >> 20} MiB")
+        return ValueError(f"the {self._subject} ran past its memory limit of {self._limits.memory >> 20} MiB")

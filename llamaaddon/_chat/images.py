@@ -15,8 +15,8 @@ _KINDS = ("image", "image_url", "input_image")
 _FORMS = "a Path, bytes, a Pillow image, a NumPy array or a data: URL"
 
 
-class WrongSize(ValueError):
-    pass
+class Unfit(ValueError):
+    """An image that is sound, and yet cannot be taken."""
 
 
 class Image(NamedTuple):
@@ -65,7 +65,7 @@ def kept(source: Any, name: str) -> Image:
 
 def check_size(width: int, height: int, name: str) -> None:
     if not 0 < width * height <= MOST_PIXELS:
-        raise WrongSize(f"{name} has {width} x {height} pixels, and must have from 1 to {MOST_PIXELS:,}")
+        raise Unfit(f"{name} has {width} x {height} pixels, and must have from 1 to {MOST_PIXELS:,}")
 
 
 def is_pillows(value: object) -> bool:

@@ -13,6 +13,7 @@ import jinja2
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 import jinja2.visitor
 from jinja2 import nodes
 
@@ -43,6 +44,7 @@ class Compiled:
                 text.data = self.markers.tag(text.data)
             self.words = {node.value for node in constants if re.fullmatch(r"\w+", node.value)}
             self.words |= {node.attr for node in tree.find_all(nodes.Getattr)}
+            self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
             self.sought = set(_sought(tree))
             self.reads_content = "content" in source  # some work from their variables alone
             if "append" in self.words:
@@ -125,6 +127,13 @@ class _OwnLists(jinja2.visitor.NodeTransformer):
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # A namespace holds only what the template put there. Gemma 4's reads one for each pair of messages.
+        if type(obj) is jinja2.utils.Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, self)
+            return self.undefined(obj=obj, name=attribute) if value is self else value
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         obj = unchanged(obj)
         if isinstance(obj, os.PathLike) and not hasattr(PurePath, attr):  # it would touch the file

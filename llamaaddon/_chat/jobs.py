@@ -1,4 +1,4 @@
-"""What a helper process can be asked to do. Each job takes the model's `Templates`, and returns JSON."""
+"""What a helper process can be asked to do. A job takes what the helper holds, and returns JSON."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from llamaaddon._chat import plain_tools
 from llamaaddon._chat.dialect import Dialect
 from llamaaddon._chat.jinja import Compiled
 from llamaaddon._chat.messages import Message, normalized, refuse_surrogates
-from llamaaddon._chat.rendering import END, Rendering, TooLong
+from llamaaddon._chat.rendering import END, Part, Rendering, TooLong
 from llamaaddon._chat.values import Snapshot
 from llamaaddon._formats import library
 
@@ -59,6 +59,16 @@ def describe(templates: Templates, path: str, request: dict[str, Any]) -> dict[s
     return library.describe(path, request)
 
 
+def first_violation(_: object, schema: str, text: str) -> str | None:
+    from llamaaddon._grammars.schema_values import checked
+
+    try:
+        checked(schema, text)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
 def check(templates: Templates, name: str) -> None:
     templates.compile(name)
 
@@ -74,7 +84,8 @@ def render(
     given_messages: Snapshot,
     given_variables: Mapping[str, Snapshot],
     changes: Changes,
-    continues: bool,
+    meant: Sequence[str],
+    continues: Part | None,
     most: int,
 ) -> dict[str, Any]:
     variables = {key: snapshot.load() for key, snapshot in given_variables.items()}
@@ -90,6 +101,10 @@ def render(
             messages = plain_tools.with_offer(messages, changes.described, explains=changes.is_plain)
         if any("tool_calls" in message for message in messages) and not dialect.renders_calls:
             dialect = templates[templates.name_for(has_tools=True)]
+        if unread := [name for name in meant if name not in dialect.compiled.variables]:
+            raise ValueError(
+                f"the chat template never reads the variable {unread[0]!r:.60}, so it would be lost"
+            )
         user_defined = dialect.user_defined
         dialect = dialect.given(variables) if dialect.needs_variables else dialect
         rendering = Rendering(dialect, messages, variables, continues, most, changes.image_tag)
@@ -109,4 +124,5 @@ def render(
         raise ValueError("a value in the conversation is nested too deeply") from None
     except (TooLong, TypeError) as error:
         raise ValueError(str(error)) from None
-    return {"parts": parts, "user_defined": user_defined, "ignored_keys": rendering.ignored_keys}
+    markers = {"user_defined": user_defined, "openers": dialect.openers}
+    return {"parts": parts, "ignored_keys": rendering.ignored_keys, **markers}

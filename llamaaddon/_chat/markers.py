@@ -59,6 +59,9 @@ class Markers:
     def untag(self, text: str) -> str:
         return _TAG.sub(lambda found: self._spellings[int(found[2])], text)
 
+    def tagged_in(self, text: str) -> list[str]:
+        return [self._spellings[int(found[2])] for found in _TAG.finditer(text)]
+
     def parts(
         self, text: str, render: Callable[[Change], str], sparing: Callable[[Change], Change]
     ) -> list[str]:

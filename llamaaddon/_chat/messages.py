@@ -47,6 +47,11 @@ def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def reported(name: str | None, result: str) -> str:
+    """A tool's result, as a user would tell it."""
+    return f"The tool {name or 'that you called'} returned: {result}"
+
+
 def with_function(call: Message, **changes: object) -> Message:
     return call | {"function": call["function"] | changes}
 

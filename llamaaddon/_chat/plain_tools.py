@@ -6,7 +6,7 @@ import itertools
 import json
 from typing import Any
 
-from llamaaddon._chat.messages import Message, joined
+from llamaaddon._chat.messages import Message, joined, reported
 
 CALL_TAG = "<tool_call>"
 
@@ -38,8 +38,8 @@ def spelled_out(messages: list[Message]) -> list[Message]:
         lines = []
         for message in run:
             if are_results:
-                name = names.get(str(message.pop("tool_call_id", "")), message.pop("name", "that you called"))
-                lines.append(f"The tool {name} returned: {message['content']}")
+                name = names.get(str(message.pop("tool_call_id", "")), message.pop("name", ""))
+                lines.append(reported(name, message["content"]))
                 others |= message
                 continue
             if calls := message.pop("tool_calls", None):

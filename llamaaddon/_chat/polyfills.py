@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from llamaaddon._chat.messages import REASONING, Message, joined
+from llamaaddon._chat.messages import REASONING, Message, joined, reported
 
 Polyfill: TypeAlias = Callable[[list[Message]], list[Message]]
 
 INSTRUCTING = ("system", "developer")
+_BLANK = {"role": "assistant", "content": " "}  # some templates refuse an empty one
 
 
 def _developer_as_system(messages: list[Message]) -> list[Message]:
@@ -50,6 +51,43 @@ def _instructions_from_user(messages: list[Message], spared: int = 0) -> list[Me
 def _later_instructions_from_user(messages: list[Message]) -> list[Message]:
     opening = itertools.takewhile(lambda one: one["role"] in INSTRUCTING, messages)
     return _instructions_from_user(messages, len(list(opening)))
+
+
+def _blanks_for_silence(messages: list[Message]) -> list[Message]:
+    """An answer can be empty, as when a limit cut it short."""
+    said = ("content", "tool_calls", REASONING)
+    return [
+        one | _BLANK if one["role"] == "assistant" and not any(map(one.get, said)) else one
+        for one in messages
+    ]
+
+
+def _stray_results_from_user(messages: list[Message]) -> list[Message]:
+    """A result whose call is gone, as when a client has shortened the history."""
+    done, is_awaited = [], False
+    for one in messages:
+        is_awaited = is_awaited if one["role"] == "tool" else "tool_calls" in one
+        if one["role"] == "tool" and not is_awaited:
+            one = {"role": "user", "content": reported(one.get("name"), one["content"])}
+        done.append(one)
+    return done
+
+
+def _opening_question(messages: list[Message]) -> list[Message]:
+    """An empty one, before an assistant that speaks first."""
+    at = len(list(itertools.takewhile(lambda one: one["role"] in INSTRUCTING, messages)))
+    is_lacking = at < len(messages) and messages[at]["role"] == "assistant"
+    return [*messages[:at], {"role": "user", "content": ""}, *messages[at:]] if is_lacking else messages
+
+
+def _answers_after_calls(messages: list[Message]) -> list[Message]:
+    """A blank one, where the user speaks before the assistant has finished."""
+    done = messages[:1]
+    for last, one in itertools.pairwise(messages):
+        if (last["role"] == "tool" or "tool_calls" in last) and one["role"] not in ("assistant", "tool"):
+            done.append(_BLANK)
+        done.append(one)
+    return done
 
 
 def alternating(messages: list[Message]) -> list[Message]:
@@ -150,6 +188,10 @@ POLYFILLS: list[Polyfill] = [
     _one_opening_instruction,
     _later_instructions_from_user,
     _instructions_from_user,
+    _blanks_for_silence,
+    _stray_results_from_user,
+    _opening_question,
+    _answers_after_calls,
     alternating,
     _named_results,
     _remarks_before_calls,

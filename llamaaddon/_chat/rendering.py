@@ -6,13 +6,15 @@ import contextlib
 import functools
 import re
 import secrets
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from llamaaddon._chat import losses
 from llamaaddon._chat.dialect import Dialect
 from llamaaddon._chat.messages import REASONING, Message, with_image_parts
 from llamaaddon._chat.polyfills import applied
 from llamaaddon._chat.values import Change, changed
+
+Part: TypeAlias = Literal["reasoning", "content"]
 
 END = f"{secrets.randbelow(10**20):020}"  # stands where a prompt is to be cut off
 
@@ -29,7 +31,7 @@ class Rendering:
         dialect: Dialect,
         messages: list[Message],
         variables: dict[str, Any],
-        continues: bool,
+        continues: Part | None,
         most: int,
         image_tag: str = "",
     ) -> None:
@@ -90,21 +92,24 @@ class Rendering:
     def _continued(self, change: Change | None) -> str:
         """The prompt up to the end of the last message, less any space there that the template trims."""
         *earlier, last = self._messages
-        text = self._render([*earlier, last | {"content": f"{last['content']}{END} "}], change)
+        key = REASONING if self._continues == "reasoning" else "content"
+        has_reasoning = key == REASONING or last.get(REASONING)
+        if has_reasoning and END not in self._render([*earlier, last | {REASONING: END}]):
+            return self._thinking(earlier, last, change or str)
+        text = self._render([*earlier, last | {key: f"{last.get(key, '')}{END} "}], change)
         head, found, tail = text.rpartition(END)
         if not found:
             raise ValueError("continue_final_message: the chat template leaves out the last message")
-        if last.get(REASONING) and self._render([*earlier, last | {REASONING: END}]).count(END) == 0:
-            return self._after_thinking(earlier, last, change or str)
         return head if tail.startswith(" ") else head.rstrip()
 
-    def _after_thinking(self, earlier: list[Message], last: Message, change: Change) -> str:
+    def _thinking(self, earlier: list[Message], last: Message, change: Change) -> str:
         """For a template that drops all reasoning, though its model writes some."""
-        if "</think>" not in self._dialect.compiled.literals or not earlier:
+        if "think>" not in self._dialect.compiled.literals or not earlier:
             raise ValueError(f"the chat template would drop the {REASONING} of message {len(earlier)}")
         opening, closing = self._markers.tag("<think>"), self._markers.tag("</think>")
         text = self._render(earlier, change, add_generation_prompt=True)
         head, found, tail = text.rpartition(opening)
         if found and not tail.replace(closing, "").strip():
             text = head
-        return f"{text}{opening}\n{change(last[REASONING])}\n{closing}\n\n{change(last['content'])}"
+        text += f"{opening}\n{change(last.get(REASONING, ''))}"
+        return text if self._continues == "reasoning" else f"{text}\n{closing}\n\n{change(last['content'])}"

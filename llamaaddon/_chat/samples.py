@@ -14,7 +14,7 @@ def _call(word: str) -> Message:
     return {"id": f"call_id_of_{word}", "type": "function", "function": function}
 
 
-QUESTION, _NEXT, ANSWER = _said("user", "question"), _said("user", "sequel"), _said("assistant", "answer")
+QUESTION, NEXT, ANSWER = _said("user", "question"), _said("user", "sequel"), _said("assistant", "answer")
 SYSTEM, _RULE, _DEVELOPER = (
     _said("system", "system"),
     _said("system", "rule"),
@@ -36,22 +36,23 @@ TOOLS = [
 _AWKWARD = [
     [SYSTEM, QUESTION],
     [_DEVELOPER, QUESTION],
-    [QUESTION | {"name": "sample_asker"}, ANSWER | {"name": "sample_helper"}, _NEXT],
+    [QUESTION | {"name": "sample_asker"}, ANSWER | {"name": "sample_helper"}, NEXT],
     [SYSTEM | {"name": "sample_author"}, QUESTION],
     [SYSTEM, _DEVELOPER, QUESTION],
     [SYSTEM, _RULE, QUESTION],
-    [SYSTEM, QUESTION, ANSWER, _RULE, _NEXT],
-    [QUESTION, ANSWER, _DEVELOPER, _NEXT],
-    [QUESTION, ANSWER, _NEXT, _RULE],
-    [QUESTION, _NEXT],
-    [QUESTION, ANSWER, _said("assistant", "addition"), _NEXT],
+    [SYSTEM, QUESTION, ANSWER, _RULE, NEXT],
+    [QUESTION, ANSWER, _DEVELOPER, NEXT],
+    [QUESTION, ANSWER, NEXT, _RULE],
+    [QUESTION, NEXT],
+    [QUESTION, ANSWER, _said("assistant", "addition"), NEXT],
 ]
 _AWKWARD_CALLS = [
     [QUESTION, CALL, _UNNAMED],
-    [QUESTION, REMARK, RESULT, ANSWER, _NEXT],
+    [QUESTION, REMARK, RESULT, ANSWER, NEXT],
     [QUESTION, REMARK, RESULT],
     [QUESTION, REMARK | THOUGHT, RESULT],
     [QUESTION, _TWO_CALLS, RESULT, _OTHER_RESULT],
+    [CALL, RESULT],
 ]
 # Mistral's templates put the system message in the last one, and only if that is the user's.
 ENDINGS = {"assistant": [SYSTEM, QUESTION, ANSWER], "tool": [SYSTEM, QUESTION, CALL, RESULT]}

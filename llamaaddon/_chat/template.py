@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamaaddon._chat import jobs
+from llamaaddon._chat import jobs, preambles
 from llamaaddon._chat.conversation import Conversation
 from llamaaddon._chat.helpers import Crash, Helpers, Limits
 from llamaaddon._chat.tokens import Tokenizer
@@ -30,6 +29,7 @@ class Rendered:
     text: str
     tokens: list[int]  # a negative one is the complement of an image's index
     boundaries: list[int]  # the lengths at which text follows a marker, as at the start of a message
+    openers: frozenset[int]  # the control tokens that begin a turn, and so can be no part of an answer
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,12 @@ class ChatTemplate:
             for name, token in (("bos_token", model.tokenBos()), ("eos_token", model.tokenEos()))
         }
         named = {"default": sources} if isinstance(sources, str) else dict(sources)
+        if "tool_use" not in named and (calling := preambles.with_calls(named.get("default", ""))):
+            named["tool_use"] = calling
         self._templates = jobs.Templates(named, [*tokenizer.controls], [*tokenizer.user_defined], names)
         self._words = {word for source in named.values() for word in re.findall(r"\w+", source[:MOST_SOURCE])}
         self._faults: dict[str, str | None] = {}
+        self._capabilities: Capabilities | None = None
         self._helpers = Helpers(self._templates)
 
     def source(self, has_tools: bool) -> str:
@@ -76,11 +79,13 @@ class ChatTemplate:
                 self._faults[name] = None
         return self._faults[name]
 
-    @functools.cached_property
+    @property  # a `cached_property` would wait for the helper under a lock that all templates share
     def capabilities(self) -> Capabilities:
         """Of the template that is used when tools are offered."""
-        found = self._helpers.run(jobs.capabilities, (self._usable(True),), self._limits(True, 0, 0))
-        return Capabilities(*map(bool, found))
+        if self._capabilities is None:
+            found = self._helpers.run(jobs.capabilities, (self._usable(True),), self._limits(True, 0, 0))
+            self._capabilities = Capabilities(*map(bool, found))
+        return self._capabilities
 
     def describe(self, library: str, request: dict[str, Any], has_tools: bool, size: int) -> Any:
         """Has llama.cpp's chat parser analyse the template, under the limits for `size` bytes of input."""
@@ -101,9 +106,10 @@ class ChatTemplate:
         changes = changes._replace(image_tag=(tag := conversation.image_tag))
         given, most = (conversation.messages, conversation.variables), 4_000_000 + 4 * conversation.size
         limits = self._limits(has_tools, len(conversation.roles), conversation.size)
+        continues = None if changes.appended else conversation.continues
         reply = self._helpers.run(
             jobs.render,
-            (name, *given, changes, conversation.continues and not changes.appended, most),
+            (name, *given, changes, conversation.meant, continues, most),
             None if self._calls_back(conversation) else limits,
         )
         for key in () if changes.appended else reply["ignored_keys"]:
@@ -111,7 +117,10 @@ class ChatTemplate:
         text = "".join(parts := reply["parts"])
         text = re.sub(rf"{tag}\d{{4}}", "<image>", text) if tag else text
         check(text)
-        return Rendered(text, *self.tokenizer.tokenize(parts, reply["user_defined"], conversation.tokenized))
+        tokens, boundaries = self.tokenizer.tokenize(parts, reply["user_defined"], conversation.tokenized)
+        controls = self.tokenizer.controls
+        openers = frozenset(controls[each] for each in reply["openers"] if each in controls)
+        return Rendered(text, tokens, boundaries, openers)
 
     def close(self) -> None:
         """Ends the helper processes. Quick, and may be called twice."""

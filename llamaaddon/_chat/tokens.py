@@ -56,6 +56,10 @@ class Tokenizer:
             tokens += markers[index : index + 1]
         return tokens, boundaries
 
+    def as_text(self, text: str) -> list[int]:
+        """With no control token, whatever it spells."""
+        return self.tokenize([text], (), {})[0]
+
     def _plain(self, text: str, avoided: tuple[str, ...], goes_on: bool) -> list[int]:
         """llama.cpp finds a user-defined token in any text, so the text is cut inside each spelling."""
         cuts = [found.start() + 1 for found in _starts(avoided).finditer(text)] if avoided else []

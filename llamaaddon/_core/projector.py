@@ -49,9 +49,11 @@ class Projector(_addon._Projector):
             _check_settings(settings := _addon._settings_of(path))
             _check_tensors(settings.get("clip.projector_type", ""), tensor_sizes([path]))
             self.tiling = _tiling(settings)
-            if self.tiling and most_tokens:  # mtmd does not count the overview
-                most_tokens = max(most_tokens // self.tiling.cells - 1, 1) * self.tiling.cells
-            self._read(path, threads, most_tokens or 0)
+            # mtmd's cap would replace a family's own bounds, so it is set only for tiles, less the overview.
+            cells = self.tiling.cells if self.tiling else 0
+            self._read(
+                path, threads, max(most_tokens // cells - 1, 1) * cells if cells and most_tokens else 0
+            )
             pieces = self._cut(512, 512, None).pieces()  # which also finds out how it lays out positions
             if any(token < 0 for piece in pieces for token in piece.tokens):
                 raise RuntimeError("the model's vocabulary lacks the tokens that it puts around an image")
@@ -60,6 +62,11 @@ class Projector(_addon._Projector):
         """`pixels` are rows of RGB bytes. Without them, the tiles can be counted but not encoded."""
         with _raising(ValueError, f"this model cannot read an image of {width} x {height} pixels"):
             return self._cut(width, height, pixels)
+
+    def numbered(self, tokens: list[int], number: int) -> list[int]:
+        """What comes before a picture's first tile, if it follows `number` others. MiniCPM-V is told that."""
+        first, its = (self._model.tokenize(f"<image_id>{n}</image_id>", True).tolist() for n in (0, number))
+        return its + tokens[len(first) :] if tokens[: len(first)] == first else tokens
 
     def encode(self, tiles: Tiles, piece: int) -> NDArray[np.float32]:
         import numpy as np

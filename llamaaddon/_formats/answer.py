@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import json
 import re
 import secrets
@@ -12,7 +11,8 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from llamaaddon._formats.description import PLAIN, ChatFormat, Delimiters, Part
+from llamaaddon._formats.description import MASK, PLAIN, ChatFormat, Delimiters, Part, Piece
+from llamaaddon._host.text_files import stream_decoder
 
 # llama.cpp parses from the start each time. So plain text bypasses it, and each byte earns this much of its
 # work, which keeps the cost of a token constant: a long call is parsed at ever longer intervals.
@@ -91,7 +91,7 @@ class _Prose:
         if text := self.held[:end].rstrip() if strips else self.held[:end]:
             self.held = self.held[len(text) :]
             self.passed.append(text)
-            self.shown.append(text.lstrip(self._trimmed) if self.trims else text)
+            self.shown.append((text.lstrip(self._trimmed) if self.trims else text).replace(MASK, ""))
             self.trims = False
             deltas.append(Text(self.part, self.shown[-1]))
 
@@ -105,7 +105,7 @@ class AnswerParser:
 
     def __init__(self, format: ChatFormat, continues: Part | None = None) -> None:
         self._format = format
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = stream_decoder()
         self._text, self._tokens = bytearray(), array("i")
         self._reasoning = _Prose("reasoning", format.delimiters["reasoning"])
         self._content = _Prose("content", format.delimiters["content"])
@@ -124,7 +124,7 @@ class AnswerParser:
             if self._parsed[prose.part].strip():
                 prose.passed, prose.trims = [self._parsed[prose.part]], prose.trims and not continues
 
-    def feed(self, pieces: Iterable[tuple[bytes, int]]) -> list[Delta]:
+    def feed(self, pieces: Iterable[Piece]) -> list[Delta]:
         """Each piece is a token's bytes (see `ChatFormat.spells`) and its id. Leave out the end token."""
         for piece, token in pieces:
             if token in self._format.spellings:
@@ -202,7 +202,7 @@ class AnswerParser:
             return None
         for call in parsed["calls"]:
             if not call[2].isprintable():  # a model may break a line inside a string, which JSON forbids
-                call[2] = _STRING.sub(lambda found: found[0].translate(_ESCAPES), call[2])
+                call[2] = _STRING.sub(lambda found: found[0].translate(_ESCAPES), call[2].replace(MASK, ""))
         for shown, (_, name, text) in zip(self._calls, parsed["calls"], strict=False):
             if name != shown.name or not text.startswith(shown.text):
                 return None
@@ -300,7 +300,7 @@ class AnswerParser:
             if not is_partial and (arguments := as_object(call.text)) is not None:
                 calls.append(Call(*call, arguments))
             else:
-                raw = self._raw(start, None if is_partial else end)
+                raw = self._raw(start, None if is_partial else end).replace(MASK, "")
                 broken.append(BrokenCall(*call, raw, is_cut and is_partial))
                 rest = len(self._text) if is_partial else rest
         if self._stray is None and is_in_calls and self._raw(rest).strip():

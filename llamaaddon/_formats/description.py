@@ -11,14 +11,17 @@ from urllib.parse import unquote
 from llamaaddon._formats import library
 
 Part: TypeAlias = Literal["reasoning", "content"]
+Piece: TypeAlias = tuple[bytes, int]  # a token's text and its id
 
 PLAIN = 2**31 - 1  # the id, for the parser, of any token that it does not name
+MASK = "\ufdd0"  # a noncharacter; a marker that has it inside is mere text
 MAX_MARKER = 256  # bytes of a tag, a trigger or a delimiter
 MAX_HEADER = 4096  # bytes between the last message and the content of the answer
 MAX_ENFORCED_COUNT = 1000  # a grammar spells out each repetition and each member of an enum
 
 _THOUGHT, _WORD = "Qthought", "Qword"  # stand-ins for a model's own text
 _BARE_CALL = '{"name": "'  # how a call begins in a format that has no marker for that
+_MARKER = re.compile(r"[<\[].+[>\]]")
 _DEEPEST_MARKER = 16  # parsers around the first marker of a rule
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -167,6 +170,7 @@ class ChatFormat:
         self.stops: list[str] = described["stops"]
         self.names = frozenset(tool["function"]["name"] for tool in request["tools"])
         self.requires_call: bool = bool(self.names) and request["tool_choice"] == "required"
+        self.is_parallel: bool = request["parallel"]
         self.parser = library.Parser(path, described["parser"])
 
         nodes = described["parser"]["nodes"]
@@ -184,10 +188,21 @@ class ChatFormat:
         self._words = "\0".join([*literals, *self.tokens, *self.preserved, *self.stops])
         wrappers = ["", *(text for text in dict.fromkeys(literals) if self.marker.search(text))]
         lead = described["sample"].partition(_WORD)[0]
-        self.thinking = self._thinking(described, lead, wrappers, request["specials"])
+        self.thinking = self._thinking(described, lead, wrappers, request)
         self.direct = self._direct(lead, wrappers)  # what leads from the generation prompt to content
         self.call_marker = self._call_marker(nodes)
         self.has_channels = self._has_channels()
+
+        start, ends, _, closing, _ = self.thinking or Thinking("", [], "", "", None)
+        self.closers = [end for end in ends if end in closing] or ends  # these lead on to content
+        # These open a call straight from the reasoning. Where one is due, they need no second look.
+        self.early_calls = [end for end in ends if end not in self.closers and not self.requires_call]
+        openers = "\0".join([start, *ends, *self.trigger_words])
+        self.own_tokens: dict[bytes, int] = {  # of markers that the parser knows only by their spelling
+            spelling.encode(): token
+            for spelling, token in request["specials"]
+            if spelling in openers and spelling not in self.tokens and _MARKER.fullmatch(spelling)
+        }
 
     def spells(self, control: str) -> bool:
         """Whether the control token with this spelling belongs to the format. Any other has no text."""
@@ -205,17 +220,28 @@ class ChatFormat:
             return self.generation_prompt + self.prefill(_THOUGHT, "")
         return self.generation_prompt + (self.prefill("", _WORD) if continues else "")
 
-    def split(self, text: str) -> Iterator[tuple[bytes, int]]:
+    def split(self, text: str) -> Iterator[Piece]:
         """The template's own text as pieces, with the ids that the parser knows."""
         return ((part.encode(), self.tokens.get(part, PLAIN)) for part in self._token.split(text) if part)
 
-    def _parsed(self, text: str) -> dict[str, Any]:
-        """What the parser makes of this text after the generation prompt."""
-        data, tokens = b"", array("i")
-        for piece, token in self.split(self.generation_prompt + text):
+    def calls_early(self, lead: bytes, pieces: Iterable[Piece]) -> bool:
+        """Whether `lead` and then the pieces, in the midst of reasoning, can be calls and nothing else."""
+        try:
+            parsed = self._parsed(self.prefill(_THOUGHT, ""), [(lead, PLAIN), *pieces], is_whole=False)
+        except ValueError:
+            return False
+        return self.has_calls and not (
+            parsed["failed"] or parsed["rest"].strip() or parsed["content"].strip()
+        )
+
+    def _parsed(self, text: str, more: Iterable[Piece] = (), is_whole: bool = True) -> dict[str, Any]:
+        """What the parser makes of this text after the generation prompt, and the `rest` that it leaves."""
+        data, tokens = bytearray(), array("i")
+        for piece, token in [*self.split(self.generation_prompt + text), *more]:
             data += piece
-            tokens.extend([token] + [-1] * (len(piece) - 1))
-        return self.parser.parse(data, tokens, True)
+            tokens.extend([token, *[-1] * len(piece)][: len(piece)])
+        parsed = self.parser.parse(bytes(data), tokens, is_whole)
+        return parsed | {"rest": data[parsed["end"] :]}
 
     def _reads(self, text: str, part: Part) -> bool:
         """Whether text that follows this one is that part, and nothing else is."""
@@ -246,7 +272,7 @@ class ChatFormat:
         )
 
     def _thinking(
-        self, described: Mapping[str, Any], lead: str, wrappers: list[str], specials: list[tuple[str, int]]
+        self, described: Mapping[str, Any], lead: str, wrappers: list[str], request: Mapping[str, Any]
     ) -> Thinking | None:
         before, _, after = lead.partition(_THOUGHT)
         start: str = described["thinking_start"] or before.removeprefix(self.generation_prompt)
@@ -259,6 +285,9 @@ class ChatFormat:
         closing = next(
             (text for text in closings if self._reads(opening + _THOUGHT + text, "content")), ends[0]
         )
+        if closing == ends[0]:
+            closing = _laid_out(start, closing, request["template"])
+        specials = request["specials"]
         token = max(((len(s), token) for s, token in specials if opening.startswith(s)), default=(0, None))[1]
         return Thinking(start, ends, opening, closing, token)
 
@@ -301,6 +330,15 @@ class Delimiters:
         """Where the end of the text may be the beginning of one; otherwise its length."""
         found = self._begun.search(text, max(len(text) - self._longest, 0))
         return found.start() if found else len(text)
+
+
+def _laid_out(start: str, end: str, template: str) -> str:
+    """The end tag, on a line of its own if the start is, unless the template lays out past reasoning."""
+    text = template.replace("\\n", "\n")
+    if "reasoning_content" in text or f"{start}\n" not in text:
+        return end
+    gap = re.search(rf"{re.escape(start)}\s*{re.escape(end)}(\n+)", text)  # where thinking is switched off
+    return f"\n{end}" + (gap[1] if gap else "\n\n")
 
 
 def _check_lengths(texts: Iterable[str], most: int) -> None:

@@ -61,10 +61,7 @@ class Steering:
         )
         self.is_reasoning = self._may_reason = self._has_channels = False
         if thinking := self._thinking:
-            # An end tag that opens a call is no way into a constrained answer.
-            ends = [
-                end for end in thinking.ends if not constrained or end in thinking.closing
-            ] or thinking.ends
+            ends = [end for end in thinking.ends if end not in format.early_calls]
             self._end, self._end_halts = re.compile(any_of(map(self._symbols, ends))), _last_bytes(ends, [])
             self._start, self._opening = self._symbols(thinking.start), self._symbols(thinking.opening)
             self._has_channels = format.has_channels
@@ -137,7 +134,10 @@ class Steering:
         if self._budget <= 0:
             order = self._close()
             return order._replace(force=force + order.force)
-        return Order(force, may_end=not (self._constrained or self._format.requires_call))
+        # Among tools, a model may take its thought for its reply, which would leave no text and no call.
+        format = self._format
+        must_close = format.has_calls and not (format.early_calls or self._has_channels)
+        return Order(force, may_end=not (self._constrained or format.requires_call or must_close))
 
     def _close(self) -> Order:
         """End the reasoning for the model. It keeps the choice of a call, unless it only reasons again."""

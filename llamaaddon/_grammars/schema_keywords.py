@@ -46,6 +46,8 @@ _ANNOTATIONS = frozenset({
     "readOnly", "then", "title", "writeOnly", "contentMediaType", "contentSchema", "$dynamicAnchor",
     "$recursiveAnchor", "enumNames", "defaultProperties",
 })  # fmt: skip
+_HOLD_SCHEMAS = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
+_HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _UNKNOWN_NAMES_COMPARED = 100
 
 
@@ -64,6 +66,40 @@ def types_of(keywords: dict[str, Any]) -> list[str]:
     return [named] if isinstance(named, str) else list(named)
 
 
+def check_form(schema: Any, path: str = "#") -> None:
+    """Raises if a keyword's value is of the wrong kind, in any draft's terms. Its time is linear."""
+    if isinstance(schema, bool):
+        return
+    _enforceable(schema, path)
+    for keyword, value in schema.items():
+        if keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
+            for name, child in value.items():
+                check_form(child, f"{path}/{keyword}/{name}")
+        elif keyword in _HOLD_SCHEMAS and isinstance(value, list):
+            for index, child in enumerate(value):
+                check_form(child, f"{path}/{keyword}/{index}")
+        elif keyword in _HOLD_SCHEMAS:
+            check_form(value, f"{path}/{keyword}")
+
+
+def _enforceable(schema: object, path: str) -> dict[str, Any]:
+    """The keywords of one subschema that can be enforced, once their values have been checked."""
+    if not isinstance(schema, dict):
+        raise GrammarError(
+            f"the schema at {path} must be an object or a boolean, not {json.dumps(schema):.50}"
+        )
+    kept = {keyword: value for keyword, value in schema.items() if keyword in _KEYWORDS}
+    for keyword, value in kept.items():
+        if type(value) not in _KEYWORDS[keyword] or (type(value) is float and not math.isfinite(value)):
+            raise refusal(path, keyword, f"cannot be {json.dumps(value)[:50]}")
+    if not all(isinstance(name, str) for name in kept.get("required", ())):
+        raise refusal(path, "required", "must list property names")
+    for name in types_of(kept) if "type" in kept else ():
+        if name not in TYPES:
+            raise refusal(path, "type", f"is {name!r:.50}, not one of {', '.join(TYPES)}")
+    return kept
+
+
 class Reader:
     def __init__(self, references: References, rigour: Rigour) -> None:
         self.references, self.rigour = references, rigour
@@ -76,37 +112,24 @@ class Reader:
         if self.rigour is Rigour.STRICT:
             raise refusal(path, keyword, f"{problem}; with strict=False it is checked afterwards instead")
 
-    def keywords(self, schema: object, path: str) -> dict[str, Any]:
+    def keywords(self, schema: Any, path: str) -> dict[str, Any]:
         """The assertions of a subschema. The result is shared: do not change it."""
         if id(schema) not in self._read:
             stop_if_cancelled()
-            if not isinstance(schema, dict):
-                found = json.dumps(schema)[:50]
-                raise GrammarError(f"the schema at {path} must be an object or a boolean, not {found}")
             kept = self._assertions(schema, path)
             if "propertyNames" in kept:
                 self._restate_names(kept, path)
             self._read[id(schema)] = schema, _or_null(kept) if schema.get("nullable") is True else kept
         return self._read[id(schema)][1]
 
-    def _assertions(self, schema: dict[str, Any], path: str) -> dict[str, Any]:
-        kept, unsupported = {}, []
-        for keyword, value in schema.items():
-            if keyword in _KEYWORDS:
-                if type(value) not in _KEYWORDS[keyword] or (
-                    type(value) is float and not math.isfinite(value)
-                ):
-                    raise refusal(path, keyword, f"cannot be {json.dumps(value)[:50]}")
-                kept[keyword] = value
-            elif keyword in _UNSUPPORTED:
+    def _assertions(self, schema: Any, path: str) -> dict[str, Any]:
+        kept, unsupported = _enforceable(schema, path), []
+        for keyword in schema:
+            if keyword in _UNSUPPORTED:
                 unsupported.append(keyword)
-            elif keyword not in _ANNOTATIONS and not keyword.startswith("x-"):
+            elif keyword not in kept and keyword not in _ANNOTATIONS and not keyword.startswith("x-"):
                 self._note(keyword, "keyword", path)
-        if not all(isinstance(name, str) for name in kept.get("required", ())):
-            raise refusal(path, "required", "must list property names")
-        for name in (types := types_of(kept)) if "type" in kept or unsupported else ():
-            if name not in TYPES:
-                raise refusal(path, "type", f"is {name!r:.50}, not one of {', '.join(TYPES)}")
+        types = types_of(kept)
         if "format" in kept and kept["format"] not in FORMATS:
             self._note(kept.pop("format"), "format", path)
         if kept.get("contentEncoding", "base64") != "base64":

@@ -62,7 +62,7 @@ def engine_from(args: argparse.Namespace, **more: Any) -> SyncEngine:
     return llamaaddon.SyncEngine(args.model, **engine_options(args), **more)
 
 
-def piped_input() -> str | None:
+def piped_input(keep_line_ends: bool = False) -> str | None:
     """What a pipe or a redirected file holds; None if standard input is neither."""
     try:
         mode = os.fstat(sys.stdin.fileno()).st_mode
@@ -70,7 +70,7 @@ def piped_input() -> str | None:
         return None
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):  # Node's pipes are sockets
         return None
-    return llamaaddon.decode_text(sys.stdin.buffer.read(), "standard input")
+    return llamaaddon.decode_text(sys.stdin.buffer.read(), "standard input", keep_line_ends=keep_line_ends)
 
 
 def _layers(text: str) -> int | str:

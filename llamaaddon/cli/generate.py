@@ -37,6 +37,11 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     )
     chat.set_defaults(run=_chat)
     complete = commands.add_parser("complete", help="continue a text, with no chat template")
+    complete.add_argument(
+        "--parse-special",
+        action=argparse.BooleanOptionalAction,
+        help="turn the spelling of a control token into that token (on unless there is piped input)",
+    )
     complete.set_defaults(run=_complete)
     for parser in (chat, complete):
         add = parser.add_argument
@@ -70,7 +75,8 @@ def _chat(args: argparse.Namespace) -> None:
     args.image = [*map(_image, args.image)]  # before a model is downloaded
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
         return _converse(args, system, options)
-    messages = [*system, {"role": "user", "content": [*args.image, _prompt(args, "\n\n").rstrip("\n")]}]
+    prompt = _prompt(args, "\n\n", common.piped_input()).rstrip("\n")
+    messages = [*system, {"role": "user", "content": [*args.image, prompt]}]
     with _engine(args) as engine:
         return _show(engine, engine.chat(messages, stream=True, **options), args, [])
 
@@ -82,17 +88,19 @@ def _image(path: Path) -> Path | bytes:
 
 
 def _complete(args: argparse.Namespace) -> None:
-    options, prompt = _options(args), _prompt(args, "")
+    options, piped = _options(args), common.piped_input(keep_line_ends=True)
+    special = not piped if args.parse_special is None else args.parse_special
+    prompt = _prompt(args, "", piped)
     with _engine(args) as engine:
-        _show(engine, engine.complete(prompt, stream=True, **options), args, [])
+        _show(engine, engine.complete(prompt, parse_special=special, stream=True, **options), args, [])
 
 
 def _engine(args: argparse.Namespace) -> SyncEngine:
     return common.engine_from(args, sequences=1, speculate=args.speculate)
 
 
-def _prompt(args: argparse.Namespace, separator: str) -> str:
-    prompt = separator.join(filter(None, (args.prompt, common.piped_input())))
+def _prompt(args: argparse.Namespace, separator: str, piped: str | None) -> str:
+    prompt = separator.join(filter(None, (args.prompt, piped)))
     if not prompt:
         raise ValueError("there is no prompt: give one as an argument, or pipe it in")
     return prompt

@@ -9,10 +9,13 @@ from typing import Any
 
 from llamaaddon._chat import Messages, checked_messages, is_pillows
 from llamaaddon._core import arguments
-from llamaaddon.engine._input.chat import kept_tools
-from llamaaddon.engine._input.tools import Toolbox
+from llamaaddon._host.logger import logger
+from llamaaddon.engine._input.tools import Toolbox, kept_tools
 from llamaaddon.engine.options import ChatOptions
 from llamaaddon.engine.results import Result, ToolCall, Transcript, Usage
+from llamaaddon.errors import ToolError
+
+_AGAIN = "This call of yours is not valid, so it was not made:\n{}\nCorrect it, and call the tool again."
 
 
 class Agent:
@@ -40,9 +43,12 @@ class Agent:
         options = self._options
         for _ in range(self._steps):
             yield options
-            if not self._replies[-1].tool_calls:
+            reply = self._replies[-1]
+            if _is_garbled(reply):
+                self.messages.append({"role": "user", "content": _AGAIN.format(reply.unfinished_call)})
+            elif not reply.tool_calls:
                 break
-            if options.get("tool_choice") != "none":  # or a call that is required would never let it answer
+            if reply.tool_calls:  # a call that is required would never let it answer
                 options = options | {"tool_choice": "auto"}
 
     def take(self, reply: Result) -> list[ToolCall]:
@@ -63,7 +69,7 @@ class Agent:
             self.messages.append({"role": "tool", "tool_call_id": call.id, "content": parts})
             return
         if isinstance(outcome, Exception):
-            text = f"Error: {type(outcome).__name__}: {outcome}"
+            text = _failure(call, outcome)
         elif isinstance(outcome, str):
             text = outcome
         else:
@@ -79,6 +85,7 @@ class Agent:
         usages = [dataclasses.astuple(reply.usage) for reply in self._replies]
         fields = {field.name: getattr(last, field.name) for field in dataclasses.fields(last)}
         fields |= {"usage": Usage(*map(sum, zip(*usages, strict=True))), "_reader": vars(last)["_reader"]}
+        fields |= {"finish_reason": "tool_calls"} if _is_garbled(last) else {}
         return Transcript(**fields, messages=self.messages)
 
     @contextlib.contextmanager
@@ -89,3 +96,16 @@ class Agent:
         except Exception as error:
             vars(error)["messages"] = self.messages
             raise
+
+
+def _is_garbled(reply: Result) -> bool:
+    """Whether it has a call that cannot be read, though no limit cut it short."""
+    return reply.unfinished_call is not None and reply.finish_reason != "length"
+
+
+def _failure(call: ToolCall, error: Exception) -> str:
+    """An exception's text may hold secrets, which the model could pass on to whoever talks to it."""
+    if isinstance(error, ToolError):
+        return f"Error: {error}"
+    logger.error("the tool %s failed", call.name, exc_info=error)
+    return f"Error: {type(error).__name__}"

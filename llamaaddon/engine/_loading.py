@@ -140,8 +140,14 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
     _require_rollback(model, "model")
     has_our_products = model.getKernels() != "llama.cpp" and not given.get("useMmap")
     batches_well = has_our_products or model.getOffloadedLayers() > 0
+    is_exact = (
+        model.getKernels() != "llama.cpp"
+        and model.getFileTypeName().startswith(("Q", "IQ2", "IQ3", "IQ4", "MXFP4"))  # which those cover
+        and settings.context_options.get("flashAttention") is not False
+        and not (model.getOffloadedLayers() or models.memory_kind(model).window)
+    )
     if settings.draft is None:
-        return Speculator(None, batches_well)
+        return Speculator(None, batches_well, is_exact)
     path = resolve_model(settings.draft)
     context_options = settings.context_options | {
         "contextSize": max(size, 128),
@@ -156,7 +162,7 @@ def _speculator(context: Context, size: int, settings: Settings, owner: Owner) -
     _require_rollback(draft, "draft model")
     draft_context = _context(draft, context_options)
     context.ensureDraftContextIsCompatibleForSpeculative(draft_context)
-    return Speculator(DraftModel(draft_context, model), batches_well)
+    return Speculator(DraftModel(draft_context, model), batches_well, is_exact)
 
 
 def _require_rollback(model: models.Model, role: str) -> None:

@@ -191,6 +191,16 @@ class Known(NamedTuple):
     result: object
 
 
+class Choosing(NamedTuple):
+    """How to weigh a request's choices whole, once its answer has come to them."""
+
+    labels: dict[str, list[int]]
+    ends: list[int]  # none, if where a choice ends says nothing
+    room: int  # the most tokens that may come before, for the longest still to fit
+    sampler: Sampler  # draws one, from a row that begins with their log-probabilities
+    only: Callable[[str], Constraint]
+
+
 class Generate(NamedTuple):
     prompt: Prompt
     adapter: Adapter | None
@@ -198,6 +208,7 @@ class Generate(NamedTuple):
     sampler: Sampler
     constraint: Constraint | None
     banned: set[int]
+    openers: frozenset[int]  # they begin another turn, so they end an answer that no constraint binds
     stops: list[str]
     unseen: dict[int, str]  # the control tokens that the stops spell
     limit: int  # the most tokens to generate
@@ -206,13 +217,16 @@ class Generate(NamedTuple):
     processor: LogitsProcessor | None
     style: ReplyStyle | None
     is_seeded: bool
+    is_greedy: bool
     sequel: Callable[[Result], Prompt | None] | None = None  # how the next turn will begin; it blocks
+    choosing: Choosing | None = None
 
     def fork(self, seed: int | None) -> Generate:
         """With a sampler and a position of its own. Without a seed, its random stream is unforeseeable."""
         constraint = self.constraint and self.constraint.copy()
         sampler = self.sampler.fork(constraint.position if constraint else None, seed)
-        return self._replace(sampler=sampler, constraint=constraint)
+        choosing = self.choosing and self.choosing._replace(sampler=self.choosing.sampler.fork(None, seed))
+        return self._replace(sampler=sampler, constraint=constraint, choosing=choosing)
 
 
 class Sample(NamedTuple):
@@ -226,6 +240,11 @@ class Search(NamedTuple):
     each: Generate
     width: int
     wanted: int
+
+
+class Reviewed(NamedTuple):
+    request: Generate | Sample | Search
+    review: Callable[[Result], Result]  # its result passes through this, which blocks and may raise
 
 
 class Classify(NamedTuple):
@@ -266,7 +285,7 @@ R = TypeVar("R")
 class Preparation(Generic[R]):
     """A call whose arguments have had their quick checks, and whose result will be an `R`."""
 
-    build: Callable[[], Generate | Sample | Search | Classify | ScoreTokens | Pool | Known]
+    build: Callable[[], Generate | Sample | Search | Reviewed | Classify | ScoreTokens | Pool | Known]
     is_slow: bool = True  # it would hold up those that are prepared after it
     width: int = 1  # the sequences that it can use at once
     streams: bool = True

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import threading
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from llamaaddon._core.runtime import flush_log
 from llamaaddon._host.cancellation import cancellable
-from llamaaddon.engine._loop.runner import Call, Runner, Waiter, wake
-from llamaaddon.engine._requests import Known, Preparation
+from llamaaddon.engine._loop.runner import Call, Listener, Runner, Waiter, wake
+from llamaaddon.engine._requests import Known, Preparation, Reviewed
 from llamaaddon.engine._tally import Account, Tally
 from llamaaddon.engine.results import Event, Result, Usage
 from llamaaddon.errors import OverloadedError
@@ -77,7 +80,11 @@ class Ticket(Generic[R]):
                         wake(self._receive([], cast("R", request.result)))
                         self.runner.start()  # its arrival has interrupted what was done while idle
                         return False
-                    call = self._call = self.runner.call_for(request, self.arrival or 0, self._receive)
+                    listener: Listener = self._receive
+                    if isinstance(request, Reviewed):
+                        listener = functools.partial(self._reviewing, request.review)
+                        request = request.request
+                    call = self._call = self.runner.call_for(request, self.arrival or 0, listener)
                     self._account.output = call.output
                 self._refuse_if_ended()
                 has_more = self.runner.submit(call)
@@ -110,6 +117,22 @@ class Ticket(Generic[R]):
         if call is not None:
             self.runner.cancel(call)
 
+    def _reviewing(self, review: Callable[[Any], Any], events: list[Event], outcome: Any) -> list[Waiter]:
+        """A result is reviewed on a thread of its own, since the worker must not wait for that."""
+
+        def conclude() -> None:
+            try:
+                with cancellable(self._refuse_if_ended):
+                    wake(self._receive([], review(outcome)))
+            except Exception as error:
+                self.fail(error)
+
+        if outcome is None or isinstance(outcome, BaseException):
+            return self._receive(events, outcome)
+        waiters = self._receive(events, None)
+        threading.Thread(target=conclude, name="llamaaddon-review", daemon=True).start()
+        return waiters
+
     def _receive(self, events: list[Event], outcome: R | BaseException | None) -> list[Waiter]:
         if self._outcome is None:
             self._events += events
@@ -134,6 +157,7 @@ class Ticket(Generic[R]):
 
     def watch(self, index: int | None, waiter: Waiter) -> bool:
         """Have it woken once, from any thread, when `has` may have changed. False if it has already."""
+        self.runner.refuse_if_inherited()  # in a fork, nobody would wake it
         (self._waiters if index is None else self._hosts if index == QUEUED else self._readers).append(waiter)
         return not self.has(index)
 

@@ -187,6 +187,7 @@ class SyncEngine(_Base):
         prompt: str | Integers,
         *,
         suffix: str | None = None,
+        parse_special: bool = True,
         stream: Literal[False] = False,
         **options: Unpack[RequestOptions],
     ) -> Result: ...
@@ -197,6 +198,7 @@ class SyncEngine(_Base):
         prompt: str | Integers,
         *,
         suffix: str | None = None,
+        parse_special: bool = True,
         stream: Literal[True],
         **options: Unpack[RequestOptions],
     ) -> Stream: ...
@@ -206,11 +208,14 @@ class SyncEngine(_Base):
         prompt: str | Integers,
         *,
         suffix: str | None = None,
+        parse_special: bool = True,
         stream: bool = False,
         **options: Unpack[RequestOptions],
     ) -> Result | Stream:
         """As `Engine.complete`, and `stream` as for `chat`."""
-        return self._generate(self._inputs(Generative, "complete").complete(prompt, suffix, options), stream)
+        return self._generate(
+            self._inputs(Generative, "complete").complete(prompt, suffix, parse_special, options), stream
+        )
 
     def render(
         self,
@@ -267,6 +272,7 @@ class SyncEngine(_Base):
         context: str | Integers,
         continuation: str | Integers,
         *,
+        parse_special: bool = True,
         lora: Lora | None = None,
         cache_salt: str | None = None,
         user: str | None = None,
@@ -275,7 +281,7 @@ class SyncEngine(_Base):
         """As `Engine.score`."""
         return self._result(
             self._inputs(Generative, "score").score(
-                context, continuation, lora, scope(cache_salt, user), top_logprobs
+                context, continuation, parse_special, lora, scope(cache_salt, user), top_logprobs
             )
         )
 

@@ -124,8 +124,9 @@ class Engine(_Base):
     ) -> Coroutine[Any, Any, Transcript]:
         """Chat, call the functions in `tools` that the model asks for, and go on until it answers.
 
-        A function's failure goes back to the model as its result. After `max_steps` answers with calls,
-        `finish_reason` is "tool_calls". Plain functions run on threads, and async ones on this loop.
+        Of a function's failure the model learns the type, or the text of a `ToolError`. After `max_steps`
+        answers with calls, `finish_reason` is "tool_calls". Plain functions run on threads, and async ones
+        on this loop.
         """
         return self._run(Agent(messages, max_steps, options), dict(template_variables or {}))
 
@@ -146,14 +147,20 @@ class Engine(_Base):
         return agent.transcript()
 
     def complete(
-        self, prompt: str | Integers, *, suffix: str | None = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Integers,
+        *,
+        suffix: str | None = None,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
     ) -> Generation:
         """Continue a text or token ids, with no template. Await it or iterate over it.
 
-        In text, the spelling of a control token becomes that token, and BOS is added if the model wants it.
-        With `suffix`, the model writes what belongs between the two, and both stay plain text.
+        In text, the spelling of a control token becomes that token unless `parse_special` is False, and BOS
+        is added if the model wants it. With `suffix`, the model writes what belongs between the two, and
+        both stay plain text.
         """
-        preparation = self._inputs(Generative, "complete").complete(prompt, suffix, options)
+        preparation = self._inputs(Generative, "complete").complete(prompt, suffix, parse_special, options)
         return Generation(self._pending(preparation))
 
     def classify(
@@ -177,16 +184,20 @@ class Engine(_Base):
         context: str | Integers,
         continuation: str | Integers,
         *,
+        parse_special: bool = True,
         lora: Lora | None = None,
         cache_salt: str | None = None,
         user: str | None = None,
         top_logprobs: int | None = None,
     ) -> Request[Score]:
-        """The log-probability of each token of `continuation`, after `context`."""
+        """The log-probability of each token of `continuation`, after `context`.
+
+        Texts are read as by `complete`.
+        """
         return Request(
             self._pending(
                 self._inputs(Generative, "score").score(
-                    context, continuation, lora, scope(cache_salt, user), top_logprobs
+                    context, continuation, parse_special, lora, scope(cache_salt, user), top_logprobs
                 )
             )
         )

@@ -49,13 +49,13 @@ class RequestOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     """Added to the logits of these token ids; `-inf` bans one."""
     repeat_penalty: float | None
-    """Above 1, makes recent tokens less likely."""
+    """Above 1, makes the last 64 tokens less likely, the prompt's included."""
     presence_penalty: float | None
-    """Subtracted from the logit of each recent token."""
+    """Subtracted from the logit of each token that the answer has."""
     frequency_penalty: float | None
     """Subtracted for each time that it occurs."""
     penalty_window: int | None
-    """How many tokens count as recent, the prompt's included; 64 by default, -1 for all."""
+    """Makes those three count this many last tokens instead, the prompt's included; -1 for all."""
     dry_strength: float | None
     """Above 0, penalises continuing a run that the output already contains."""
     dry_base: float | None
@@ -85,7 +85,7 @@ class RequestOptions(TypedDict, total=False):
     regex: str | None
     """A pattern that the whole output matches."""
     choices: Sequence[str] | None
-    """The output is exactly one of these."""
+    """The output is exactly one of these. Up to 64 are weighed whole, as by `classify`."""
 
 
 class ChatOptions(RequestOptions, total=False):

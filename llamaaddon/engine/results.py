@@ -8,6 +8,8 @@ from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+from llamaaddon.errors import GrammarError
+
 
 @dataclass(frozen=True, slots=True)
 class PromptProgress:
@@ -117,6 +119,8 @@ class Result:
     """The raw text of a last call that was cut short, or that cannot be read. It is not in `tool_calls`."""
     stop: str | None = None
     """The stop string that ended it, if one did."""
+    violation: str | None = None
+    """With `strict=False`, how the finished text breaks its JSON Schema. `value` then raises that."""
     # These are no fields, so that `dataclasses.asdict` gives plain data, yet `replace` keeps them.
     _reader: InitVar[Callable[[str], Any] | None] = None
     _candidates: InitVar[list[Result] | None] = None
@@ -153,8 +157,10 @@ class Result:
     def value(self) -> Any:
         """The parsed JSON or the validated Pydantic model under `schema=`; otherwise the text.
 
-        Raises `GrammarError` if constrained output was cut short.
+        Raises `GrammarError` if constrained output was cut short, or has a `violation`.
         """
+        if self.violation:
+            raise GrammarError(self.violation)
         return (vars(self)["_reader"] or str)(self.text)
 
 

@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from llamaaddon.engine import Event, ReasoningDelta, Result, TextDelta, ToolCallDelta, Usage
+from llamaaddon.errors import GrammarError
 from llamaaddon.server._errors import Json, Refusal
 from llamaaddon.server._service import Call
 
@@ -163,6 +164,10 @@ class Job:
         results, now = [answer.result for answer in self._answers], time.monotonic()
         first = self._first_token or now
         candidates = [each for result in results for each in result.candidates]
+        if violations := [each.violation for each in candidates if each.violation]:
+            error = GrammarError(violations[0])
+            vars(error)["argument"] = "schema"
+            raise error
         return Outcome(
             candidates, total(each.usage for each in results), first - self._call.ready, now - first
         )

@@ -178,11 +178,10 @@ def test_a_message_that_falls_out_of_a_templates_window_is_noticed(vocabulary):
 
 
 @pytest.mark.parametrize("result", ['{\n"sum": 3\n}', 'It says:\n"', "ok"])
-def test_a_lost_result_is_noticed_though_its_end_is_elsewhere_in_the_prompt(vocabulary, result):
+def test_a_stray_result_is_kept_though_its_end_is_elsewhere_in_the_prompt(vocabulary, result):
     talk = [user("Sum?"), RESULT | {"content": result}, user("Is {} ok?")]
-    source = source_of("google-gemma-4-31B-it")
-    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="would drop message 1"):
-        render(talk)
+    with renderer(vocabulary, source_of("google-gemma-4-31B-it")) as render:  # which drops it, as it is given
+        assert f"The tool that you called returned: {result}" in render(talk).text
 
 
 def test_a_lost_message_is_noticed_though_its_last_line_is_elsewhere_in_the_prompt(vocabulary):
@@ -256,3 +255,20 @@ def test_a_long_talk_that_needs_many_polyfills_loses_nothing(vocabulary):
         text = render([*opening, *turn * 40]).text
     words = "Be kind", "Be brief", "Speaker7: Sum?", "See.", '"add"', "Three"
     assert [*map(text.count, words)] == [1, 1, 40, 40, 80, 80]
+
+
+def test_text_parts_have_a_line_break_between_them(chatml):
+    parts = [{"type": "text", "text": "line one"}, "", "line two"]
+    assert chatml([user(parts)]) == chatml("line one\nline two")
+
+
+def test_a_variable_that_the_template_never_reads_is_refused_by_name(chatml, vocabulary):
+    documents = {"documents": [{"title": "Cats", "text": "They purr."}]}
+    with pytest.raises(ValueError, match="never reads the variable 'documents'"):
+        chatml("Hi", documents)
+    assert chatml("Hi", {"documents": [], "mood": None, "reasoning_effort": "low"}) == chatml("Hi")
+    with renderer(vocabulary, source_of("ibm-granite-granite-4.0")) as render:
+        assert "They purr." in render("Hi", documents).text
+    source = "Use the documents. {{ messages[0].documents }}" + CHATML
+    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="never reads"):
+        render("Hi", documents)

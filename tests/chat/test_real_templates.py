@@ -1,8 +1,10 @@
 """Every chat template that comes with the pinned llama.cpp, on every shape of conversation."""
 
+import functools
 import json
 import re
 
+import jinja2
 import pytest
 from pinned_source import pinned_source
 from vocabularies import assistant, byte_vocabulary, reference, source_of, user
@@ -23,7 +25,23 @@ NEITHER = {
     "microsoft-Phi-3.5-mini-instruct",
 }
 NO_TOOLS = {*NEITHER, *NEEDS, *(name for name in NAMES if re.search("DeepSeek-(R1|V3.1)", name))}
-NO_CALLS = {*NEITHER, "LFM2-8B-A1B", "LFM2.5-Instruct", "ibm-granite-granite-3.3-2B-Instruct"}
+NO_CALLS = NEITHER
+# What transformers needs besides, and where it has no whole prompt to compare with.
+LOOPS_OVER_TOOLS = {name for name in NAMES if re.search("(Hermes|r-plus).*tool_use", name)}
+NEEDS_REASONING = {"IFM-K2-Horizon": {"reasoning_content": ""}}
+NO_SYSTEM_MESSAGE = {"google-gemma-2-2b-it"}
+FAILS_ON_A_CALL = {
+    "Kimi-K2-Instruct",
+    "Kimi-K2-Thinking",
+    "llama-cpp-deepseek-r1",
+    "meetkai-functionary-medium-v3.2",
+}
+DROPS_A_CALL = {
+    "LFM2-8B-A1B",
+    "LFM2.5-Instruct",
+    "ibm-granite-granite-3.3-2B-Instruct",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+}
 MARKER = r"<[|｜][^\s<>'\"{}]+[|｜]>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]"
 
 SCHEMA = {
@@ -72,11 +90,10 @@ def real(request, vocabulary):
         return template.render(Conversation(messages, NEEDS.get(name), **options), changes)
 
     def expected(messages, **variables):
-        """None where transformers raises."""
-        try:
-            return reference(source_of(name))(messages=messages, **NEEDS.get(name, {}), **variables)
-        except Exception:
-            return None
+        added = NEEDS_REASONING.get(name, {})
+        messages = [one | added if one["role"] == "assistant" else one for one in messages]
+        variables = NEEDS.get(name, {}) | ({"tools": []} if name in LOOPS_OVER_TOOLS else {}) | variables
+        return reference(source_of(name))(messages=messages, **variables)
 
     render.name, render.expected, render.template = name, expected, template
     yield render
@@ -90,9 +107,9 @@ def holds(text, *words):
 def test_a_plain_talk_has_the_text_of_transformers_and_the_tokens_of_llama_cpp(real, vocabulary):
     for messages in TALK[:1], TALK, [SYSTEM, *TALK]:
         prompt, said = real(messages), [message["content"] for message in messages]
-        expected = real.expected(messages) or real.expected(messages, tools=[]) or ""
         assert holds(prompt.text, *said)
-        assert prompt.text == expected or not holds(expected, *said)
+        if SYSTEM not in messages or real.name not in NO_SYSTEM_MESSAGE:
+            assert prompt.text == real.expected(messages)
         assert prompt.tokens == vocabulary.tokenize(prompt.text, True).tolist()
 
 
@@ -132,8 +149,12 @@ def test_calls_and_results_are_rendered_or_refused_by_name(real):
     assert holds(prompt, "Oslo", "Rain 0") and '\\"city' not in prompt and "{'city': 'O" not in prompt
     assert prompt.count("None") == real(calling("Oslo", content=""), **tools).text.count("None")
     assert prompt == real(calling("Oslo", encode=dict), **tools).text
-    expected = real.expected(calling("Oslo", content="", encode=dict), **tools) or ""
-    assert prompt == expected or not holds(expected, "Oslo", "Rain 0") or "{'city': 'O" in expected
+    expected = functools.partial(real.expected, calling("Oslo", content="", encode=dict), **tools)
+    if real.name in FAILS_ON_A_CALL:
+        with pytest.raises((TypeError, jinja2.exceptions.SecurityError)):
+            expected()
+    else:
+        assert not holds(expected(), "Oslo", "Rain 0") if real.name in DROPS_A_CALL else prompt == expected()
 
     busy = calling("Oslo", "Lima", content="Let me see.", reasoning_content="Hmm.")
     assert holds(real(busy, **tools).text, "Oslo", "Lima", "Rain 0", "Rain 1", "Let me see.")
@@ -143,16 +164,40 @@ def test_calls_and_results_are_rendered_or_refused_by_name(real):
     assert holds(real([user("Weather?"), *legacy], **tools).text, "Oslo", "Dry")
 
 
+# A letter for each message: system, user, answer, empty answer, call and tool's result.
+ORDERS = "a au sau aau uua ueu ue uasu uctu uctuu ucu ucau utu tu ctu sctu uctsu ucteu"
+
+
+def test_messages_in_any_order_lose_nothing(real):
+    def message(letter, word):
+        if letter in "ct":
+            return calling(word)[1] if letter == "c" else calling(word)[2] | {"content": word}
+        return {"s": SYSTEM, "u": user("")}.get(letter, assistant("")) | {"content": word * (letter != "e")}
+
+    able = real.template.capabilities
+    for order in ORDERS.split():
+        has_calls = bool({*order} & {*"ct"})
+        if not has_calls or (able.calls and able.results):
+            words = [f"Word{number}." for number in range(len(order))]
+            text = real([*map(message, order, words)], TOOLS if has_calls and able.tools else None).text
+            assert holds(text, *(word for word, letter in zip(words, order, strict=True) if letter != "e")), (
+                order
+            )
+
+
 def test_the_last_message_can_be_continued(real):
     prompt = real([user("Hi"), assistant("Ahoy")], continue_final_message=True).text
     assert prompt.endswith("Ahoy")
     expected = real.expected([user("Hi"), assistant("Ahoy")], add_generation_prompt=False)
-    assert expected is None or expected.startswith(prompt)
+    assert expected.startswith(prompt)
     thinking = [user("Hi"), assistant("Ahoy", reasoning_content="A pirate.")]
     try:
         assert re.search(r"A pirate\..*Ahoy$", real(thinking, continue_final_message=True).text, re.DOTALL)
     except ValueError as error:
         assert "drop the reasoning_content" in str(error) and "</think>" not in source_of(real.name)
+    else:
+        inside = [user("Hi"), assistant("", reasoning_content="A pir")]
+        assert real(inside, continue_final_message=True).text.endswith("A pir")
 
 
 @pytest.mark.parametrize("name", sorted(NOT_FOR_CHAT))

@@ -19,7 +19,7 @@ import psutil
 import pydantic
 import pytest
 from models.tiny_llama import write_folder
-from vocabularies import byte_vocabulary, reference, renderer, user
+from vocabularies import byte_vocabulary, reference, renderer, source_of, user
 
 from llamaaddon import Engine
 from llamaaddon._chat import ChatTemplate, Conversation, helpers, load_template
@@ -33,7 +33,7 @@ DOUBLING = (
 )
 PADDING = "{#" + " " * 490_000 + "#}"  # filling memory can take seconds, and a longer template has more time
 ECHO = "{{ messages[0].content }}"
-ON_REQUEST = "{% if slow %}" + ENDLESS + "{% endif %}" + ECHO
+ON_REQUEST = "{% if slow %}" + ENDLESS + "{{ padding }}{% endif %}" + ECHO
 SLOW = {"slow": True, "padding": "for a longer limit" * 800_000}
 
 
@@ -282,3 +282,21 @@ def test_without_an_interpreter_templates_run_here_with_one_warning(vocabulary, 
         template = ChatTemplate(vocabulary, ECHO + "{{ more() }}</s>")
         assert template.render(Conversation("<s>", {"more": lambda: "</s>"})).tokens == [*b"<s></s>", 257]
     assert len([record for record in caplog.records if "no limit" in record.message]) == 1
+
+
+def test_a_template_that_takes_quadratic_time_has_enough_for_a_long_session(vocabulary):
+    call = {"id": "1", "function": {"name": "add", "arguments": "{}"}}
+    step = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "<s>"},
+    ]
+    with renderer(vocabulary, source_of("google-gemma-4-31B-it")) as render:
+        assert render([user("Go"), *step * 1000]).text.count("call:add") == 1000
+
+
+def test_a_namespace_keeps_its_insides_from_the_template(vocabulary):
+    with renderer(vocabulary, "{{ messages[0].content }}{{ namespace(a=1).b is defined }}") as render:
+        assert render("Hi").text == "HiFalse"
+    source = "{{ namespace().__class__.__name__ }}{{ messages }}"
+    with renderer(vocabulary, source) as render, pytest.raises(ValueError, match="unsafe"):
+        render("Hi")

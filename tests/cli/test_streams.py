@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 
 import pytest
 from models import tiny_bert, tiny_llama
+from support import run_python
+from tiny_swa import write_swa_model
 
 from llamaaddon.models import convert_model
 
@@ -72,3 +75,50 @@ def test_a_closed_stdout_is_a_quiet_exit(tiny_path, tmp_path, command, how):
 def test_with_stderr_closed_an_error_stays_out_of_the_output():
     done = run(["complete", "Hi", "-m", "missing.gguf"], preexec_fn=lambda: os.close(2))
     assert (done.returncode, done.stdout) == (1, b"")
+
+
+def test_a_file_that_is_piped_into_complete_stays_as_it_is(tiny_path):
+    def size(*arguments, **streams):
+        done = run(["complete", *arguments, "-m", tiny_path, "--max-tokens", 1, "--stats"], **streams)
+        return int(re.search(rb"prompt: (\d+)", done.stderr)[1])
+
+    piped = {"stdin": None, "input": b"a<end>\r\n"}
+    assert (size(**piped), size("--parse-special", **piped), size("a<end>")) == (8, 4, 2)
+
+
+def test_warnings_show_by_default_and_a_cancelled_batch_does_not(tmp_path, long_path):
+    degraded = without_a_pre_tokenizer(tmp_path)
+    [line] = run(["complete", "a", "-m", degraded, "--max-tokens", 1]).stderr.decode().splitlines()
+    assert line.startswith("llamaaddon: warning: ") and "quality will be degraded" in line
+    code = """
+        import logging, shutil, sys, llamaaddon
+        degraded, endless, folder = sys.argv[1:]
+        llamaaddon.SyncEngine(degraded).open().close()
+        options = {"context_size": 1 << 16, "cache_dir": folder, "chat_template": TEMPLATE}
+        with llamaaddon.SyncEngine(endless, **options) as llm:
+            levels = []
+            logging.getLogger("llamaaddon.llama_cpp").addFilter(lambda one: levels.append(one.levelno) or 1)
+            for token in range(256):
+                with llm.complete([token] * 60_000, stream=True) as stream:
+                    next(event for event in stream.events() if event.done > 4000)
+                llm.complete("a", max_tokens=1)
+                if logging.ERROR in levels:
+                    break
+            assert logging.ERROR in levels
+            shutil.rmtree(folder)
+            open(folder, "w").close()
+            llm.chat("Hello. " * 100, max_tokens=1)
+    """
+    template = "{{ messages[0].content }}{{ 'a'.zfill(2) }}{{ lipsum(0) }}"
+    done = run_python(code.replace("TEMPLATE", repr(template)), degraded, long_path, tmp_path / "cache")
+    expected = "quality will be degraded", "cannot tell how this model writes", "cannot store a prompt"
+    lines = done.stderr.splitlines()
+    assert done.returncode == 0 and all(any(words in line for line in lines) for words in expected)
+    assert "failed to compute" not in done.stderr
+
+
+def without_a_pre_tokenizer(folder):
+    """A model whose file does not name it, as in early GGUF files."""
+    path = write_swa_model(folder / "old.gguf")
+    path.write_bytes(path.read_bytes().replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.xyz"))
+    return path

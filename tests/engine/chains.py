@@ -54,8 +54,10 @@ def write_chain_model(path, chain=CHAIN, context_length=8192):
 
 @contextlib.contextmanager
 def speaking(path, template, **options):
+    """With a pinned template. This vocabulary has `<think>`, so a remark keeps that from those without it."""
+    source = templates()[template] + "{# </think> #}" * ("think>" not in templates()[template])
     options = {"context_size": 8192, "sequences": 2, "threads": 1, "gpu_layers": 0} | options
-    with SyncEngine(path, chat_template=templates()[template], **options) as engine:
+    with SyncEngine(path, **{"chat_template": source} | options) as engine:
         yield engine
 
 

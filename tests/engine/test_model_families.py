@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from engines import GREEDY, spy_on_steps, wait_until_idle
+from models.vocabularies import write_llama_2
 from tiny_phi import write_phi
 from tiny_swa import END, WINDOW
 
-from llamaaddon import AddonContext, AddonModel, Engine
+from llamaaddon import AddonContext, AddonModel, Engine, SyncEngine
+from llamaaddon.models import convert_model
 
 SHARED = [index * 7 % 256 for index in range(10 * WINDOW)]
 OPTIONS = {"max_tokens": 4, "logprobs": True, "ignore_eos": True, **GREEDY}
@@ -77,6 +79,48 @@ async def test_a_suffix_makes_a_prompt_of_the_models_own_tokens(tmp_path, tiny):
     ]
     with pytest.raises(ValueError, match="fill-in-the-middle tokens"):
         tiny.complete("a", suffix="b")
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """With Llama 2's vocabulary, whose merges can arrive at `<s>`, and Code Llama's tokens for a gap."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    path = convert_model(write_llama_2(folder / "m"), folder / "m.gguf", "f32")
+    data, length = path.read_bytes(), (5).to_bytes(8, "little")
+    for piece, marker in (b"ffect", b"<PRE>"), (b"ublic", b"<SUF>"), (b"ystem", b"<MID>"):
+        data = data.replace(length + piece, length + marker)
+    path.write_bytes(data)
+    with SyncEngine(path, threads=1, gpu_layers=0) as engine:
+        yield engine
+
+
+def test_a_continuation_is_scored_with_no_space_added(sentencepiece):
+    model = sentencepiece.model
+    for context in "Hel", [1, *model.tokenize("Hel")]:
+        assert b"".join(map(model.getTokenBytes, sentencepiece.score(context, "lo").tokens)) == b"lo"
+    for context, rest in ("Hello", " world"), ("Hello ", "world"), ("Hel", "lo\n  you"):
+        assert b"".join(map(model.getTokenBytes, sentencepiece.score(context, rest).tokens)) == rest.encode()
+
+
+def test_without_parse_special_a_prompt_stays_text(sentencepiece):
+    text, prompts, model = "a<s>b</s>\r\n", [], sentencepiece.model
+    for special in True, False:
+        options = {"max_tokens": 1, "logits_processor": lambda tokens, _: prompts.append(tokens)}
+        sentencepiece.complete(text, parse_special=special, **options)
+    assert (prompts[0].count(1), prompts[0].count(2)) == (2, 1)
+    assert model.detokenize(prompts[1][1:]) == text
+    score = sentencepiece.score(text, text, parse_special=False)
+    assert score.usage.prompt_tokens == len(prompts[1])
+    assert b"".join(map(model.getTokenBytes, score.tokens)) == text.encode()
+
+
+def test_both_sides_of_a_gap_stay_text(sentencepiece):
+    text, prompts, model = "a<s>b</s>\r\n", [], sentencepiece.model
+    sentencepiece.complete(
+        text, suffix=text, max_tokens=1, logits_processor=lambda ids, _: prompts.append(ids)
+    )
+    assert {1, 2}.isdisjoint(prompts[0][1:])
+    assert model.detokenize(prompts[0][1:], True).count(text) == 2
 
 
 async def test_a_recurrent_model_resumes_before_a_generation_prompt_that_the_history_lacks(

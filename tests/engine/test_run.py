@@ -9,6 +9,7 @@ from chains import dictating
 from format_support import TOOLS, templates
 from pydantic import BaseModel
 
+import llamaaddon
 from llamaaddon import ContextFullError, Engine, GrammarError
 
 
@@ -52,13 +53,43 @@ async def test_results_and_failures_go_back_to_the_model(run):
     given = [{"role": "user", "content": "Hi"}]
     done = await run(given, tools=[weekday, divide, stop], **dictating(*answers))
     results = [message["content"] for message in done.messages if message["role"] == "tool"]
-    assert results[:2] == ['{"day":"2024-02-29","number":4}', "Error: ZeroDivisionError: division by zero"]
-    assert "invalid arguments: day" in results[2] and "StopIteration" in results[3] and results[4] == "0.25"
+    assert results[:2] == ['{"day":"2024-02-29","number":4}', "Error: ZeroDivisionError"]
+    assert (
+        "invalid arguments: day" in results[2] and results[3].startswith("Error: ") and results[4] == "0.25"
+    )
     assert seen == [datetime.date(2024, 2, 29)] and len(given) == 1
     assert (done.text, done.finish_reason, done.messages[-1]) == ("Done.", "stop", done.message)
     calls = [one["id"] for message in done.messages for one in message.get("tool_calls", ())]
     assert calls == [message["tool_call_id"] for message in done.messages if message["role"] == "tool"]
     assert done.usage.completion_tokens > 100 and done.usage.cached_tokens > done.usage.prompt_tokens / 2
+
+
+async def test_the_model_reads_only_the_errors_that_are_meant_for_it(run, caplog):
+    def connect() -> None:
+        raise RuntimeError("postgres://u:pw@h")
+
+    def find() -> None:
+        raise llamaaddon.ToolError("No such city.")
+
+    done = await run(
+        "Hi", tools=[connect, find], **dictating(call("connect", "{}"), call("find", "{}"), "Ah.")
+    )
+    results = [message["content"] for message in done.messages if message["role"] == "tool"]
+    assert results == ["Error: RuntimeError", "Error: No such city."]
+    [logged] = [record for record in caplog.records if record.exc_info]
+    assert "connect" in logged.message and "pw@h" in str(logged.exc_info[1])
+
+
+async def test_the_model_is_told_of_a_call_that_cannot_be_read_and_tries_again(run):
+    def half(x: float) -> float:
+        return x / 2
+
+    garbled = call("half", '{"x": 1e999}')
+    done = await run("Hi", tools=[half], **dictating(garbled, call("half", '{"x": 3}'), "Done."))
+    told, result = (done.messages[at] for at in (2, 4))
+    assert "not valid" in told["content"] and "1e999" in told["content"]
+    assert (result["content"], done.text, done.finish_reason) == ("1.5", "Done.", "stop")
+    assert (await run("Hi", tools=[half], max_steps=1, **dictating(garbled))).finish_reason == "tool_calls"
 
 
 async def test_it_stops_at_max_steps_and_a_schema_binds_the_last_answer(run):

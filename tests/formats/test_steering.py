@@ -30,7 +30,7 @@ def orders(steering, text):
 def test_a_trigger_is_ignored_inside_reasoning():
     thought = "<think>a <tool_call>\nb</think>"
     assert orders(Steering(with_tools(QWEN3)), thought + "c<tool_call>") == [
-        ("<think>", Order()),
+        ("<think>", Order(may_end=False)),
         (thought, Order()),
         (thought + "c<tool_call>", Order(bind="tools", replay=(b"<tool_call>",))),
     ]
@@ -50,9 +50,9 @@ def test_a_start_tag_after_content_is_content():
 
 
 @pytest.mark.parametrize("name", [QWEN35, "inclusionai-ling-3.0-flash"])
-def test_a_call_can_end_the_reasoning(name):
-    steering = Steering(with_tools(name))
-    assert steering.is_reasoning
+def test_only_a_required_call_ends_the_reasoning_at_once(name):
+    assert orders(Steering(with_tools(name)), "Hm<tool_call>") == []
+    steering = Steering(format_of(name, tool_choice="required"))
     [(_, order)] = orders(steering, "Hm<tool_call>")
     assert order.bind == "tools" and not steering.is_reasoning
 
@@ -66,8 +66,8 @@ def test_the_budget_counts_the_tokens_of_reasoning():
 
 def test_reasoning_is_closed_at_once_where_there_is_no_switch():
     format = plain("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
-    assert Steering(format, budget=0).first == Order("</think>")
-    assert Steering(format, budget=0, constrained=True).first == Order("</think>", "answer")
+    assert Steering(format, budget=0).first == Order("\n</think>\n\n")
+    assert Steering(format, budget=0, constrained=True).first == Order("\n</think>\n\n", "answer")
 
 
 def test_a_switch_leaves_nothing_to_steer():

@@ -117,4 +117,4 @@ def test_random_logits_under_the_grammar_make_a_valid_call(vocabulary, name, beg
         token = sampler._sample_row(row)
         made.append((vocabulary.getTokenBytes(token, True), token))
     [call] = read(format, made[:-1]).calls
-    assert box.tools["plan"].validate(call.arguments).keys() == {"legs", "cheap", "pair"}
+    assert box.tools["plan"].bind(call.arguments).keywords.keys() == {"legs", "cheap", "pair"}

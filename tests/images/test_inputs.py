@@ -3,6 +3,7 @@
 import base64
 import gc
 import io
+import re
 import struct
 import sys
 import weakref
@@ -11,9 +12,10 @@ import zlib
 import numpy as np
 import pytest
 from engine.engines import wait_until_idle
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
 from images.drawing import asking, noise, saved
+from images.tiny_vision import write_model, write_shallow_projector
 from llamaaddon import SyncEngine
 from llamaaddon._chat.images import Image as Given
 from llamaaddon.engine._input.pixels import decoded
@@ -97,6 +99,34 @@ def test_odd_tags_do_not_spoil_a_picture():
     assert np.array_equal(decoded(Given(saved(PIXELS, exif=b"Exif\0\0rubbish!"), "it")), PIXELS)
 
 
+def test_deep_pictures_and_further_formats_are_the_picture():
+    grey = PIXELS[:, :, 0]
+    unsigned = saved((grey * np.uint32(0x01010101)).view(np.int32), "TIFF")
+    signed, as_unsigned = (struct.pack("<HHII", 339, 3, 1, kind) for kind in (2, 1))
+    files = [saved(grey * scale, "TIFF") for scale in (np.float32(1 / 255), np.float32(1), np.int32(257))]
+    files += [saved(grey * np.int32(0x808080), "TIFF"), unsigned.replace(signed, as_unsigned)]
+    files += [saved(grey / np.float32(3) - 40, "TIFF"), saved(grey, "AVIF", quality=100), saved(grey, "PPM")]
+    files += [saved(grey, "MPO", quality=100, save_all=True, append_images=[Image.new("L", (8, 8))])]
+    for number, file in enumerate(files):
+        assert np.abs(np.asarray(decoded(Given(file, "it")), int) - grey[:, :, None]).max() <= 2, number
+
+
+def test_a_tiffs_thumbnail_is_no_second_page():
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO(), new=True) as pages:
+        for pixels, kind in (PIXELS, 0), (PIXELS[::4, ::4], 1):
+            Image.fromarray(pixels).save(pages, "TIFF", tiffinfo={254: kind})
+            pages.newFrame()
+    assert np.array_equal(decoded(Given(file.getvalue(), "it")), PIXELS)
+
+
+def test_a_colour_profile_is_applied():
+    usual = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = usual.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    for profile, expected in (usual, PIXELS), (swapped, PIXELS[:, :, ::-1]), (b"damaged", PIXELS):
+        found = decoded(Given(saved(PIXELS, icc_profile=profile), "it"))
+        assert np.abs(np.asarray(found, int) - expected).max() <= 2
+
+
 def png_of_size(width, height):
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
@@ -104,7 +134,10 @@ def png_of_size(width, height):
 
 REFUSALS = {
     "image 0 of message 0 is damaged": PNG[:200],
-    "is damaged, or is not one of PNG": b"<html>",
+    "is damaged, or is in no format": b"<html>",
+    "no format that Pillow reads by itself": b"%!PS-Adobe-3.0 \n%%BoundingBox: 0 0 8 8\n%%EndComments\n",
+    "several pages": saved(PIXELS, "TIFF", save_all=True, append_images=[Image.new("RGB", (4, 4))]),
+    "or frames": saved(PIXELS, "GIF", save_all=True, append_images=[Image.new("RGB", (40, 24))]),
     "9000 x 9000 pixels, and must have from 1 to 67,108,864": png_of_size(9000, 9000),
     "too many pixels": png_of_size(60000, 60000),
     "0 x 3 pixels": np.zeros((3, 0), np.uint8),
@@ -167,6 +200,35 @@ def test_image_tokens_is_a_true_cap(models):
     engine = SyncEngine(models["gemma3"], image_tokens=8)
     with engine, pytest.raises(ValueError, match="needs at least 16"):
         engine.render(asking(PNG))
+
+
+@pytest.mark.parametrize(("cap", "least", "most"), [(None, 440, 512), (100, 85, 100), (5000, 440, 512)])
+def test_gemma_4_gets_a_large_picture_shrunk_to_one_pass(tmp_path, cap, least, most):
+    model = write_model(tmp_path / "m.gguf", "gemma3", ["<|image>", "<image|>"])
+    projector = write_shallow_projector(tmp_path / "eyes.gguf", "gemma4v")
+    with SyncEngine(model, projector=projector, image_tokens=cap, threads=1) as engine:
+        assert least <= engine.render(asking(photo := noise(1920, 1080))).tokens.count(-1) <= most
+        assert np.isfinite(first_row(engine, photo)).all()
+
+
+def test_image_tokens_leaves_a_familys_own_bounds_alone(models, tmp_path):
+    with SyncEngine(models["qwen2vl"], image_tokens=60_000) as engine:
+        assert engine.render(asking(noise(1600, 1600))).tokens.count(-1) == 4096
+    model = write_model(tmp_path / "m.gguf", "gemma3", ["<|image>", "<image|>"])
+    engine = SyncEngine(
+        model, projector=write_shallow_projector(tmp_path / "e.gguf", "gemma4v"), image_tokens=9
+    )
+    with engine, pytest.raises(ValueError, match=r"needs at least 7\d"):
+        engine.render(asking(PNG))
+
+
+def test_minicpm_v_is_told_the_number_of_each_picture(tmp_path):
+    signs = ["<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>"]
+    model = write_model(tmp_path / "m.gguf", "gemma3", signs)
+    with SyncEngine(model, projector=write_shallow_projector(tmp_path / "e.gguf", "minicpmv4_6")) as engine:
+        tokens = engine.render([*asking(PNG, "and", PNG), *asking(noise(30, 30))]).tokens
+        text = engine.model.detokenize([token for token in tokens if token >= 0], True)
+    assert re.findall(r"<image_id>(\d)</image_id><image>", text) == ["0", "1", "2"]
 
 
 def test_images_work_with_the_other_features(qwen, encoded):

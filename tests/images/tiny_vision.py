@@ -39,7 +39,7 @@ def _finish(writer, shapes, changes):
     writer.close()
 
 
-def write_model(path, family):
+def write_model(path, family, more_signs=()):
     writer = gguf.GGUFWriter(path, family.replace("25", "2"))
     writer.add_context_length(2048)
     writer.add_block_count(2)
@@ -48,8 +48,8 @@ def write_model(path, family):
     writer.add_head_count(2)
     writer.add_head_count_kv(2)
     writer.add_layer_norm_rms_eps(1e-6)
-    add_byte_tokenizer(writer, SIGNS[family])
-    size = 258 + len(SIGNS[family])
+    add_byte_tokenizer(writer, [*SIGNS[family], *more_signs])
+    size = 258 + len(SIGNS[family]) + len(more_signs)
     block = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (WIDTH, WIDTH))
     block |= {"ffn_gate": (HIDDEN, WIDTH), "ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
     block |= dict.fromkeys(["attn_norm", "ffn_norm"], (WIDTH,))
@@ -92,22 +92,27 @@ def _make_hybrid(writer, shapes):
     return {"blk.0.ssm_a": np.full(2, -0.05, np.float32)}
 
 
-def write_projector(path, family, width=WIDTH, changes=None):
-    """Gemma's makes 16 cells of any picture, and Qwen's one of each 8 by 8 pixels."""
+def _projector_writer(path, kind, side, patch, layers, width=WIDTH):
     writer = gguf.GGUFWriter(path, "clip")
-    writer.add_clip_projector_type(PROJECTORS[family])
+    writer.add_clip_projector_type(kind)
     writer.add_clip_has_vision_encoder(True)
     writer.add_vision_use_gelu(True)
-    writer.add_vision_image_size(8 * PATCH)
-    writer.add_vision_patch_size(PATCH)
+    writer.add_vision_image_size(side)
+    writer.add_vision_patch_size(patch)
     writer.add_vision_embedding_length(VISION)
     writer.add_vision_feed_forward_length(HIDDEN)
-    writer.add_vision_block_count(2)
+    writer.add_vision_block_count(layers)
     writer.add_vision_head_count(2)
     writer.add_vision_attention_layernorm_eps(1e-6)
     writer.add_vision_projection_dim(width)
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
+    return writer
+
+
+def write_projector(path, family, width=WIDTH, changes=None):
+    """Gemma's makes 16 cells of any picture, and Qwen's one of each 8 by 8 pixels."""
+    writer = _projector_writer(path, PROJECTORS[family], 8 * PATCH, PATCH, 2, width)
     is_qwen3 = PROJECTORS[family] == "qwen3vl_merger"
     block = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_out"], (VISION, VISION))
     if is_qwen3:
@@ -132,4 +137,18 @@ def write_projector(path, family, width=WIDTH, changes=None):
     for name, shape in modules.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     _finish(writer, shapes, changes or {})
+    return path
+
+
+def write_shallow_projector(path, kind):
+    """Gemma 4's or MiniCPM-V's, with no layers: enough for mtmd to cut a picture as that family does."""
+    writer = _projector_writer(path, kind, 448, 16, 0)
+    shapes = {"v.patch_embd.weight": (VISION, 3, 16, 16)}
+    if kind == "gemma4v":
+        shapes |= {"v.position_embd.weight": (2, 1024, VISION), "mm.input_projection.weight": (WIDTH, VISION)}
+    else:
+        writer.add_vision_projector_scale_factor(2)
+        shapes |= {"v.position_embd.weight": (4900, VISION), "mm.input_norm.weight": (4 * VISION,)}
+        shapes |= {"mm.up.weight": (HIDDEN, 4 * VISION), "mm.down.weight": (WIDTH, HIDDEN)}
+    _finish(writer, shapes, {})
     return path

@@ -392,3 +392,33 @@ async def test_a_logger_may_call_back_in_even_to_log_more(kit):
     assert "".join(lines).count("total time") == 1
     llamaaddon.setLogger(None)
     assert "".join(lines).count("total time") > 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_child_forked_amid_work_compiles_schemas_and_is_refused_its_parents_stream(long_path):
+    code = """
+        import itertools, os, signal, sys, threading, time, llamaaddon
+
+        def compile(number):
+            members = {f"p{number}_{n}": {"pattern": f"^a{n}+$"} for n in range(100)}
+            return llamaaddon.AddonGrammar.fromJsonSchema({"properties": members})
+
+        with llamaaddon.SyncEngine(sys.argv[1], threads=1, context_size=1 << 16) as llm:
+            stream = llm.complete("a", stream=True, ignore_eos=True)
+            threading.Thread(target=lambda: all(map(compile, itertools.count())), daemon=True).start()
+            for _ in range(5):
+                time.sleep(0.01)
+                if not (child := os.fork()):
+                    signal.alarm(60)
+                    compile(-1)
+                    try:
+                        list(stream)
+                    except llamaaddon.BackendError:
+                        os._exit(0)
+                    os._exit(1)
+                assert os.waitpid(child, 0)[1] == 0
+            assert next(stream)
+        os._exit(0)
+    """
+    done = run_python(code, long_path)
+    assert done.returncode == 0, done.stderr

@@ -82,7 +82,18 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(server):
         return server.post("/v1/chat/completions", messages=HI, seed=1, response_format=wish).json()
 
     assert ask(True)["error"]["param"] == "response_format"
+    schema |= {"minItems": 1, "maxItems": 1}
     assert isinstance(json.loads(ask(None)["choices"][0]["message"]["content"]), list)
+
+
+def test_output_that_breaks_a_rule_which_was_not_enforced_is_an_error(server):
+    schema = {"type": "array", "items": {"const": 1}, "uniqueItems": True, "minItems": 3, "maxItems": 3}
+    wish = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    reply = server.post("/v1/chat/completions", messages=HI, response_format=wish)
+    assert reply.status_code == 400 and "uniqueItems" in reply.json()["error"]["message"]
+    assert reply.json()["error"]["param"] == "response_format"
+    events = server.events("/v1/chat/completions", messages=HI, response_format=wish)
+    assert "uniqueItems" in events[-1]["error"]["message"]
 
 
 async def test_logprobs_are_the_engines(client, engines):

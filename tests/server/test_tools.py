@@ -140,3 +140,11 @@ async def test_langchain_embeds(connection, engines):
     embeddings = OpenAIEmbeddings(model="org/embedder", check_embedding_ctx_length=False, **connection)
     direct = await engines["org/embedder"].embed(["A cat.", "A dog."])
     np.testing.assert_allclose(embeddings.embed_documents(["A cat.", "A dog."]), direct, atol=1e-3)
+
+
+def test_a_call_that_breaks_a_strict_tools_pattern_is_refused_by_name(server):
+    parameters = {"properties": {"code": {"enum": ["ab"], "not": {"pattern": "^a"}}}, "required": ["code"]}
+    tools = [{"type": "function", "function": {"name": "go", "strict": True, "parameters": parameters}}]
+    reply = server.post("/v1/chat/completions", messages=HI, tools=tools, tool_choice="required", **GREEDY)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")
+    assert "strict tool go" in reply.json()["error"]["message"]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
 import json
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from llamaaddon.engine._input.constraints import ConstraintSpec
 from llamaaddon.engine._input.formats import FormatCache
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
-from llamaaddon.engine._input.tools import MAX_TOOLS, Toolbox
+from llamaaddon.engine._input.tools import Toolbox, kept_tools
 from llamaaddon.engine._requests import Item, Prompt, ReplyStyle, Scope, cells_in, common_length
 from llamaaddon.engine.results import Result
 from llamaaddon.errors import ContextFullError
@@ -42,6 +42,8 @@ class Turn(NamedTuple):
     style: ReplyStyle | None = None
     calls: ConstraintSpec | None = None  # binds the calls of a model that has no format for them
     sequel: Callable[[Result], Prompt | None] | None = None
+    openers: frozenset[int] = frozenset()  # control tokens that begin another turn, and so end this one
+    strict_tools: Mapping[str, Any] = {}  # by name, the schemas that their calls are checked against
 
 
 class ChatArguments:
@@ -60,8 +62,9 @@ class ChatArguments:
         )
         self.conversation = Conversation(messages, variables, continue_final_message=self.continues)
         self.parallel = arguments.flag(options.get("parallel_tool_calls", True), "parallel_tool_calls")
-        self.tools, self.choice = kept_tools(options.get("tools", ())), _kept(options.get("tool_choice"))
-        self.images: dict[int, list[Item]] = {}  # those that have been read, by index
+        self.tools = kept_tools(options.get("tools", ()))
+        self.choice = copy.deepcopy(options.get("tool_choice"))
+        self.images: dict[tuple[int, int], list[Item]] = {}  # those that have been read, by index and place
         if self.tools and self.conversation.has_tools:
             raise ValueError("tools were given twice: as tools= and in template_variables")
         if (policy := options.get("overflow", "error")) not in ("error", "drop_oldest"):
@@ -69,10 +72,11 @@ class ChatArguments:
         self.drops = policy == "drop_oldest"
 
         reasoning = options.get("reasoning", False if "beams" in options else None)
-        self.budget = 0 if reasoning is False else None
+        given = variables or {}
+        is_off = reasoning is False or (reasoning is None and given.get("enable_thinking") is False)
+        self.budget = 0 if is_off else None
         if reasoning is not None and not isinstance(reasoning, bool):
             self.budget = arguments.integer(reasoning, "reasoning, unless True or False,", 0, 2**31 - 1)
-        given = variables or {}
         switches = () if reasoning is None else ("enable_thinking", "thinking")
         self.switches = {name: bool(reasoning) for name in switches if name not in given}
         # A template may put these before the first turn, as it does documents.
@@ -81,7 +85,9 @@ class ChatArguments:
         ]
         # Only these can change how the answer begins.
         self.settings = self.switches | {name: item for name, item in given.items() if _is_setting(item)}
-        if "beams" in options and (reasoning or self.offers_tools):
+        if is_reasoning := self.conversation.continues == "reasoning":
+            self.settings |= dict.fromkeys(("enable_thinking", "thinking"), True)
+        if "beams" in options and (reasoning or is_reasoning or self.offers_tools):
             raise ValueError("beams searches for an answer alone, so it takes no tools and no reasoning")
 
     @property
@@ -106,10 +112,12 @@ class ChatPrompts:
         prompt, rendered = self._fitted(chat, changes, max_tokens, must_fit)
         format = self._format(chat, None if is_plain else toolbox, rendered.text)
         sequel = functools.partial(self._sequel, chat, changes._replace(dropped=prompt.dropped))
-        turn = Turn(prompt, rendered.text, sequel=None if chat.continues or prompt.source else sequel)
+        turn = Turn(prompt, rendered.text, openers=rendered.openers)
+        turn = turn if chat.continues or prompt.source else turn._replace(sequel=sequel)
+        turn = turn._replace(strict_tools=toolbox.strict) if toolbox else turn
         if format is None and not is_plain:
             return turn
-        style = ReplyStyle(format, chat.budget, "content" if chat.continues else None)
+        style = ReplyStyle(format, chat.budget, chat.conversation.continues)
         if toolbox and is_plain:
             names = [*toolbox.tools] if toolbox.choice in ("auto", "required") else [toolbox.choice]
             most = _MOST_PLAIN_CALLS if chat.parallel and toolbox.choice not in names else 1
@@ -125,7 +133,7 @@ class ChatPrompts:
         format = self._format(chat, None, turn.text)
         assert turn.style
         style = ReplyStyle(format, chat.budget, turn.style.continues) if format else None
-        return Turn(turn.prompt, turn.text, style)
+        return turn._replace(style=style, calls=None)
 
     def straight(self, turn: Turn) -> Prompt:
         """The prompt with all that comes before an answer's content, and no reasoning."""
@@ -256,11 +264,11 @@ class ChatPrompts:
         kept = conversation.shown.keys() - prompt.dropped
         if lost := {index for number in kept for index in conversation.shown[number]} - {*places.values()}:
             raise ValueError(f"the chat template would drop {conversation.images[min(lost)].name}")
-        images, size = {}, len(tokens)
+        images, size = dict[int, list[Item]](), len(tokens)
         for at, index in places.items():
-            if index not in chat.images:
-                chat.images[index] = self._reader().items(conversation.images[index])
-            images[at] = chat.images[index]
+            if (key := (index, len(images))) not in chat.images:
+                chat.images[key] = self._reader().items(conversation.images[index], len(images))
+            images[at] = chat.images[key]
             size += cells_in(images[at]) - 1
             if must_fit and size > self._vocabulary.limit:
                 name, cells = conversation.images[index].name, cells_in(images[at])
@@ -283,18 +291,6 @@ class ChatPrompts:
         return self._pictures
 
 
-def kept_tools(tools: Any) -> Any:
-    """The list and its dicts as they are now. What is wrong with them is for `Toolbox` to say."""
-    return [*map(_kept, tools)] if isinstance(tools, (list, tuple)) and len(tools) <= MAX_TOOLS else tools
-
-
-def _kept(value: Any) -> Any:
-    with contextlib.suppress(Exception):
-        if isinstance(value, dict):
-            return pickle.loads(pickle.dumps(value))
-    return value
-
-
 def _is_setting(value: object) -> bool:
     return type(value) is bool or (type(value) in (int, str) and len(ascii(value)) <= 32)
 
@@ -315,7 +311,7 @@ def _calls_schema(toolbox: Toolbox, names: list[str], most: int) -> str:
 
     calls, definitions = [], {}
     for name in names:
-        parameters = toolbox.tools[name].definition["function"]["parameters"]
+        parameters = toolbox.tools[name].parameters
         if parameters.get("properties") == {} and not parameters.get("required"):
             parameters = {"additionalProperties": False} | parameters
         definitions[name] = moved(parameters, f"#/$defs/{name}")

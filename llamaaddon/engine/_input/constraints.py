@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import os
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from llamaaddon._core import arguments
 from llamaaddon._core.grammar import AddonGrammar, Position, after_a_space, compile_choices, compile_gbnf
 from llamaaddon._grammars import choices, gbnf, schema_text
+from llamaaddon._host.forks import unforked
 from llamaaddon.engine._input.options import strings
 from llamaaddon.engine._input.prompts import Vocabulary
 from llamaaddon.engine._requests import Constraint, Prompt
@@ -26,17 +26,28 @@ class ConstraintSpec(NamedTuple):
     value: Any
     strict: bool = True
 
+    @property
+    def is_nested(self) -> bool:
+        """Whether one choice begins another."""
+        ordered = sorted(set(self.value)) if self.kind == "choices" else []
+        return any(later.startswith(choice) for choice, later in itertools.pairwise(ordered))
+
+    @property
+    def unenforced(self) -> str | None:
+        """The JSON Schema, if finished output may still break it. A type validates its own value."""
+        return (
+            self.value if self.kind == "schema" and isinstance(self.value, str) and not self.strict else None
+        )
+
 
 def compiled(vocabulary: Vocabulary, prompt: Prompt, spec: ConstraintSpec) -> Constraint:
     """It may take a while: keep it off the event loop."""
     spaced = vocabulary.opens_with_space(prompt)
-    ordered = sorted(set(spec.value)) if spec.kind == "choices" else []
-    is_nested = any(later.startswith(choice) for choice, later in itertools.pairwise(ordered))
     grammar, parse = _schema(spec) if spec.kind == "schema" else (_compile(spec), str)
     position = Position(
         vocabulary.model, after_a_space(grammar) if spaced else grammar, vocabulary.end_tokens
     )
-    return Constraint(position, parse, spaced, is_nested)
+    return Constraint(position, parse, spaced, spec.is_nested)
 
 
 def chosen(options: Mapping[str, Any]) -> ConstraintSpec | None:
@@ -60,6 +71,7 @@ def _listed(value: object) -> tuple[str, ...]:
     return tuple(texts)
 
 
+@unforked()
 def _schema(spec: ConstraintSpec) -> tuple[AddonGrammar, Callable[[str], Any]]:
     text, strict = spec.value, spec.strict
     parse: Callable[[str], Any] = json.loads
@@ -68,10 +80,6 @@ def _schema(spec: ConstraintSpec) -> tuple[AddonGrammar, Callable[[str], Any]]:
 
         parse = typed = Typed(spec.value)
         text, strict = typed.text, False
-    elif not strict:
-        from llamaaddon._grammars.schema_values import checked
-
-        parse = functools.partial(checked, text)
     # With fixed separators, most of the structure is forced and needs no sampling.
     return AddonGrammar.fromJsonSchema(text, flexibleWhitespace=False, strict=strict), parse
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from llamaaddon._chat import ChatTemplate
+from llamaaddon._chat import ChatTemplate, with_reasoning
 from llamaaddon._core.formats import library_path
 from llamaaddon._formats import description
 from llamaaddon._formats.description import ChatFormat, any_of
@@ -16,6 +17,7 @@ from llamaaddon._host.logger import logger
 from llamaaddon.engine._input.tools import Toolbox
 
 _CACHED = 32
+_OPENED = re.compile(r"([<\[])([\w:]*(?i:think|thought|reason)[\w:]*[>\]])\s*\Z")
 
 
 class FormatCache:
@@ -51,14 +53,29 @@ class FormatCache:
         return found
 
     def _described(self, path: str, request: dict[str, Any], has_tools: bool, text: str) -> ChatFormat | None:
-        template = self._template
-        specials = [
-            [*each] for each in (template.tokenizer.user_defined | template.tokenizer.controls).items()
-        ]
-        request |= {"template": template.source(has_tools), "specials": specials}
+        template, source = self._template, self._template.source(has_tools)
+        specials = template.tokenizer.user_defined | template.tokenizer.controls
+
+        def format_of(source: str) -> ChatFormat:
+            whole = request | {"template": source, "specials": [*map(list, specials.items())]}
+            return ChatFormat(path, whole, template.describe(path, whole, has_tools, 8 * len(text)))
+
         try:
-            described = template.describe(path, request, has_tools, 8 * len(text))
-            return ChatFormat(path, request, described)
+            format = format_of(source)
         except ValueError as error:
             logger.warning("llama.cpp cannot tell how this model writes reasoning and calls: %s", error)
             return None
+        if tags := _unspelled_thinking(format, source, specials):
+            with contextlib.suppress(ValueError):
+                other = format_of(with_reasoning(source, *tags))
+                return other if other.thinking and other.call_marker == format.call_marker else format
+        return format
+
+
+def _unspelled_thinking(format: ChatFormat, source: str, specials: Collection[str]) -> tuple[str, str] | None:
+    """The tags of reasoning that the prompt opens or the vocabulary has, and the template never closes."""
+    opened = _OPENED.search(format.generation_prompt)
+    start, end = (opened[0].rstrip(), f"{opened[1]}/{opened[2]}") if opened else ("<think>", "</think>")
+    # A parser that names tokens was written for this very model.
+    may_think = opened or (start in specials and end in specials and not format.tokens)
+    return (start, end) if may_think and not format.thinking and (opened or end not in source) else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from llamaaddon._chat import ChatTemplate, Messages
-from llamaaddon._core.arguments import blaming
+from llamaaddon._core.arguments import blaming, flag
 from llamaaddon._core.context import Sampler
 from llamaaddon._core.model import Model
 from llamaaddon._host.cancellation import stop_if_cancelled
@@ -19,11 +19,16 @@ from llamaaddon.engine._input.constraints import ConstraintSpec
 from llamaaddon.engine._input.options import DEFAULTS, Options, strings
 from llamaaddon.engine._input.pictures import Pictures
 from llamaaddon.engine._input.prompts import Vocabulary
+from llamaaddon.engine._input.validation import Validator
 from llamaaddon.engine._requests import (
+    Choosing,
     Classify,
+    Constraint,
     Generate,
     Known,
     Preparation,
+    Prompt,
+    Reviewed,
     Sample,
     Scope,
     ScoreTokens,
@@ -35,8 +40,7 @@ from llamaaddon.errors import ContextFullError
 from llamaaddon.types import Integers, SamplerConfig
 
 _MOST_LABELS = 10_000
-_SHORT_CHOICE = 32  # characters; a search takes a step for each token
-_CHOICES_WEIGHED = 4
+_MOST_WEIGHED = 64  # choices
 _QUICK_TO_TOKENIZE = 2000  # characters; a millisecond or so
 
 
@@ -55,10 +59,11 @@ class Generative:
         self._chat_prompts = (
             template if isinstance(template, str) else ChatPrompts(template, self._vocabulary, pictures)
         )
-        self._adapters = Adapters(model)
+        self._adapters, self._validator = Adapters(model), Validator()
         self._defaults: SamplerConfig = {**DEFAULTS, **model.getSamplingDefaults()}
 
     def close(self) -> None:
+        self._validator.close()
         if not isinstance(self._chat_prompts, str):
             self._chat_prompts.template.close()
 
@@ -83,7 +88,7 @@ class Generative:
         def turns() -> Sequence[Turn]:
             turn = prompts.prepare(chat, options.max_tokens)
             if options.beams:
-                return [Turn(prompts.straight(turn))]
+                return [Turn(prompts.straight(turn), openers=turn.openers)]
             if chat.offers_tools and options.given.keys() & constraints.KINDS:
                 assert turn.style
                 calling = turn._replace(style=turn.style._replace(lacks_value=True))
@@ -104,7 +109,7 @@ class Generative:
         return Preparation(build)
 
     def complete(
-        self, prompt: str | Integers, suffix: str | None, given: Mapping[str, Any]
+        self, prompt: str | Integers, suffix: str | None, parse_special: bool, given: Mapping[str, Any]
     ) -> Preparation[Result]:
         vocabulary, options = (
             self._vocabulary,
@@ -114,9 +119,9 @@ class Generative:
         if suffix is not None:
             make_prompt = vocabulary.around_a_gap(prompt, suffix)
             return self._generate(lambda: [Turn(scoped(make_prompt()))], options)
-        kept = vocabulary.kept(prompt, "the prompt")
+        kept, special = vocabulary.kept(prompt, "the prompt"), flag(parse_special, "parse_special")
         return self._generate(
-            lambda: [Turn(scoped(vocabulary.prompt(kept)))], options, len(kept) > _QUICK_TO_TOKENIZE
+            lambda: [Turn(scoped(vocabulary.prompt(kept, special)))], options, len(kept) > _QUICK_TO_TOKENIZE
         )
 
     def classify(
@@ -159,11 +164,12 @@ class Generative:
         self,
         context: str | Integers,
         continuation: str | Integers,
+        parse_special: bool,
         lora: object,
         scope: Scope,
         top_logprobs: int | None,
     ) -> Preparation[Score]:
-        vocabulary = self._vocabulary
+        vocabulary, special = self._vocabulary, flag(parse_special, "parse_special")
         top = Options({"top_logprobs": top_logprobs}, 0, RequestOptions).top_logprobs
         before, after = (
             vocabulary.kept(context, "the context"),
@@ -171,8 +177,8 @@ class Generative:
         )
 
         def build() -> ScoreTokens:
-            adapter, prompt = self._adapters.get(lora), vocabulary.prompt(before, "the context")
-            tokens = vocabulary.continuation(before, after)
+            adapter, prompt = self._adapters.get(lora), vocabulary.prompt(before, special, "the context")
+            tokens = vocabulary.continuation(before, after, special)
             if not tokens:
                 raise ValueError("the continuation is empty")
             vocabulary.check_fit("the text", max(prompt.start + len(tokens), prompt.size))
@@ -186,22 +192,29 @@ class Generative:
         """The constraint binds the last of the turns. If there are two, the first is for calls."""
         spec = constraints.chosen(options.given)
 
-        def build() -> Generate | Sample | Search:
+        def build() -> Generate | Sample | Search | Reviewed:
             *calling, turn = make_turns()
+            request, schema = whole(calling, turn), spec.unenforced if spec else None
+            if not (schema or turn.strict_tools):
+                return request
+            return Reviewed(
+                request, lambda result: self._validator.reviewed(result, schema, turn.strict_tools)
+            )
+
+        def whole(calling: list[Turn], turn: Turn) -> Generate | Sample | Search:
             each = self._request(turn, spec, options)
             if calling:
                 return Sample(self._request(calling[0], None, options), options.n or 1, options.seed, each)
             if options.beams:
                 return Search(each, options.beams, options.n or options.beams)
-            if spec and spec.kind == "choices" and _weighs_whole(spec.value, each, options):
-                return Search(each, min(len(spec.value), _CHOICES_WEIGHED), 1)
-            return Sample(each, options.n, options.seed) if options.n and options.n > 1 else each
+            size = options.n or 1
+            return Sample(each, size, options.seed) if size > 1 or each.choosing else each
 
         is_slow = is_slow or spec is not None or bool({"dry_strength", "lora"} & options.given.keys())
         return Preparation(build, is_slow, width=options.beams or options.n or 1, streams=not options.beams)
 
     def _request(self, turn: Turn, spec: ConstraintSpec | None, options: Options) -> Generate:
-        vocabulary, (prompt, _, style, calls, sequel) = self._vocabulary, turn
+        vocabulary, (prompt, _, style, calls, sequel, openers, _) = self._vocabulary, turn
         adapter = self._adapters.get(options.given.get("lora"))
         vocabulary.check_fit("the prompt", prompt.size, spare=0 if prompt.source else 1)
         with blaming(spec.kind if spec and not calls else "tools"):
@@ -219,7 +232,8 @@ class Generative:
             vocabulary,
             sampler,
             constraint,
-            banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens),
+            banned=options.configure(sampler, base, prompt.tokens, vocabulary.end_tokens | openers),
+            openers=openers,
             stops=stops,
             unseen=vocabulary.controls_in(stops),
             limit=room if options.max_tokens is None else min(options.max_tokens, room),
@@ -228,16 +242,30 @@ class Generative:
             processor=options.processor,
             style=style,
             is_seeded=options.seed is not None,
+            is_greedy=options.given.get("temperature", base["temperature"]) == 0,
             # The timing of reading ahead would show in the next turn's last digits.
             sequel=sequel if options.seed is None else None,
+            choosing=self._choosing(prompt, spec, options) if spec and spec.kind == "choices" else None,
         )
 
+    def _choosing(self, prompt: Prompt, spec: ConstraintSpec, options: Options) -> Choosing | None:
+        """None where they have to be sampled token by token, which favours a common first token."""
+        vocabulary, texts = self._vocabulary, [*dict.fromkeys(spec.value)]
+        if not 1 < len(texts) <= _MOST_WEIGHED or options.acts_on_tokens:
+            return None
+        try:
+            labels = {text: vocabulary.answer(prompt, text, "a choice") if text else [] for text in texts}
+        except ContextFullError:
+            return None
+        # The rest of a text need not end after a choice, so there the end only tells "a" from "ab".
+        must_end = prompt.is_answered or spec.is_nested or not all(labels.values())
+        ends = sorted(vocabulary.end_tokens) if must_end else []
+        room = self._limit - prompt.start - max(map(len, labels.values()))
 
-def _weighs_whole(choices: Sequence[str], request: Generate, options: Options) -> bool:
-    """Whether to search for the likeliest choice: the likeliest first token may begin another."""
-    is_plain = not (options.n or request.style or request.processor or request.prompt.source)
-    is_short = len(choices) > 1 and max(map(len, choices)) <= _SHORT_CHOICE
-    return options.given.get("temperature") == 0 and is_plain and is_short
+        def only(text: str) -> Constraint:
+            return constraints.compiled(vocabulary, prompt, spec._replace(value=(text,)))
+
+        return Choosing(labels, ends, room, options.chooser(Sampler(self._model)), only)
 
 
 def _refuse_twins(labels: list[str], spellings: Iterable[object]) -> None:

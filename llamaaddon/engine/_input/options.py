@@ -44,7 +44,7 @@ _OPTION_NAMES = {key: option for option, key in _SAMPLER_KEYS.items()} | {
     "tokenBiasKeys": "logit_bias",
     "tokenBiasValues": "logit_bias",
 }
-_PENALTIES = {"repeatPenalty", "repeatPenaltyPresencePenalty", "repeatPenaltyFrequencyPenalty"}
+_OPENAIS = ("repeatPenaltyPresencePenalty", "repeatPenaltyFrequencyPenalty")
 _NO_CHANCE = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "xtc_probability": 0}
 
 DEFAULTS: SamplerConfig = {
@@ -99,6 +99,17 @@ class Options:
         if (self.n or 0) > beams:
             raise ValueError(f"n is {self.n}, but {beams} beams find at most {beams} candidates")
 
+    @property
+    def acts_on_tokens(self) -> bool:
+        """Whether it has an option that would mean nothing if choices were weighed whole."""
+        return bool(self.beams or self.processor or self.biases or self.ignores_ends)
+
+    def chooser(self, sampler: Sampler) -> Sampler:
+        """It draws by the probabilities themselves, unless the request says how to sharpen them."""
+        config = {_SAMPLER_KEYS[name]: self.given[name] for name in _NO_CHANCE if name in self.given}
+        sampler.applyConfig(cast("SamplerConfig", {"temperature": 1, "xtcThreshold": 0.1} | config))
+        return sampler
+
     def configure(
         self, sampler: Sampler, base: SamplerConfig, prompt: Sequence[Item], end_tokens: Collection[int]
     ) -> set[int]:
@@ -108,7 +119,9 @@ class Options:
             **base,
             **{key: given[name] for name, key in _SAMPLER_KEYS.items() if name in given},
         }
-        if _PENALTIES & config.keys():
+        # Without a window, OpenAI's two count the whole answer and nothing else.
+        over_answer = [0, 0] if "penalty_window" in given else [config.pop(key, 0) for key in _OPENAIS]
+        if {"repeatPenalty", *_OPENAIS} & config.keys():
             config["repeatPenaltyTokens"] = [item for item in prompt if isinstance(item, int)]
             if config.get("repeatPenaltyMaxTokens") == -1:
                 config["repeatPenaltyMaxTokens"] = 2**31 - 1
@@ -117,6 +130,7 @@ class Options:
         config.update(tokenBiasKeys=list(biases), tokenBiasValues=list(biases.values()))
         try:
             sampler.applyConfig(cast("SamplerConfig", config))
+            sampler.penalise_answer(*over_answer)
         except (TypeError, ValueError) as error:  # name the option as the request spelled it
             message = re.sub(r"\w+", lambda word: _OPTION_NAMES.get(word[0], word[0]), str(error))
             renamed = (TypeError if isinstance(error, TypeError) else ValueError)(message)

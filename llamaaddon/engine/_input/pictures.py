@@ -19,7 +19,7 @@ from llamaaddon.types import _Layout, _Piece
 _SPAN = 256  # cells in a step, where a tile may be split; streams wait for each
 _REMEMBERED = 1024
 _SHRINKING = 0.95
-_LEGIBLE = 64  # pixels along the longer side
+_SMALLEST = 16  # pixels along the longer side
 
 _Fit: TypeAlias = tuple[tuple[int, int], list[_Piece]]  # a size, and what the projector makes of it
 
@@ -59,14 +59,15 @@ class Pictures:
         _, pieces = self._fitted(self.projector(), *pixels.size_of(image), image.name)
         return sum(piece.cells + len(piece.tokens) for piece in pieces)
 
-    def items(self, given: Image) -> list[Item]:
+    def items(self, given: Image, number: int) -> list[Item]:
+        """`number` is how many pictures come before it in the prompt."""
         stop_if_cancelled()
         image, projector = pixels.read(given), self.projector()
         digest, size, pieces = self._remembered(projector, image)
         picture = Picture(projector, lambda: projector.cut(*size, pixels.resized(image, size)))
         items: list[Item] = []
         for index, piece in enumerate(pieces):
-            items += piece.tokens
+            items += piece.tokens if index else projector.numbered(piece.tokens, number)
             step = piece.cells if piece.is_whole and piece.cells else _SPAN
             for first in range(0, piece.cells, step):
                 cells = min(step, piece.cells - first)
@@ -91,39 +92,39 @@ class Pictures:
         decoded = pixels.decoded(image)
         digest = hashlib.sha256(repr(decoded.size).encode())
         digest.update(decoded.tobytes())
-        size, pieces = self._fitted(projector, decoded.width, decoded.height, image.name)
-        if (cells := max(piece.cells * piece.is_whole for piece in pieces)) > self._batch:
-            raise ValueError(
-                f"this model reads the {cells} tokens of {image.name} in one pass, and a pass takes "
-                f"{self._batch}: lower image_tokens"
-            )
-        return _Plan(digest.digest(), size, pieces)
+        return _Plan(digest.digest(), *self._fitted(projector, decoded.width, decoded.height, image.name))
 
     def _fitted(self, projector: Projector, width: int, height: int, name: str) -> _Fit:
-        """mtmd's own cap is rough, so ever smaller ways to read the picture are tried against ours."""
-        if self._most_tokens is None:
-            return (width, height), projector.cut(width, height).pieces()
-        if projector.tiling:
+        """Ever smaller ways to read it are tried, until it is within the cap, and each tile fits a pass."""
+        if projector.tiling and self._most_tokens:
             fits = _on_grids(projector, projector.tiling, width, height, self._most_tokens)
         else:
             fits = _shrunk(projector, width, height)
         counts = []
         for size, pieces in fits:
             stop_if_cancelled()
-            counts.append(sum(piece.cells for piece in pieces))
-            if counts[-1] <= self._most_tokens:
-                return size, pieces
+            if max(piece.cells * piece.is_whole for piece in pieces) <= self._batch:
+                counts.append(sum(piece.cells for piece in pieces))
+                if self._most_tokens is None or counts[-1] <= self._most_tokens:
+                    return size, pieces
+        if not counts:
+            raise ValueError(f"this model reads {name} in one pass, which takes at most {self._batch} tokens")
         raise ValueError(
             f"image_tokens is {self._most_tokens}, but this model needs at least {min(counts)} for {name}"
         )
 
 
 def _shrunk(projector: Projector, width: int, height: int) -> Iterator[_Fit]:
-    for step in itertools.count():
-        size = max(round(width * _SHRINKING**step), 1), max(round(height * _SHRINKING**step), 1)
-        if step and max(size) < _LEGIBLE:
-            return
-        yield size, projector.cut(*size).pieces()
+    """In its own shape. Then along its longer side alone, since mtmd enlarges a strip that is too thin."""
+    longer = max(width, height)
+    steps = int(math.log(min(_SMALLEST / longer, 1), _SHRINKING)) + 1
+    for keeps_shape, step in itertools.product((True, False), range(steps)):
+        along = round(longer * _SHRINKING**step)
+        columns, rows = (
+            max(round(side * along / longer), 1) if keeps_shape else min(side, along)
+            for side in (width, height)
+        )
+        yield (columns, rows), projector.cut(columns, rows).pieces()
 
 
 def _on_grids(projector: Projector, tiling: Tiling, width: int, height: int, most: int) -> Iterator[_Fit]:

@@ -10,14 +10,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llamaaddon._chat import MOST_PIXELS, Image, WrongSize, check_size
+import numpy as np
+
+from llamaaddon._chat import MOST_PIXELS, Image, Unfit, check_size
 
 if TYPE_CHECKING:
     import PIL.Image
 
 MOST_FILE_BYTES = 64 * 2**20
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others start programs
+# EPS starts Ghostscript, and Windows draws a metafile. IPTC holds a picture in any format, those too.
+_RUN_PROGRAMS = ("EPS", "WMF", "IPTC")
+_ONE_PICTURE = ("MPO", "PSD")  # their further frames are previews, depth maps or layers
+_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF's tag, and bits of it
+_MOST_THUMBNAILS = 32
+_SAMPLE_FORMAT = 339  # a TIFF's tag; 1 is unsigned
+_WHITES = 1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1
+_OVERSHOOT = 0.1  # filters leave floats a little outside their range
 _ORIENTATION = 0x0112  # EXIF's tag
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -92,19 +101,41 @@ def _opened(image: Image) -> Iterator[PIL.Image.Image]:
     source, name = image
     try:
         if isinstance(source, bytes):
-            source = PIL.Image.open(io.BytesIO(source), formats=_FORMATS)
+            source = PIL.Image.open(io.BytesIO(source), formats=_formats())
+            _refuse_further_frames(source, name)
         elif not isinstance(source, PIL.Image.Image):
             source = PIL.Image.fromarray(source)
         check_size(source.width, source.height, name)
         yield source
-    except (WrongSize, MemoryError):
+    except (Unfit, MemoryError):
         raise
     except PIL.UnidentifiedImageError:
-        raise ValueError(f"{name} is damaged, or is not one of {', '.join(_FORMATS)}") from None
+        raise ValueError(f"{name} is damaged, or is in no format that Pillow reads by itself") from None
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise ValueError(f"{name} has too many pixels, and must have from 1 to {MOST_PIXELS:,}") from None
     except Exception as error:  # Pillow's decoders raise all kinds
         raise ValueError(f"{name} is damaged: {error}") from None
+
+
+def _formats() -> list[str]:
+    """With those of any plug-in that the program has registered."""
+    import PIL.Image
+
+    PIL.Image.init()
+    return [name for name in PIL.Image.ID if name not in _RUN_PROGRAMS]
+
+
+def _refuse_further_frames(image: PIL.Image.Image, name: str) -> None:
+    if image.format in _ONE_PICTURE or not getattr(image, "is_animated", False):
+        return
+    with contextlib.suppress(EOFError):
+        for frame in range(1, _MOST_THUMBNAILS):
+            image.seek(frame)
+            if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
+                raise Unfit(
+                    f"{name} has several pages or frames: give each that matters as an image of its own"
+                )
+    image.seek(0)
 
 
 def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
@@ -122,8 +153,36 @@ def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
 def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     from PIL import Image
 
-    if image.mode.startswith("I;16"):  # Pillow would clip it, not scale it
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    profile = image.info.get("icc_profile")
+    if image.mode[0] in "IF":
+        image = _in_8_bits(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    colours = _in_srgb(image, profile) if profile else image.convert("RGB")
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha) if alpha else colours
+
+
+def _in_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow would clip it. Values that fill much of a usual range keep it, and others are stretched."""
+    from PIL import Image
+
+    values = np.asarray(image)
+    if image.mode == "I" and getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, (1,)) == (1,) and image.format:
+        values = values.view(np.uint32)  # Pillow reads it as signed
+    values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    whites = _WHITES[{"F": 0, "I": 1}.get(image.mode, 2) :]
+    white = next((white for white in whites if high <= white * (1 + _OVERSHOOT)), high)
+    if low == high or (low >= -white * _OVERSHOOT and (white == whites[0] or high >= white / 4)):
+        low, high = 0, white
+    return Image.fromarray(np.clip((values - low) * (255 / (high - low)) + 0.5, 0, 255).astype(np.uint8))
+
+
+def _in_srgb(image: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
+    """As a viewer shows it, which also passes over a profile that is damaged or is for another mode."""
+    from PIL import ImageCms
+
+    base = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
+    with contextlib.suppress(ImageCms.PyCMSError):
+        srgb = ImageCms.createProfile("sRGB")
+        base = ImageCms.profileToProfile(base, io.BytesIO(profile), srgb, outputMode="RGB") or base
+    return base.convert("RGB")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from llamaaddon._chat import Tokenizer
 from llamaaddon._core.arguments import blamed, integer
 from llamaaddon._core.model import Model, end_tokens, memory_kind
 from llamaaddon._host.cancellation import stop_if_cancelled
@@ -68,7 +69,9 @@ class Vocabulary:
         if isinstance(value, str):
             try:
                 self.check_length(name, value)
-                tokens: list[int] = self.model.tokenize(value, special).tolist()
+                tokens: list[int] = (
+                    self.model.tokenize(value, True).tolist() if special else self._tokenizer.as_text(value)
+                )
             except UnicodeEncodeError as error:
                 error.reason = f"{name} has a lone surrogate, which is not text"
                 raise
@@ -87,9 +90,9 @@ class Vocabulary:
             tokens = [*tokens, eos]
         return tokens
 
-    def prompt(self, value: str | Integers, name: str = "the prompt") -> Prompt:
+    def prompt(self, value: str | Integers, special: bool = True, name: str = "the prompt") -> Prompt:
         """Text is framed; ids are taken as they are."""
-        tokens = self.tokens(value, name)
+        tokens = self.tokens(value, name, special)
         return self.as_prompt(self.framed(tokens) if isinstance(value, str) else tokens, False, name)
 
     def as_prompt(self, tokens: list[int], is_answered: bool, name: str = "the prompt") -> Prompt:
@@ -117,6 +120,10 @@ class Vocabulary:
         return prompt
 
     @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.model)
+
+    @cached_property
     def _adds_a_space(self) -> bool:
         return self.model.getTokenBytes(self.tokens("a", "a")[0])[:1] == b" "
 
@@ -139,11 +146,13 @@ class Vocabulary:
                 return whole[len(lead) :]
         return self.tokens(text, name, special)
 
-    def continuation(self, context: str | Integers, value: str | Integers) -> list[int]:
+    def continuation(self, context: str | Integers, value: str | Integers, special: bool) -> list[int]:
         """The tokens of `value` as they are after `context`, where the two do not merge into one."""
-        alone = self.tokens(value, "the continuation")
-        if isinstance(context, str) and isinstance(value, str) and not self.has_encoder:
-            head, whole = self.tokens(context, "the context"), self.tokens(context + value, "the text")
+        if self.has_encoder or not isinstance(value, str):
+            return self.tokens(value, "the continuation", special)
+        alone = self.unspaced(value, "the continuation", special)
+        if isinstance(context, str):
+            head, whole = (self.tokens(text, "the text", special) for text in (context, context + value))
             if whole[: len(head)] == head:
                 return whole[len(head) :]
         return alone

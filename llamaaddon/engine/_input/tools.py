@@ -1,20 +1,24 @@
-"""Tools as callers give them, turned into OpenAI's dicts. The validators are imported on first use."""
+"""Tools as callers give them, turned into OpenAI's dicts. Pydantic is imported on first use."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import json
+import pickle
 import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llamaaddon._core.arguments import blaming
 from llamaaddon._formats.description import target_of
+from llamaaddon._host.cancellation import stop_if_cancelled
+from llamaaddon._host.forks import unforked
 from llamaaddon.engine._input import docstrings
+from llamaaddon.errors import ToolError
 
 MAX_TOOLS = 128
 MAX_CHARACTERS = 1 << 18  # of all the definitions, as JSON
@@ -24,12 +28,17 @@ ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any]
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _CHOICES = ("auto", "required", "none")
+_CACHED, _LARGEST_CACHED = 4 * MAX_TOOLS, 1 << 14  # tools of each form; bytes of one
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(NamedTuple):
+    """Requests share it, so nothing in it may be changed."""
+
     definition: dict[str, Any]  # OpenAI's dict for chat
-    _validate: Callable[[dict[str, Any]], Any]
+    size: int  # of that, as JSON
+    written: str  # the texts that a grammar takes from it
+    is_strict: bool = False
+    adapter: Any = None  # Pydantic's, for the arguments of `function`
     function: Callable[..., Any] | None = None  # a dict or a Pydantic model has none
 
     @property
@@ -37,23 +46,47 @@ class Tool:
         name: str = self.definition["function"]["name"]
         return name
 
-    def validate(self, arguments: dict[str, Any]) -> Any:
-        """The arguments in their declared types. Raises `ValueError`, in words meant for the model."""
-        return self._validate(arguments)
+    @property
+    def parameters(self) -> dict[str, Any]:
+        parameters: dict[str, Any] = self.definition["function"]["parameters"]
+        return parameters
 
     def bind(self, arguments: dict[str, Any]) -> functools.partial[Any]:
-        """The call, validated and not yet made. Its result may be awaitable."""
+        """The call, not yet made; its result may be awaitable. Invalid arguments raise `ToolError`."""
+        import pydantic
+
         if self.function is None:
             raise ValueError(f"the tool {self.name} has no function to call")
-        values = self.validate(arguments)
+        try:
+            values = self.adapter.validate_json(json.dumps(arguments))
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8])
+            raise ToolError(f"invalid arguments: {'; '.join(problems)}") from None
         parameters = inspect.signature(self.function).parameters.values()
         positional = [values.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
         return functools.partial(self.function, *positional, **values)
 
 
+class _Pickled(bytes):
+    """A dict as it was when the call was made."""
+
+
+def kept_tools(tools: Any) -> Any:
+    """The list and its dicts as they are now. What is wrong with them is for `Toolbox` to say."""
+    return [*map(_kept, tools)] if isinstance(tools, (list, tuple)) and len(tools) <= MAX_TOOLS else tools
+
+
+def _kept(tool: object) -> object:
+    with contextlib.suppress(Exception):
+        if isinstance(tool, dict):
+            return _Pickled(pickle.dumps(tool))
+    return tool
+
+
 class Toolbox:
     """A request's tools, checked and copied. `choice` is "auto", "required", "none" or a tool's name."""
 
+    @unforked()
     def __init__(self, tools: Sequence[ToolLike], choice: str | Mapping[str, Any] | None = None) -> None:
         if not isinstance(tools, Sequence) or isinstance(tools, (str, bytes)):
             raise TypeError(f"tools must be a list, not {type(tools).__name__}")
@@ -62,25 +95,27 @@ class Toolbox:
         self.tools: dict[str, Tool] = {}
         size = 0
         for number, given in enumerate(tools):
+            stop_if_cancelled()
             try:
                 tool = _tool(given)
             except ValueError as error:
                 raise ValueError(f"tool {number}: {error}") from error
-            if self.tools.setdefault(tool.name, tool) is not tool:
+            if tool.name in self.tools:
                 raise ValueError(f"two tools are named {tool.name}")
-            if (size := size + len(json.dumps(tool.definition, ensure_ascii=False))) > MAX_CHARACTERS:
+            self.tools[tool.name] = tool
+            if (size := size + tool.size) > MAX_CHARACTERS:
                 raise ValueError(f"the tools are longer than the limit of {MAX_CHARACTERS} characters")
         self.definitions = [tool.definition for tool in self.tools.values()]
+        self.strict = {name: tool.parameters for name, tool in self.tools.items() if tool.is_strict}
         self.choice = self._chosen("auto" if choice is None else choice)
 
     def refuse_spellings(self, control: re.Pattern[str]) -> None:
         """Raise `ValueError` if the grammar would make the model write something that `control` finds."""
         for name, tool in self.tools.items():
-            for text in (name, *_written(tool.definition["function"]["parameters"])):
-                if found := control.search(text):
-                    raise ValueError(
-                        f"the tool {name} has the control token {found[0]} in a name or in a fixed value"
-                    )
+            if found := control.search(tool.written):
+                raise ValueError(
+                    f"the tool {name} has the control token {found[0]} in a name or in a fixed value"
+                )
 
     @blaming("tool_choice")
     def _chosen(self, choice: object) -> str:
@@ -99,6 +134,8 @@ class Toolbox:
 
 
 def _tool(given: object) -> Tool:
+    if isinstance(given, _Pickled):
+        return (_from_pickle if len(given) <= _LARGEST_CACHED else _from_pickle.__wrapped__)(given)
     if isinstance(given, Mapping):
         return _from_dict(given)
     if not callable(given):
@@ -114,81 +151,77 @@ def _tool(given: object) -> Tool:
         raise ValueError(f"the parameters of {given!r:.80} have no JSON Schema: {reason}") from error
 
 
+@functools.lru_cache(_CACHED)
+def _from_pickle(data: bytes) -> Tool:
+    return _from_dict(pickle.loads(data))
+
+
 def _from_dict(given: Mapping[str, Any]) -> Tool:
-    import jsonschema
+    from llamaaddon._grammars.schema_keywords import check_form
 
     function = given.get("function", given)
     if given.get("type", "function") != "function" or not isinstance(function, Mapping):
         raise ValueError(f"only tools of the type 'function' are supported, not {given!r:.80}")
     if unknown := function.keys() - {"type", "name", "description", "parameters", "strict"}:
         raise ValueError(f"{min(map(repr, unknown))} is not a field of a tool")
-    definition = _definition(function.get("name"), function.get("description"), function.get("parameters"))
-    schema = definition["function"]["parameters"]
-    if not isinstance(schema.get("$schema", ""), str):
-        raise ValueError("its parameters are no JSON Schema: $schema must be text")
-    dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    tool = _defined(function.get("name"), function.get("description"), function.get("parameters"))
     try:
-        dialect.check_schema(schema, format_checker=None)  # a pattern need not be in Python's syntax
-    except jsonschema.SchemaError as error:
-        raise ValueError(
-            f"its parameters are no JSON Schema, at {error.json_path}: {error.message:.200}"
-        ) from None
-
-    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            error = jsonschema.exceptions.best_match(dialect(schema).iter_errors(arguments))
-        except (re.error, RecursionError) as failure:
-            raise ValueError(f"the tool's schema cannot be checked: {failure}") from None
-        if error:
-            raise ValueError(f"invalid arguments: {error.json_path}: {error.message:.200}")
-        return arguments
-
-    return Tool(definition, validate)
+        check_form(tool.parameters)
+    except ValueError as error:
+        raise ValueError(f"its parameters are no JSON Schema: {error}") from None
+    return tool._replace(is_strict=bool(function.get("strict")))
 
 
+@functools.lru_cache(_CACHED)
 def _from_model(model: type[Any]) -> Tool:
-    import pydantic
-
-    adapter = pydantic.TypeAdapter(model)
-    schema = adapter.json_schema()
+    schema = model.model_json_schema()
     if "$ref" in schema:  # a model that holds itself
         schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     schema.pop("title", None)
-    name = model.__name__.partition("[")[0]
-    return Tool(
-        _definition(name, schema.pop("description", None), schema), functools.partial(_typed, adapter)
-    )
+    return _defined(model.__name__.partition("[")[0], schema.pop("description", None), schema)
 
 
 def _from_function(function: Callable[..., Any]) -> Tool:
-    import pydantic
-
     inner, fixed = function, set[str]()
     while isinstance(inner, functools.partial):  # what the caller has fixed, the model cannot change
         fixed |= inner.keywords.keys()
         inner = inner.func
     parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        parameter
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         and parameter.name not in fixed
     ]
+    name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+    hints = _hints(inner, parameters)
+    typed = [p.replace(kind=p.KEYWORD_ONLY, annotation=hints.get(p.name, p.empty)) for p in parameters]
+    signature = name, inspect.getdoc(inner) or "", *typed
+    try:
+        hash(signature)
+    except TypeError:  # as with a list for a default
+        return _from_signature.__wrapped__(*signature)._replace(function=function)
+    return _from_signature(*signature)._replace(function=function)
+
+
+@functools.lru_cache(_CACHED)
+def _from_signature(name: str, docstring: str, *parameters: inspect.Parameter) -> Tool:
+    """Without the function, which a cache must not keep alive."""
+    import pydantic
 
     # Pydantic calls a function once it has validated the arguments. This one only hands them back.
     def collect(**arguments: Any) -> dict[str, Any]:
         return arguments
 
     collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    collect.__annotations__ = _hints(inner, parameters)
+    collect.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
     adapter: Any = pydantic.TypeAdapter(collect)  # type: ignore[arg-type]
     schema = adapter.json_schema()
-    summary, described = docstrings.split(inspect.getdoc(inner) or "")
-    for name, member in schema["properties"].items():
+    summary, described = docstrings.split(docstring)
+    for key, member in schema["properties"].items():
         member.pop("title", None)  # it only repeats the name
-        if name in described:
-            member.setdefault("description", described[name])
-    name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
-    return Tool(_definition(name, summary, schema), functools.partial(_typed, adapter), function)
+        if key in described:
+            member.setdefault("description", described[key])
+    return _defined(name, summary, schema)._replace(adapter=adapter)
 
 
 def _hints(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
@@ -199,17 +232,7 @@ def _hints(function: Callable[..., Any], parameters: list[inspect.Parameter]) ->
     return typing.get_type_hints(types.SimpleNamespace(__annotations__=written), names, include_extras=True)
 
 
-def _typed(adapter: Any, arguments: dict[str, Any]) -> Any:
-    import pydantic
-
-    try:
-        return adapter.validate_json(json.dumps(arguments))
-    except pydantic.ValidationError as error:
-        problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8])
-        raise ValueError(f"invalid arguments: {'; '.join(problems)}") from None
-
-
-def _definition(name: object, description: object, parameters: object) -> dict[str, Any]:
+def _defined(name: object, description: object, parameters: object) -> Tool:
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name in _CHOICES:
         raise ValueError(
             f"{name!r:.140} cannot name a tool: use 1 to 128 ASCII letters, digits, dots, hyphens and "
@@ -231,7 +254,10 @@ def _definition(name: object, description: object, parameters: object) -> dict[s
         "description": _copied(description or "", 1, [MAX_CHARACTERS]),
         "parameters": schema,
     }
-    return {"type": "function", "function": function}
+    definition = {"type": "function", "function": function}
+    return Tool(
+        definition, len(json.dumps(definition, ensure_ascii=False)), "\0".join([name, *_written(schema)])
+    )
 
 
 def _copied(value: object, depth: int, room: list[int]) -> Any:

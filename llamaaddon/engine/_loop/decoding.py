@@ -24,9 +24,10 @@ from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler
 from llamaaddon.engine._loop.speculation import FULL_STEP, Speculator, Stream
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
-from llamaaddon.engine._output.groups import Group, Labels, Samples
+from llamaaddon.engine._output.groups import Group, Labels
 from llamaaddon.engine._output.outputs import Decoded, Prefilled, Row, Scores
 from llamaaddon.engine._output.replies import answer_to
+from llamaaddon.engine._output.samples import Samples
 from llamaaddon.engine._requests import (
     Adapter,
     Classify,
@@ -285,8 +286,10 @@ class Decoding(Runner[Branching]):
                 branch = chunk.task
                 branch.drafter = speculator.drafter(branch.tokens, running == 1, branch.drafter)
                 streams.append(Stream(branch.drafter, chunk.end - chunk.start, answer.room - 1))
-            is_seeded = any(answer.request.is_seeded for answer in answers)
-            drafts, most = speculator.plan(streams, answers[0].count() if is_seeded else None)
+            # A greedy answer repeats only if it is alone, and does so anyway if drafts change no logit.
+            must_repeat = running == 1 and answers[0].request.is_greedy and not speculator.is_exact
+            must_repeat |= any(answer.request.is_seeded for answer in answers)
+            drafts, most = speculator.plan(streams, answers[0].count() if must_repeat else None)
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
         if len(chunks) < running or is_awaited:
             most = 1

@@ -63,7 +63,7 @@ class Runner(ABC, Generic[C]):
 
     def arrive(self) -> int:
         """A place in the queue, which a request keeps however long it then takes to prepare."""
-        refuse_if_inherited(self._context)
+        self.refuse_if_inherited()
         self.refuse_if_closed()
         if threading.get_ident() == self._thread:
             raise RuntimeError("a logits_processor cannot wait for its own Engine, which waits for it")
@@ -73,6 +73,9 @@ class Runner(ABC, Generic[C]):
     def counts(self) -> dict[str, int]:
         """Fields of `Stats`."""
         return {}
+
+    def refuse_if_inherited(self) -> None:
+        refuse_if_inherited(self._context)
 
     def refuse_if_closed(self) -> None:
         if self._context.disposed:

@@ -73,8 +73,14 @@ class Speculator:
     _PATIENCE = 4  # steps
     _SEEDED_RUN = 4
 
-    def __init__(self, model: DraftModel | None = None, batches_well: bool = True) -> None:
-        """Unless the model `batches_well`, a second token in a step costs most of what the first does."""
+    def __init__(
+        self, model: DraftModel | None = None, batches_well: bool = True, is_exact: bool = False
+    ) -> None:
+        """Unless the model `batches_well`, a second token in a step costs most of what the first does.
+
+        If it `is_exact`, a lone stream gets the same logits with drafts as without.
+        """
+        self.is_exact = is_exact
         self.costs = Costs(0.25 if batches_well else 0.6)
         self._model = model
         self._asked = 0  # the drafted tokens that were wanted for this step

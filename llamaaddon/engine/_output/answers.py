@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sized
+import math
+from collections.abc import Callable, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from llamaaddon._grammars.guidance import Matcher
 
 NOT_NUMBERS = "the model's logits are not numbers: its file or adapter is damaged"
+UNDECIDED = object()  # the outcome of an answer while its choices are weighed
 
 
 class Answer(Decoded):
@@ -127,7 +129,8 @@ class Answer(Decoded):
         if request.logprobs:
             self._logprobs += request.sampler.take_logprobs()
         for token in sampled:
-            if token < 0 or token in request.vocabulary.end_tokens:
+            is_opener = token in request.openers and not self._is_bound
+            if token < 0 or token in request.vocabulary.end_tokens or is_opener:
                 self._end(token)
             else:
                 self._append(token)
@@ -138,7 +141,24 @@ class Answer(Decoded):
             self._finish("stop" if self._position and self._position.must_end() else "length")
         return self.tokens[before:]
 
+    def choose(self, chances: Mapping[str, float]) -> None:
+        """Go on from `UNDECIDED`, with one of the choices."""
+        choosing = self.request.choosing
+        assert choosing
+        texts = [*choosing.labels]
+        row = np.full(self.request.vocabulary.model.getVocabularySize(), -np.inf, np.float32)
+        row[: len(texts)] = [math.log(chances[text]) if chances[text] else -np.inf for text in texts]
+        constraint = choosing.only(texts[choosing.sampler.sample(row)])
+        self.request, self.outcome = self.request._replace(constraint=constraint, choosing=None), None
+        self._take_constraint()
+
+    def _is_at_choices(self) -> bool:
+        choosing = self.request.choosing
+        return choosing is not None and len(self.tokens) <= choosing.room
+
     def _force(self) -> None:
+        if self._is_bound and self.outcome is None and self._is_at_choices():
+            self.outcome = UNDECIDED
         for token in self.matcher.forced() if self.matcher and self._forces else ():
             if self.outcome is not None or self.room == 0 or token in self.request.banned:
                 break
@@ -160,6 +180,8 @@ class Answer(Decoded):
         self.tokens.append(token)
         self.room -= 1
         self._interpret(token)
+        if self.outcome is not None:
+            return
         if self._text.stopped:
             self._finish("stop", "a stop string")
         elif self.matcher and self.ends_itself and self.matcher.finished():

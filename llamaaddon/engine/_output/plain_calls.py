@@ -1,17 +1,59 @@
-"""Reads the calls of a model that has no format of its own, from the JSON list that binds them."""
+"""The calls of a model that has no format of its own: where they begin, and the JSON list that binds them."""
 
 from __future__ import annotations
 
+import bisect
 import re
+from collections.abc import Sequence
 
+from llamaaddon._chat import CALL_TAG
 from llamaaddon._formats.answer import Call, CallText, as_object, new_id
+from llamaaddon._host.text_files import stream_decoder
 
 _HEAD = re.compile(r'[\[,] ?\{"name": "([^"]+)", "arguments": ')
 _STEP = re.compile(r'\\.|\\\Z|[{}"]', re.DOTALL)
+_START = re.compile(r"\s*[<\[{`]|\s+\Z")
+_FENCES = "", "```", "```json"
+_MOST_HELD = 1024  # characters, nearly all of them white space
+
+
+class Announcements:
+    """Watches prose for the beginning of calls, however that is spaced or fenced."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # Models also leave the tag out. A call is then known by a tool's name and the key after it.
+        heads = {f"{CALL_TAG}{fence}{begun[-1]}": begun for fence in _FENCES for begun in ("[", "[{")}
+        for head in (f'{{"name": "{name}", "arguments"' for name in names):
+            heads |= dict.fromkeys([head, f"[{head}"], f"[{head}")
+        # Each without white space, and as the list's grammar has it.
+        self._lists = {
+            fence + head.replace(" ", ""): begun for head, begun in heads.items() for fence in _FENCES
+        }
+        self._sorted = sorted(self._lists)
+        self._decoder = stream_decoder()
+        self.held = ""  # it may become an announcement
+
+    def add(self, data: bytes) -> tuple[str, list[str]]:
+        """The prose that is now certain; and after an announcement, how the list may begin, best first."""
+        text, self.held = self.held + self._decoder.decode(data), ""
+        for start in _START.finditer(text):
+            prose, tail = text[: start.start()], text[start.start() :]
+            squeezed = "".join(tail.split())
+            after = bisect.bisect_right(self._sorted, squeezed)
+            if after and squeezed.startswith(found := self._sorted[after - 1]):
+                end = [*re.finditer(r"\S", tail)][len(found) - 1].end()
+                return prose, [self._lists[found] + tail[end:], self._lists[found]]
+            if len(tail) < _MOST_HELD and any(
+                one.startswith(squeezed) for one in self._sorted[after : after + 1]
+            ):
+                self.held = tail
+                return prose, []
+        return text, []
 
 
 class PlainCalls:
     def __init__(self) -> None:
+        self._decoder = stream_decoder()
         self.calls: list[Call] = []
         self._broken: list[str] = []
         self._between = ""  # since the last call's arguments
@@ -27,8 +69,8 @@ class PlainCalls:
     def _raw(self) -> str:
         return "".join((self._between + "".join(self._pieces)).partition("{")[1:])
 
-    def feed(self, text: str) -> list[CallText]:
-        deltas = []
+    def feed(self, data: bytes) -> list[CallText]:
+        deltas, text = [], self._decoder.decode(data)
         while text:
             if self._open is None:
                 self._between += text

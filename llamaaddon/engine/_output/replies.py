@@ -14,10 +14,10 @@ from llamaaddon._chat import CALL_TAG
 from llamaaddon._core.context import Sampler
 from llamaaddon._core.formats import advance, allow_detour, replayed
 from llamaaddon._formats.answer import AnswerParser, Call, CallText, Delta
+from llamaaddon._formats.quotes import Quotes
 from llamaaddon._formats.steering import Order, Steering
-from llamaaddon.engine._output.answers import Answer
-from llamaaddon.engine._output.plain_calls import PlainCalls
-from llamaaddon.engine._output.text import TextStream
+from llamaaddon.engine._output.answers import UNDECIDED, Answer
+from llamaaddon.engine._output.plain_calls import Announcements, PlainCalls
 from llamaaddon.engine._requests import Generate, ReplyStyle, refuse_calls
 from llamaaddon.engine.results import ReasoningDelta, ToolCall, ToolCallDelta
 
@@ -42,15 +42,12 @@ class Reply(Answer):
         self._script: deque[int] = deque()  # tokens that an order forces, before it takes effect
         self._order: Order | None = None
         self._detour: int | None = None
-        # Models also leave the tag out. A call is then known by a tool's name and the key after it.
-        heads = [
-            f'{start}"name": "{name}", "arguments"' for name in style.plain_tools for start in ("{", "[{")
-        ]
-        gaps = "", " ", "\n", "\n\n"
-        tags = [f"{before}{CALL_TAG}{after}{start}" for before in gaps for after in gaps for start in "[{"]
-        self._announcements = [*tags, *heads] if heads and not style.requires_call else []
-        self._watch = TextStream(self._announcements)
-        is_bound = request.constraint is not None and not self._announcements
+        self._quotes = Quotes(format) if format else None
+        self._is_single = bool(format and not format.is_parallel)
+        self._is_over = False  # it has begun one call too many
+        watches = style.plain_tools and not style.requires_call
+        self._watch = Announcements(style.plain_tools) if watches else None
+        is_bound = request.constraint is not None and not watches
         self._steering = Steering(format, style.budget, is_bound, style.continues) if format else None
         super().__init__(request)
         self._opens_text = request.prompt.is_answered
@@ -64,15 +61,11 @@ class Reply(Answer):
 
     @property
     def halts(self) -> bytes:
-        return (
-            super().halts
-            + (self._steering.halts if self._steering else b"")
-            + b'[{"' * bool(self._announcements)
-        )
+        return super().halts + (self._steering.halts if self._steering else b"") + b'[{"' * bool(self._watch)
 
     @property
     def unattended(self) -> int:
-        if self._announcements and self._parser:  # which may show an announcement late
+        if self._watch and self._parser:  # which may show an announcement late
             return 1
         return min(super().unattended, self._steering.room if self._steering else sys.maxsize)
 
@@ -120,7 +113,9 @@ class Reply(Answer):
         ends = request.vocabulary.end_tokens
         if self._parser and format:
             self._pass(self._parser.feed(format.split(order.force)))
-        request.sampler.forbid([] if order.may_end else list(ends))
+        # The grammar of a required call lets anything come before it.
+        openers = () if order.may_end and not (format and format.requires_call) else request.openers
+        request.sampler.forbid([*(() if order.may_end else ends), *openers])
         if order.bind == "tools" and grammar:
             self._position = replayed(request.vocabulary.model, grammar, ends, order.replay)
         elif order.bind == "answer" and request.constraint:
@@ -143,14 +138,22 @@ class Reply(Answer):
     def _bind(self, begun: str) -> None:
         """From here on all is the constraint's, exactly as it is written."""
         assert self.request.constraint
-        self._close_parser(is_cut=False, keeps_content=bool(self._announcements))
-        self._steering, self._announcements = None, []
-        self._watch = TextStream()
+        self._close_parser(is_cut=False, keeps_content=bool(self._watch))
+        self._steering = self._watch = None
         if self._style.plain_tools:
             self._plain, self._has_called = PlainCalls(), True
         self._take_constraint()
         self._opens_text &= not begun
+        self.request = self.request._replace(choosing=None) if begun else self.request
         self._say(begun.encode())
+
+    def _append(self, token: int) -> None:
+        if self._detour in (None, token) or not self._is_at_choices():
+            return super()._append(token)
+        # The token says only that the model will not reason. It must not decide among the choices.
+        self._detour, self.outcome = None, UNDECIDED
+        del self._logprobs[len(self.tokens) :]
+        self._bind("")
 
     def _interpret(self, token: int) -> None:
         if self._script:
@@ -160,7 +163,7 @@ class Reply(Answer):
             detour, self._detour = self._detour, None
             if token != detour:
                 self._bind("")
-        if not (self._parser and self._steering and self._style.format):
+        if not (self._parser and self._steering and self._quotes and self._style.format):
             return super()._interpret(token)
         piece = self._spelling(token)
         if not self._steering.is_reasoning and token in self._unseen:
@@ -168,14 +171,21 @@ class Reply(Answer):
         if not piece:
             control = self.request.vocabulary.model.getTokenBytes(token, True)
             piece = control if self._style.format.spells(control.decode(errors="replace")) else b""
-        order = self._steering.take(piece, token)
-        self._pass(self._parser.feed([(piece, token)]))
-        if order and self._steering:
+        if self._position is None:  # a grammar goes by the spelling, and the parser has to agree with it
+            piece = self._quotes.unquoted(piece, token)
+        was_reasoning, order = self._steering.is_reasoning, self._steering.take(piece, token)
+        pieces = self._quotes.sift((piece, token), was_reasoning, self._steering.is_reasoning)
+        self._pass(self._parser.feed(pieces))
+        if self._is_over:
+            self._finish("stop")
+        elif order and self._steering:
             self._obey(order)
 
     def _pass(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            if isinstance(delta, CallText):
+            if isinstance(delta, CallText) and delta.number and self._is_single:
+                self._is_over = True
+            elif isinstance(delta, CallText):
                 self._has_called = True
                 self._show(ToolCallDelta, *delta)
             elif delta.part == "content":
@@ -185,37 +195,32 @@ class Reply(Answer):
 
     def _say(self, data: bytes, unseen: str = "") -> None:
         if self._plain:
-            self._pass(self._plain.feed(self._watch.add(data)))
-        elif not self._announcements:
+            self._pass(self._plain.feed(data))
+        elif not self._watch:
             super()._say(data, unseen)
         else:
-            super()._say(self._watch.add(data).encode(), unseen)
-            if self._watch.stopped and not self._text.stopped:
-                self._announced(self._watch.rest)
-
-    def _announced(self, text: str) -> None:
-        begun = text.lstrip().removeprefix(CALL_TAG).lstrip()
-        begun = "[" * begun.startswith("{") + begun
-        self._watch = TextStream(self._announcements)
-        if self._replay(begun):
-            self._bind(begun)
-        else:
-            super()._say(text.encode())
+            prose, beginnings = self._watch.add(data)
+            super()._say(prose.encode(), unseen)
+            if beginnings and not self._text.stopped:
+                self._bind(next(filter(self._replay, beginnings), ""))
 
     def _close_parser(self, is_cut: bool, keeps_content: bool = True) -> None:
         parser, self._parser = self._parser, None
-        if parser:
-            deltas, message = parser.finish(is_cut)
-            self._calls, self._unfinished = message.calls, [call.raw for call in message.broken]
+        if parser and self._quotes:
+            deltas = parser.feed(self._quotes.release(as_calls=not is_cut))
+            last, message = parser.finish(is_cut)
+            most = 1 if self._is_single else sys.maxsize
+            self._calls = [call for call in message.calls if call.number < most]
+            self._unfinished = [call.raw for call in message.broken if call.number < most]
             self._pass(
                 each
-                for each in deltas
+                for each in deltas + last
                 if keeps_content or isinstance(each, CallText) or each.part != "content"
             )
 
     def _conclude(self, is_cut: bool) -> dict[str, Any]:
         self._close_parser(is_cut)
-        super()._say(self._watch.finish().encode())
+        super()._say(self._watch.held.encode() if self._watch else b"")
         calls, unfinished = self._calls, "\n".join(self._unfinished) or None
         if self._plain:
             calls, unfinished = self._plain.calls, self._plain.unfinished

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import copy
 from collections.abc import Sequence
+
+from llamaaddon._host.text_files import stream_decoder
 
 _FIRST_MARK = 0xD800  # decoding never gives a surrogate, so one can stand for a token that shows no text
 
@@ -23,7 +24,7 @@ class TextStream:
         self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
         self._spelled = {each: stop for stop in stops for each in (stop, self._marked(stop))}
         self._stops = sorted(self._spelled)
-        self._unfinished = b""  # the beginning of a character
+        self._decoder = stream_decoder()
         self._held = ""  # might be the beginning of a stop string
 
     def _marked(self, stop: str) -> str:
@@ -37,13 +38,13 @@ class TextStream:
         return next((self._spelled[each] for each in self._stops if self.rest.startswith(each)), None)
 
     def fork(self) -> TextStream:
-        return copy.copy(self)
+        other = copy.copy(self)
+        other._decoder = copy.copy(self._decoder)
+        return other
 
     def add(self, data: bytes, unseen: str = "") -> str:
         """The text that is now certain, after a token's bytes or its unseen spelling."""
-        data = self._unfinished + data
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[used:]
+        text = self._decoder.decode(data)
         if not self._stops:
             return text
         text = self._held + text + self._marks.get(unseen, "")

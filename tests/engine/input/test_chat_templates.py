@@ -35,7 +35,7 @@ async def test_the_models_own_template_is_used(smol):
     ],
 )
 async def test_control_spellings_in_a_message_stay_text(tiny, content):
-    text = content if isinstance(content, str) else "a<end>"
+    text = content if isinstance(content, str) else "a<en\nd>"
     tokens = await prompt_of(tiny, [{"role": "user", "content": content}])
     assert tokens == [START, *f"user:{text}".encode(), END, START, *b"ai:"]
 

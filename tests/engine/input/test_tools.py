@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import cProfile
 import datetime
 import functools
 import re
 import socket
 import subprocess
 import sys
+import weakref
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
+from llamaaddon._host.cancellation import cancellable
 from llamaaddon.engine._input import docstrings
-from llamaaddon.engine._input.tools import MAX_CHARACTERS, MAX_DEPTH, MAX_TOOLS, Toolbox
+from llamaaddon.engine._input.tools import MAX_CHARACTERS, MAX_DEPTH, MAX_TOOLS, Toolbox, kept_tools
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -100,14 +103,11 @@ class Tree(BaseModel):
     branches: list[Tree] = []
 
 
-def test_a_pydantic_model_validates_and_has_nothing_to_call():
+def test_a_pydantic_model_is_described_and_has_nothing_to_call():
     tool = only(Tree)
     function = tool.definition["function"]
     assert (tool.name, function["description"]) == ("Tree", "Plant a tree.")
     assert function["parameters"]["required"] == ["kind"]
-    assert tool.validate({"kind": "oak", "branches": [{"kind": "elm"}]}).branches == [Tree(kind="elm")]
-    with pytest.raises(ValueError, match=r"branches\.0\.kind"):
-        tool.validate({"kind": "oak", "branches": [{}]})
     with pytest.raises(ValueError, match="no function"):
         tool.bind({"kind": "oak"})
 
@@ -121,9 +121,46 @@ def test_both_forms_of_dict_give_one_copy():
     tool = only(given)
     assert tool.definition == only(nested).definition
     given["parameters"]["properties"].clear()
-    assert tool.validate({"n": 1}) == {"n": 1}
-    with pytest.raises(ValueError, match=r"\$\.n: 'x' is not of type 'integer'"):
-        tool.validate({"n": "x"})
+    assert tool.parameters["properties"] == {"n": {"type": "integer"}}
+
+
+def test_a_schema_may_mix_the_drafts():
+    pair = {"items": [{"type": "string"}, {"minimum": 0, "exclusiveMinimum": True}]}
+    assert only(flat(properties={"pair": pair})).parameters["properties"] == {"pair": pair}
+
+
+def calls_made_by(work):
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def test_the_work_of_checking_a_tool_is_linear_and_can_be_cancelled():
+    def tool(size):
+        draft = {"$schema": "http://json-schema.org/draft-04/schema#"}
+        return flat(**draft, properties={"a": {"enum": [{"n": n} for n in range(size)]}})
+
+    only(tool(1))
+    assert calls_made_by(lambda: only(tool(1000))) < 2.2 * calls_made_by(lambda: only(tool(500)))
+    with cancellable(lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        only(tool(1))
+
+
+def test_the_same_tools_are_paid_for_once_and_no_function_is_kept_alive():
+    class Shop:
+        def order(self, item: str, count: int = 1): ...
+
+    shop = Shop()
+    tools = [shop.order, *(flat(f"g{n}", properties={"a": {"enum": [*"abcdefgh"]}}) for n in range(100))]
+    first, again = (calls_made_by(lambda: Toolbox(kept_tools(tools))) for _ in range(2))
+    assert again < first / 10
+    tools[1]["parameters"]["properties"]["a"]["enum"].clear()
+    assert Toolbox(kept_tools(tools)).definitions[1]["function"]["parameters"]["properties"] == {
+        "a": {"enum": []}
+    }
+    alive = weakref.ref(shop)
+    shop = tools = None
+    assert alive() is None
 
 
 def unresolved(a: Connection): ...
@@ -149,7 +186,7 @@ def nested(depth):
         ([unresolved], "'Connection' is not defined"),
         ([opaque], "no JSON Schema"),
         ([flat(type="string")], "of an object"),
-        ([flat(properties={"a": {"type": "text"}})], r"at \$.properties.a.type"),
+        ([flat(properties={"a": {"type": "text"}})], "'type' at #/properties/a is 'text'"),
         ([flat(properties={"a": {"$ref": "other.json"}})], "does not point into"),
         ([flat(properties={"a": {"$ref": "#/$defs/none"}})], "does not point into"),
         ([flat(default=float("nan"))], "nan is not JSON"),

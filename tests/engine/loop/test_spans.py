@@ -22,7 +22,7 @@ def span_of(text, made):
 
 def complete(engine, items):
     options = Options(OPTIONS, engine.model.getVocabularySize(), RequestOptions)
-    preparation = engine._loaded.inputs._generate(lambda: Turn(Prompt(items, [], False)), options, False)
+    preparation = engine._loaded.inputs._generate(lambda: [Turn(Prompt(items, [], False))], options, False)
     return Generation(engine._pending(preparation))
 
 

@@ -93,7 +93,8 @@ def _compare(path, options, drafting, monkeypatch):
     assert steps < plain_steps
 
 
-def test_a_seeded_request_takes_the_same_steps_whatever_came_before(tiny_path, monkeypatch):
+@pytest.mark.parametrize("options", [{"seed": 1, "temperature": 0.1}, GREEDY], ids=["seeded", "greedy"])
+def test_a_repeatable_request_takes_the_same_steps_whatever_came_before(tiny_path, monkeypatch, options):
     def batches(*earlier):
         with opened(tiny_path, sequences=1, **TINY) as engine:
             for prompt in earlier:
@@ -105,10 +106,31 @@ def test_a_seeded_request_takes_the_same_steps_whatever_came_before(tiny_path, m
                 return evaluate(branches, parts, **options)
 
             monkeypatch.setattr(runner, "_evaluate", recording)
-            asyncio.run(_complete(engine, "A" * 30, temperature=0, logit_bias={65: 99}))
+            monkeypatch.setattr(runner._speculator.costs, "measured", lambda *_: 100)  # it would draft none
+            asyncio.run(engine.complete("A" * 30, max_tokens=24, logit_bias={65: 99}, **options))
             return sizes
 
     assert batches("C" * 30) == (alone := batches()) and max(alone[1:]) > 1
+
+
+async def test_a_greedy_request_drafts_by_measured_costs_where_that_changes_no_logit(q8_path, monkeypatch):
+    prompt, options = PASSAGE * 11 + "The lighthouse", {"max_tokens": 50, "logprobs": True, **GREEDY}
+    found = []
+    for cost in 0.05, 100:
+        async with Engine(q8_path, context_size=512, gpu_layers=0) as engine:
+            monkeypatch.setattr(engine._loaded.runner._speculator.costs, "measured", lambda *_, c=cost: c)
+            found.append(((await engine.complete(prompt, **options)).logprobs, engine.stats().drafted_tokens))
+            has_ours = engine.model.getKernels() != "llama.cpp"
+    (cheap, many), (dear, few) = found
+    assert cheap == dear and (many > few) == has_ours
+
+
+async def test_the_same_greedy_request_gives_the_same_text_from_the_cache(q8_path):
+    async with Engine(q8_path, context_size=512) as engine:
+        options = {"max_tokens": 60, "logprobs": True, **GREEDY}
+        first, second = [await engine.chat("Tell me a story about a cat.", **options) for _ in range(2)]
+    assert (second.text, second.logprobs) == (first.text, first.logprobs)
+    assert second.usage.cached_tokens == second.usage.prompt_tokens
 
 
 async def _complete(engine, prompt, **options):

@@ -8,7 +8,9 @@ import pickle
 
 import numpy as np
 import pytest
+from chains import speaking, write_chain_model
 from engines import GREEDY, opened, spy_on_steps
+from format_support import TOOLS
 from models.tiny_llama import END
 
 from llamaaddon import AddonContext, GrammarError, SyncEngine
@@ -76,6 +78,48 @@ async def test_greedy_choices_are_compared_whole(tiny):
     assert sum((await tiny.score(PROMPT, choices[0])).logprobs) < row[ord(second)]
     stream = tiny.complete(PROMPT, choices=choices, **GREEDY)
     assert [text async for text in stream] == [second] and stream.result.value == second
+
+
+async def test_a_long_choice_does_not_win_by_its_first_token(smol):
+    choices = ["The Moon is made of purple cheese", "Paris"]
+    result = await smol.chat("What is the capital of France?", choices=choices, n=10)
+    assert [each.value for each in result.candidates] == ["Paris"] * 10
+    assert result.usage.completion_tokens == 10 * len(result.tokens)
+
+
+async def test_choices_come_as_often_as_classify_finds_them_likely(any_tiny):
+    choices, size = ["xa", "xb", "xc", "yz", "qq"], 256
+    chances = await any_tiny.classify("Pick", choices)
+    result = await any_tiny.chat("Pick", choices=choices, n=size, seed=1)
+    for choice, chance in chances.items():
+        share = sum(each.value == choice for each in result.candidates) / size
+        assert abs(share - chance) <= 4 * math.sqrt(chance * (1 - chance) / size) + 1 / size
+    stream = any_tiny.chat("Pick", choices=choices, logprobs=True, **GREEDY)
+    assert "".join([text async for text in stream]) == next(iter(chances))
+    expected = await any_tiny.score((await any_tiny.render("Pick")).tokens, stream.result.tokens)
+    assert stream.result.logprobs == pytest.approx(expected.logprobs, abs=0.02)
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": True}, {"reasoning": False}, {"tools": TOOLS}], ids=str)
+@pytest.mark.parametrize("chain", ["\n<think>abc</think>\n\n7", "\n7"], ids=["thinks", "answers"])
+def test_choices_are_weighed_whole_where_the_model_may_reason(tmp_path, chain, options):
+    """It would begin with a 7, and then never go on as that choice does."""
+    with speaking(write_chain_model(tmp_path / "m.gguf", chain), "Qwen-Qwen3-0.6B") as engine:
+        stream = engine.chat("Hi", choices=["7 wonders of old", "1"], stream=True, max_tokens=40, **options)
+        assert ("".join(stream), stream.result.value) == ("1", "1")
+        assert ("abc" in stream.result.reasoning) == ("abc" in chain and "reasoning" not in options)
+        assert len(stream.result.logprobs or stream.result.tokens) == len(stream.result.tokens)
+
+
+async def test_openais_penalties_count_the_whole_answer_and_not_the_prompt(tiny):
+    async def tokens(prompt, bias, size, **options):
+        return (await tiny.complete(prompt, logit_bias=bias, max_tokens=size, **options, **GREEDY)).tokens
+
+    for penalty in {"presence_penalty": 50}, {"frequency_penalty": 50, "repeat_penalty": 1.01}:
+        assert sorted(await tokens([1], dict.fromkeys(range(100), 100), 100, **penalty)) == [*range(100)]
+        assert await tokens([7] * 3, {7: 30}, 1, **penalty) == [7]
+        assert await tokens([7] * 3, {7: 30}, 1, penalty_window=2, **penalty) != [7]
+    assert (await tokens([1], {7: 100}, 4, frequency_penalty=60, n=2)).count(7) == 2
 
 
 async def test_a_search_is_fair_to_a_choice_that_begins_another_and_finds_distinct_texts(smol):

@@ -29,6 +29,9 @@ ANSWERS = {
     "meta-llama-Llama-3.1-8B-Instruct": '{"name": "get_weather", "parameters": {"city": "Paris"}}',
     "HuggingFaceTB-SmolLM3-3B": f"<think>\nHm.\n</think>\n<tool_call>[{PARIS}, {SUM}]",
     "microsoft-Phi-3.5-mini-instruct": f"[{PARIS}, {SUM}]",
+    # These two teach a format for calls, and never write one.
+    "ibm-granite-granite-3.3-2B-Instruct": f"<|tool_call|>[{PARIS}, {SUM}]",
+    "LFM2.5-Instruct": '<|tool_call_start|>[get_weather(city="Paris")]<|tool_call_end|>',
 }
 
 
