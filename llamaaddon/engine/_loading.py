@@ -145,7 +145,14 @@ def _speculation(context: Context, planned: Plan, settings: Settings, owner: Own
         predictor = _head(context, planned.drafts.head, planned, settings, owner)
     elif planned.drafts.model:
         predictor = _draft_model(context, planned.drafts.model, planned, settings, owner)
-    return Speculation(predictor, model.getKernels() != "llama.cpp" or model.getOffloadedLayers() > 0)
+    has_our_kernels, is_offloaded = model.getKernels() != "llama.cpp", model.getOffloadedLayers() > 0
+    is_exact = (
+        has_our_kernels
+        and model.getFileTypeName().startswith(("Q", "IQ2", "IQ3", "IQ4", "MXFP4"))  # which those cover
+        and settings.context_options.get("flashAttention") is not False
+        and not (is_offloaded or models.memory_kind(model).window)
+    )
+    return Speculation(predictor, has_our_kernels or is_offloaded, is_exact)
 
 
 def _head(context: Context, path: Path, planned: Plan, settings: Settings, owner: Owner) -> Head | None:

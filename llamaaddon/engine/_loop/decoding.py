@@ -27,9 +27,10 @@ from llamaaddon.engine._loop.runner import Listener, Runner
 from llamaaddon.engine._loop.scheduler import Chunk, Limits, Scheduler
 from llamaaddon.engine._output.answers import Answer
 from llamaaddon.engine._output.beams import Beams
-from llamaaddon.engine._output.groups import Group, Labels, Samples
+from llamaaddon.engine._output.groups import Group, Labels
 from llamaaddon.engine._output.outputs import Decoded, Prefilled, Row, Scores
 from llamaaddon.engine._output.replies import answer_to
+from llamaaddon.engine._output.samples import Samples
 from llamaaddon.engine._requests import (
     Adapter,
     Classify,
@@ -287,11 +288,9 @@ class Decoding(Runner[Branching]):
         drafts: list[list[int]] = [[]] * len(chunks)
         cells = sum(map(_cells, chunks))
         if speculator:
-            streams = list(map(_stream, chunks))
-            seeded_at = chunks[0].task.output.count() if any(stream.is_seeded for stream in streams) else None
-            drafts, most = speculator.plan(
-                streams, seeded_at, lambda more: self._cache.make_room(cells + more)
-            )
+            streams = [_stream(chunk, running == 1 and not speculator.is_exact) for chunk in chunks]
+            length = chunks[0].task.output.count() if any(each.must_repeat for each in streams) else None
+            drafts, most = speculator.plan(streams, length, lambda more: self._cache.make_room(cells + more))
         is_awaited = self._scheduler.waiting and len(chunks) < self._sequences  # by one that is passed over
         if len(chunks) < running or is_awaited:
             most = 1
@@ -383,9 +382,11 @@ class Decoding(Runner[Branching]):
         return followed
 
 
-def _stream(chunk: Chunk[Branch]) -> Stream:
+def _stream(chunk: Chunk[Branch], guards_greedy: bool) -> Stream:
+    """A greedy answer repeats only if it is alone, and does so anyway if drafts change no logit."""
     branch, answer = chunk.task, cast("Answer", chunk.task.output)
-    stream = branch.stream = branch.stream or Stream(branch, answer.request.sampler, answer.request.is_seeded)
+    stream = branch.stream = branch.stream or Stream(branch, answer.request.sampler)
+    stream.must_repeat = answer.request.is_seeded or (guards_greedy and answer.request.is_greedy)
     stream.sequence, stream.unread, stream.room = branch.slot.id, chunk.end - chunk.start, answer.room - 1
     return stream
 
