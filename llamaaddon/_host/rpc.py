@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +19,9 @@ TIMEOUT = 3  # seconds for connecting, and again for the worker's greeting
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 # A machine that loses power closes no connection: probe after 10 idle seconds, and give up 15 later.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
+# No probe is sent while data is on its way, so its 15 retries must be as quick. TCP_USER_TIMEOUT would also
+# give up on a worker that only computes for long.
+_TCP_RTO_MAX_MS, _LONGEST_RETRY = 44, 1500
 
 connecting = threading.Lock()
 
@@ -51,11 +56,21 @@ def connect(address: str) -> Socket:
         raise unreachable(address, f"{error}. Is `llamaaddon rpc-server` running there?") from None
     worker.setblocking(True)
     worker.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    worker.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    notice_silence(worker)
+    return worker
+
+
+def notice_silence(end: Socket) -> None:
+    """Have a connection fail when its peer has vanished. A listener passes this on to what it accepts."""
+    import socket
+
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         if hasattr(socket, option):
-            worker.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    return worker
+            end.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # before 6.15
+            end.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, _LONGEST_RETRY)
 
 
 def listen() -> Socket:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from llamaaddon._core import runtime
 from llamaaddon._core.devices import local, serve, statuses
 from llamaaddon._core.worker import Job, Worker
-from llamaaddon._host import backends, system
+from llamaaddon._host import backends, rpc, system
 from llamaaddon.errors import BackendError
 
 _POLL_SECONDS = 0.5
@@ -37,8 +37,10 @@ def serve_rpc(
     server, ended = Job(lambda: serve(f"{host}:{port}", names, count)), threading.Event()
     server.notify = ended.set
     Worker().submit(server)
-    if _comes_up(ended, host, port) and on_ready:
-        on_ready(f"{host}:{port}", names)
+    if _comes_up(ended, host, port):
+        _drop_vanished_clients(host, port)
+        if on_ready:
+            on_ready(f"{host}:{port}", names)
     while not ended.wait(_POLL_SECONDS):
         runtime.flush_log()
     runtime.flush_log()
@@ -70,6 +72,17 @@ def _warn_if_exposed(host: str) -> None:
             "the port can take over this process. Use a trusted network or an SSH tunnel.",
             stacklevel=1,
         )
+
+
+def _drop_vanished_clients(host: str, port: int) -> None:
+    """llama.cpp would wait for ever for one whose link was cut, and serve no other."""
+    import psutil
+
+    for each in psutil.Process().net_connections("tcp4"):
+        if each.status == psutil.CONN_LISTEN and each.laddr == (host, port) and each.fd >= 0:
+            with socket.fromfd(each.fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
+                listener.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+                rpc.notice_silence(listener)
 
 
 def _comes_up(ended: threading.Event, host: str, port: int) -> bool:
