@@ -51,6 +51,7 @@ SECTIONS = [
     Section(
         "Server", "These are in `llamaaddon.server`.", "server/app.py server/_models.py", "create_app Served"
     ),
+    Section("Replicas", "This is in `llamaaddon.server.ray`.", "server/ray.py", "build_app"),
     Section(
         "Models",
         "These are in `llamaaddon.models`. `resolve_model` is also in `llamaaddon`.",

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import importlib.util
 import ipaddress
 import os
 import socket
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llamaaddon
 from llamaaddon.cli import common
 from llamaaddon.models import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from llamaaddon.server import Served
 
 _KEY_VARIABLE = "LLAMAADDON_API_KEY"
 _APP_OPTIONS = "idle_timeout max_loaded allow_grammars max_body_size max_requests client_timeout"
@@ -38,6 +43,10 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="for a client that stalls (60)")
     add("--shutdown-timeout", type=float, default=30, metavar="SECONDS", help="for running answers (30)")
     add("--access-log", action="store_true", help="print a line for each request")
+    add("--replicas", type=int, metavar="N", help="run this many copies on Ray Serve")
+    add(
+        "--ray-address", metavar="HOST:PORT", help="of a cluster that this machine is in; else Ray is started"
+    )
 
     common.add_memory_flags(group := common.add_engine_flags(parser, DEFAULT_MODEL, several=True))
     add = group.add_argument
@@ -59,12 +68,17 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 def _serve(args: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client", "tomli"))):
         raise RuntimeError('serve needs an extra: run `pip install ".[server]"` in llamaaddon\'s checkout')
-    from llamaaddon.cli.catalogue import Catalogue
     from llamaaddon.cli.listening import bound, run
     from llamaaddon.server import create_app
 
     if not 0 <= args.shutdown_timeout < float("inf"):
         raise ValueError(f"--shutdown-timeout must be 0 or more seconds, not {args.shutdown_timeout}")
+    if args.replicas is not None and args.replicas < 1:
+        raise ValueError(f"--replicas must be 1 or more, not {args.replicas}")
+    if args.ray_address is not None and args.replicas is None:
+        raise ValueError("--ray-address needs --replicas")
+    if args.replicas and not importlib.util.find_spec("ray"):
+        raise RuntimeError('--replicas needs an extra: run `pip install ".[ray]"` in llamaaddon\'s checkout')
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     family, address = _resolved(args.host, args.port)
     if key is None and not (args.no_api_key or ipaddress.ip_address(address[0]).is_loopback):
@@ -79,20 +93,34 @@ def _serve(args: argparse.Namespace) -> None:
         **_given(args, _APP_OPTIONS),
     }
     create_app({"any": llamaaddon.Engine}, **options)  # refuses a bad option before anything is downloaded
-    catalogue = Catalogue(common.engine_options(args) | _given(args, _ENGINE_OPTIONS))
-    with bound(family, address) as listener:
-        usual = [] if args.config or args.pulled else [DEFAULT_MODEL]
-        catalogue.add_named(args.model or usual, stays=args.idle_timeout is None)
-        if args.config:
-            catalogue.add_configured(args.config)
-        catalogue.add_adapters(args.lora)
-        if args.pulled:
-            catalogue.add_pulled()
-        kinds = {
-            name: each.card.kind if each.card else "cannot be read" for name, each in catalogue.served.items()
-        }
-        app = create_app(catalogue.served, **options)
+    with bound(family, address) as listener, contextlib.ExitStack() as stack:
+        served = _served(args)
+        kinds = {name: each.card.kind if each.card else "cannot be read" for name, each in served.items()}
+        if args.replicas:
+            from llamaaddon.server.ray import replicated
+
+            name = f"llamaaddon-{socket.gethostname()}-{listener.getsockname()[1]}"
+            models = functools.partial(_served, args)
+            app = stack.enter_context(replicated(models, args.replicas, args.ray_address, name, options))
+        else:
+            app = create_app(served, **options)
         run(app, kinds, listener, args.client_timeout, args.shutdown_timeout, args.access_log)
+
+
+def _served(args: argparse.Namespace, threads: int | None = None) -> dict[str, Served]:
+    """Each replica calls this too, on its own machine, with its share of the cores."""
+    from llamaaddon.cli.catalogue import Catalogue
+
+    share = {"threads": threads} if threads else {}
+    catalogue = Catalogue(share | common.engine_options(args) | _given(args, _ENGINE_OPTIONS))
+    usual = [] if args.config or args.pulled else [DEFAULT_MODEL]
+    catalogue.add_named(args.model or usual, stays=args.idle_timeout is None)
+    if args.config:
+        catalogue.add_configured(args.config)
+    catalogue.add_adapters(args.lora)
+    if args.pulled:
+        catalogue.add_pulled()
+    return catalogue.served
 
 
 def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:

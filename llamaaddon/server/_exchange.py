@@ -59,9 +59,10 @@ class Endpoint:
     service: Service
     key: Key
     room: Room
+    exchange: Callable[[Endpoint, Request, Send], Exchange]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(self, Request(scope, receive), send)
+        exchange = self.exchange(self, Request(scope, receive), send)
         self.room.requests += 1
         try:
             await exchange.run()
@@ -70,7 +71,7 @@ class Endpoint:
             self.room.size -= exchange.size
 
 
-class _Exchange:
+class Exchange:
     def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
         self._endpoint, self._room, self._request, self._send = endpoint, endpoint.room, request, send
         self.size = 0
@@ -130,6 +131,9 @@ class _Exchange:
             self._hold(len(part))
         body = b"".join(parts)
         self._hold(growth_of(body))
+        return self._parse(body)
+
+    def _parse(self, body: bytes) -> Fields:
         return Fields.parse(body)
 
     def _hold(self, size: int) -> None:

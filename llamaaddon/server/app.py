@@ -19,7 +19,7 @@ from starlette.types import Scope
 from llamaaddon.engine import Engine
 from llamaaddon.server import _status
 from llamaaddon.server._errors import Refusal
-from llamaaddon.server._exchange import Endpoint, Page, Room
+from llamaaddon.server._exchange import Endpoint, Exchange, Page, Room
 from llamaaddon.server._guard import Guard, Key, as_host, as_origin
 from llamaaddon.server._metrics import Metrics
 from llamaaddon.server._models import Models, Served, check_timeout
@@ -74,7 +74,7 @@ def create_app(
         return await page(service, request)
 
     routes = [
-        Route(path, Endpoint(protocol, handler, service, key, room), methods=["POST"])
+        Route(path, Endpoint(protocol, handler, service, key, room, Exchange), methods=["POST"])
         for protocol in _PROTOCOLS
         for path, handler in protocol.handlers.items()
     ]
@@ -82,7 +82,7 @@ def create_app(
     for path, page in pages.items():
         routes.append(Route(path, functools.partial(show, page, page is not _status.health)))
     hosts, origins = [*map(as_host, allowed_hosts)], [*map(as_origin, allowed_origins)]
-    middleware = [Middleware(Guard, hosts, origins, _response)]
+    middleware = [Middleware(Guard, hosts, origins, response_for)]
     if origins:
         middleware.append(
             Middleware(CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
@@ -99,7 +99,7 @@ def _route(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
-def _response(scope: Scope, refusal: Refusal) -> Response:
+def response_for(scope: Scope, refusal: Refusal) -> Response:
     """In the shape that the caller expects, even if it has missed every route."""
     if _route(scope).startswith("/api/"):
         return OLLAMA.response(refusal)
@@ -115,7 +115,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}{hint}"
         error = Refusal(message, status=error.status_code, headers=error.headers)
     assert isinstance(error, Refusal)
-    return _response(request.scope, error)
+    return response_for(request.scope, error)
 
 
 def _hint(route: str) -> str:

@@ -17,7 +17,7 @@ _RUN_BY_PROVIDER = ("web_search", "web_fetch", "code_execution", "tool_search_to
 _PARTS = ("text", "image", "document", "search_result", "tool_reference")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code's first words. They change with each request, so nothing after them would ever be cached.
-_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
+BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
 
 
 async def answer(call: Call) -> Job:
@@ -76,7 +76,7 @@ def _system(body: Fields) -> list[Json]:
         texts = [block.need("text", str) for block in body.children("system")]
     else:
         texts = [body.get("system", str) or ""]
-    parts = [text(words) for each in texts if (words := _BILLING.sub("", each))]
+    parts = [text(words) for each in texts if (words := BILLING.sub("", each))]
     return [{"role": "system", "content": parts}] if parts else []
 
 
