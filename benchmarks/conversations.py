@@ -71,15 +71,17 @@ def replay(w: Workload, model: str, work: str) -> Row:
     return Row(title, "requests/s", speed, contenders, targets, rounds_per_process=1)
 
 
-def reread(w: Workload, model: str, work: str) -> Row:
+def reread(w: Workload, model: str, work: str, replicas: int = 0) -> Row:
     title, chats = _traffic(w := w.on(model), work)
     prompts = w.render(chats)
     fewest = sum(
         max(len(prompt) - max((common_length(prompt, old) for old in prompts[:at]), default=0), 1)
         for at, prompt in enumerate(prompts)
     )
-    contenders = w.each([OUR_SERVER], {"do": "converse", "chats": chats}, **_NO_FLAGS)
-    targets = [Target(1.15 if work == "edits" else 1.05, at_most=True)]
+    spread = {"threads": 1, "tuning": (("replicas", replicas),)} if replicas else {}
+    title += f", on {replicas} replicas" * bool(replicas)
+    contenders = w.each([OUR_SERVER], {"do": "converse", "chats": chats}, **_NO_FLAGS, **spread)
+    targets = [Target(1.15 if work == "edits" or replicas else 1.05, at_most=True)]
     unit = "tokens evaluated over the fewest possible"
     return Row(title, unit, field("evaluated", 1 / fewest), contenders, targets, rounds_per_process=1)
 

@@ -123,6 +123,21 @@ def protocol(w: Workload, route: str, clients: int) -> Row:
     return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.9, OURS)])
 
 
+def replicas(w: Workload) -> Row:
+    messages = [f"{number}. {text}" for number in (1, 2) for text in texts.OPENINGS[:8]]
+    job = {"do": "chat", "route": _ROUTES["openai"], "messages": messages, "sampling": GREEDY}
+    job["tokens"] = w.count(64)
+    setup = partial(w.setup, OUR_SERVER, threads=1, sequences=8, context_size=512)
+    contenders = {
+        "two replicas": Contender(setup(tuning=(("replicas", 2),)), job),
+        "two servers": Contender(setup(tuning=(("servers", 2),)), job),
+    }
+    title = f"16 streaming clients of {job['tokens']} tokens on two replicas of one thread, in total"
+    return Row(
+        title, "tokens/s", rate("tokens"), contenders, [Target(0.85, "two servers")], rounds_per_process=6
+    )
+
+
 def lag(w: Workload) -> Row:
     threads = max(min(w.threads, llamaaddon.getMathCores() - 1), 1)
     contenders = w.each([OURS], generate([w.short()], w.count(64), TOP_K, do="lag"), threads=threads)
@@ -208,6 +223,10 @@ ROWS = {
         for clients in (1, 8)
         for name, route in _ROUTES.items()
     },
+    "replicas:16": Entry("replicas", replicas, chats=True),
+    "replicas:users": Entry(
+        "replicas", partial(conversations.reread, model="tiny-plain", work="users", replicas=2), table=_CACHE
+    ),
     "deep-prompt": Entry("depth", deep_prompt),
     "deep-stream": Entry("depth", deep_stream),
     **{

@@ -1,7 +1,8 @@
 """An HTTP server as a subject. It runs in a child, on loopback, and this process is its clients.
 
 Without arguments the server is `llamaaddon serve`; with them, they are the command of a peer. The clients
-share the cores with it, so while the clock runs they only keep what arrives.
+share the cores with it, so while the clock runs they only keep what arrives. The setup may ask for
+`replicas`, or for several `servers`, which get the requests in turn.
 """
 
 import asyncio
@@ -52,6 +53,10 @@ class Reply(asyncio.Protocol):
 
 class Subject:
     def __init__(self, setup: Message) -> None:
+        self._ports = itertools.cycle([self._start(setup) for _ in range(setup.get("servers", 1))])
+        self._runs = itertools.count()
+
+    def _start(self, setup: Message) -> int:
         peer = sys.argv[1:]
         environment = {name: value for name, value in os.environ.items() if name != "LLAMAADDON_API_KEY"}
         child = subprocess.Popen(
@@ -66,8 +71,7 @@ class Subject:
             address = self.hello.pop("address")
         else:
             self.hello, address = {"version": version("llamaaddon")}, child.stdout.readline().decode()
-        self._port = int(address.rpartition(":")[2].partition("/")[0])
-        self._runs = itertools.count()
+        return int(address.rpartition(":")[2].partition("/")[0])
 
     def generate(self, job: Message) -> Message:
         """Each prompt is a streaming client."""
@@ -108,7 +112,7 @@ class Subject:
 
     async def _ask(self, route: str, body: Message) -> Reply:
         reply = Reply(route, body)
-        await asyncio.get_running_loop().create_connection(lambda: reply, "127.0.0.1", self._port)
+        await asyncio.get_running_loop().create_connection(lambda: reply, "127.0.0.1", next(self._ports))
         await reply.has_ended.wait()
         return reply
 
@@ -142,6 +146,7 @@ def _generated(events: list[Message]) -> int | None:
 
 def _our_command(setup: Message) -> list[str]:
     options = {key: setup[key] for key in ("model", "threads", "sequences", "context_size")} | setup["engine"]
+    options["replicas"] = setup.get("replicas")
     command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0", "--gpu-layers=0"]
     for name, value in options.items():
         if value is not None:
