@@ -9,6 +9,7 @@ import importlib.util
 import ipaddress
 import os
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -93,8 +94,9 @@ def _serve(args: argparse.Namespace) -> None:
         **_given(args, _APP_OPTIONS),
     }
     create_app({"any": llamaaddon.Engine}, **options)  # refuses a bad option before anything is downloaded
+    llamaaddon.Engine(**_engine_options(args))  # and this, before there is a socket
     with bound(family, address) as listener, contextlib.ExitStack() as stack:
-        served = _served(args)
+        served = _served(args, {})
         kinds = {name: each.card.kind if each.card else "cannot be read" for name, each in served.items()}
         if args.replicas:
             from llamaaddon.server.ray import replicated
@@ -107,12 +109,11 @@ def _serve(args: argparse.Namespace) -> None:
         run(app, kinds, listener, args.client_timeout, args.shutdown_timeout, args.access_log)
 
 
-def _served(args: argparse.Namespace, threads: int | None = None) -> dict[str, Served]:
-    """Each replica calls this too, on its own machine, with its share of the cores."""
+def _served(args: argparse.Namespace, share: Mapping[str, int]) -> dict[str, Served]:
+    """Each replica calls this too, on its own machine, with its share of it."""
     from llamaaddon.cli.catalogue import Catalogue
 
-    share = {"threads": threads} if threads else {}
-    catalogue = Catalogue(share | common.engine_options(args) | _given(args, _ENGINE_OPTIONS))
+    catalogue = Catalogue({**share} | _engine_options(args))
     usual = [] if args.config or args.pulled else [DEFAULT_MODEL]
     catalogue.add_named(args.model or usual, stays=args.idle_timeout is None)
     if args.config:
@@ -121,6 +122,10 @@ def _served(args: argparse.Namespace, threads: int | None = None) -> dict[str, S
     if args.pulled:
         catalogue.add_pulled()
     return catalogue.served
+
+
+def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    return common.engine_options(args) | _given(args, _ENGINE_OPTIONS)
 
 
 def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from llamaaddon.server.app import create_app
 
 __all__ = ["build_app", "replicated"]
 
-_Models: TypeAlias = Callable[[int], Mapping[str, Served]]  # from the threads that a replica should use
+_Models: TypeAlias = Callable[[Mapping[str, int]], Mapping[str, Served]]  # from a replica's `_share`
 
 _PACE = 0.1  # seconds between the parts of a stream, since each costs Ray about as much as a small token
 _CROWD = 8  # requests on one replica, below which no conversation leaves it
@@ -53,7 +53,7 @@ def build_app(
     """A Ray Serve application with `replicas` copies of the server, for `serve run` or KubeRay.
 
     Each name stands for a model, or for the Engine's arguments, such as `{"model": ..., "sequences": 8}`.
-    Every replica loads them all at its start. Without `threads`, replicas on one machine divide its cores.
+    Every replica loads them all at its start. Those on one machine divide `threads` and `cache_ram`.
     `ray_actor_options` are those of a replica, such as `{"num_gpus": 1}`, and `options` are `create_app`'s.
     """
     if not isinstance(models, Mapping):
@@ -70,8 +70,8 @@ def build_app(
     return cast(serve.Application, front.bind(workers, options))
 
 
-def _served(arguments: Mapping[str, Mapping[str, Any]], threads: int) -> dict[str, Served]:
-    return {name: Served(Engine(**{"threads": threads, **each})) for name, each in arguments.items()}
+def _served(arguments: Mapping[str, Mapping[str, Any]], share: Mapping[str, int]) -> dict[str, Served]:
+    return {name: Served(Engine(**{**share, **each})) for name, each in arguments.items()}
 
 
 def _deployed(
@@ -94,13 +94,22 @@ def _deployed(
     return deployment.bind(models, replicas, options)
 
 
+def _share(replicas: int) -> dict[str, int]:
+    """The Engine's options for one of the replicas on this machine. Ray spreads them evenly."""
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    machines = {node["NodeManagerAddress"] for node in nodes.values() if node["Resources"].get("CPU")}
+    count = math.ceil(replicas / max(len(machines), 1))
+    if count == 1:
+        return {}
+    memory = int(nodes[ray.get_runtime_context().get_node_id()]["Resources"]["memory"])
+    return {"threads": max(llamaaddon.getMathCores() // count, 1), "cache_ram": memory // 4 // count}
+
+
 class _Replica:
     async def __init__(self, models: _Models, replicas: int, options: Mapping[str, Any]) -> None:  # type: ignore[misc]
         self._stack = contextlib.AsyncExitStack()
         _keep_grpc_on_loopback()
-        machines = {n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
-        neighbours = math.ceil(replicas / max(len(machines), 1))  # Ray spreads them evenly
-        served = await asyncio.to_thread(models, max(llamaaddon.getMathCores() // neighbours, 1))
+        served = await asyncio.to_thread(models, _share(replicas))
         self._app = create_app(served, **options)
         await self._stack.enter_async_context(self._app.router.lifespan_context(self._app))
 

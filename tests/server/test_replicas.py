@@ -259,14 +259,16 @@ def test_the_application_runs_behind_rays_own_proxy(long_path):
         assert http.post("/completions", json=body).text.endswith("data: [DONE]\\n\\n")
         assert http.get("/models").json()["data"][0]["context_length"] == 256
 
-        def threads(replica):
+        def share(replica):
             wrapper = replica._replica_impl._user_callable_wrapper
             endpoint = wrapper.user_callable._app.routes[0].app
-            return endpoint.service.models.slots[0].engine._settings.context_options["threads"]
+            settings = endpoint.service.models.slots[0].engine._settings
+            return settings.context_options["threads"], settings.cache_ram
 
         names = [n for n in ray.util.list_named_actors(all_namespaces=True) if "#replica#" in n["name"]]
-        shares = ray.get([ray.get_actor(**name).__ray_call__.remote(threads) for name in names])
-        assert shares == [max(llamaaddon.getMathCores() // 2, 1)] * 2
+        shares = ray.get([ray.get_actor(**name).__ray_call__.remote(share) for name in names])
+        cores, memory = llamaaddon.getMathCores(), ray.cluster_resources()["memory"]
+        assert shares == [(max(cores // 2, 1), memory // 8)] * 2
         ray.shutdown()
     """
     done = run_python(program, long_path, timeout=600)
