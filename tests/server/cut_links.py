@@ -178,7 +178,7 @@ def test_replicas_on_two_nodes(machines, cluster, long_path, tmp_path):
 
         create = client_of(address).chat.completions.create
         next(stream := create(model="chat", messages=chat, stream=True, extra_body=ENDLESS))
-        assert by_replica(address, RUNNING)[lost] == 1
+        until(lambda: by_replica(address, RUNNING)[lost] == 1)
         machines[0].cut()
         cut = time.monotonic()
         with pytest.raises(openai.APIError, match="the replica that had this request was lost"):
