@@ -22,6 +22,10 @@ class Quotes:
         self._last_bytes = {marker[-1] for marker in (*format.own_tokens, *self._early)}
         self._recent = b""
         self._held: list[_Held] = []
+        self._closers = (
+            {tag.encode() for tag in format.thinking.ends if "/" in tag} if format.thinking else set()
+        )
+        self._has_only_reasoned = False
 
     def unquoted(self, text: bytes, token: int) -> bytes:
         """A marker that has a token of its own is text when it is spelled with others."""
@@ -37,6 +41,9 @@ class Quotes:
         reads as a call is held back until the reasoning ends, which makes it a mention, or the answer does.
         """
         text, quoted, lead = piece[0], piece, None
+        if self._has_only_reasoned and not was_reasoning and text.strip() in self._closers:
+            return []  # it closes its reasoning a second time
+        self._has_only_reasoned = was_reasoning or (self._has_only_reasoned and not text.strip())
         for marker in self._early if was_reasoning and not self._last_bytes.isdisjoint(text) else ():
             if (masked := self._masked(text, marker)) != text:
                 quoted, lead = (masked, PLAIN), self._recent[(self._recent + text).rindex(marker) :]

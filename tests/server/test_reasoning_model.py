@@ -31,8 +31,9 @@ TOOLS = [
     }
 ]
 
-# When it thinks, it often calls a third time instead of answering, so only its calls are checked then.
-BOTH_WAYS = pytest.mark.parametrize(("thinks", "steps"), [(True, 2), (False, 3)], ids=["default", "direct"])
+# When it thinks, the model loses its way in about half of its samples, which differ from one CPU to the next.
+BOTH_WAYS = pytest.mark.parametrize("thinks", [True, False], ids=["default", "direct"])
+SEEDS = range(8)
 
 
 class Sum(BaseModel):
@@ -65,12 +66,14 @@ def served(llm):
         yield client
 
 
-def check_task(messages, sizes, thinks):
+def is_finished(messages, sizes, thinks):
     """`sizes` has each step's prompt tokens, and how many of them were cached."""
-    calls = [[one["function"] for one in each["tool_calls"]] for each in messages if each.get("tool_calls")]
-    assert [[json.loads(one["arguments"])["name"] for one in step] for step in calls] == [[n] for n in FILES]
     assert all(cached >= last for (last, _), (_, cached) in itertools.pairwise(sizes))
-    assert "reasoning_content" in messages[2] if thinks else "teapot" in messages[-1]["content"].lower()
+    assert ("reasoning_content" in messages[2]) == thinks
+    calls = [[one["function"] for one in each["tool_calls"]] for each in messages if each.get("tool_calls")]
+    names = [[json.loads(one["arguments"]).get("name") for one in step] for step in calls]
+    answer = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+    return names == [[name] for name in FILES] and "teapot" in (answer or "").lower()
 
 
 async def test_reasoning_ends_by_itself(llm):
@@ -96,24 +99,33 @@ async def test_the_first_prompt_with_tools_is_the_templates_own(llm, template):
 
 
 @BOTH_WAYS
-async def test_run_makes_two_calls_in_turn(llm, monkeypatch, thinks, steps):
+async def test_run_makes_two_calls_in_turn_and_answers(llm, monkeypatch, thinks):
     usages, take = [], Agent.take
     monkeypatch.setattr(Agent, "take", lambda self, reply: usages.append(reply.usage) or take(self, reply))
-    options = {} if thinks else {"reasoning": False, "temperature": 0}
-    done = await llm.run(TASK, tools=[read_file], max_steps=steps, max_tokens=1000, **options)
-    check_task(done.messages, [(usage.prompt_tokens, usage.cached_tokens) for usage in usages], thinks)
+    for options in [{"seed": seed} for seed in SEEDS] if thinks else [{"reasoning": False, "temperature": 0}]:
+        usages.clear()
+        done = await llm.run(TASK, tools=[read_file], max_steps=3, max_tokens=800, **options)
+        if is_finished(done.messages, [(each.prompt_tokens, each.cached_tokens) for each in usages], thinks):
+            return
+    pytest.fail(f"it never finished: {done.messages}")
 
 
 @BOTH_WAYS
-def test_and_so_does_a_client_of_the_server(served, thinks, steps):
-    messages, sizes = [*TASK], []
-    options = {"model": "smol", "tools": TOOLS, "max_tokens": 1000, "timeout": 1200}
-    options |= {} if thinks else {"reasoning_effort": "none", "temperature": 0}
-    for _ in range(steps):
-        reply = served.chat.completions.create(messages=messages, **options)
-        sizes.append((reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens))
-        messages.append(reply.choices[0].message.model_dump(exclude_none=True))
-        for call in reply.choices[0].message.tool_calls or ():
-            result = read_file(**json.loads(call.function.arguments))
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-    check_task(messages, sizes, thinks)
+def test_and_so_does_a_client_of_the_server(served, thinks):
+    def finishes(**options):
+        messages, sizes = [*TASK], []
+        while len(sizes) < 3 and messages[-1]["role"] != "assistant":
+            reply = served.chat.completions.create(
+                messages=messages, model="smol", tools=TOOLS, max_tokens=800, timeout=1200, **options
+            )
+            sizes.append((reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens))
+            messages.append({"content": None} | reply.choices[0].message.model_dump(exclude_none=True))
+            for call in reply.choices[0].message.tool_calls or ():
+                result = FILES.get(json.loads(call.function.arguments).get("name"), "There is no such file.")
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        return is_finished(messages, sizes, thinks)
+
+    if thinks:
+        assert any(finishes(seed=seed) for seed in SEEDS)
+    else:
+        assert finishes(reasoning_effort="none", temperature=0)

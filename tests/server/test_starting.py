@@ -181,10 +181,11 @@ def test_idle_connections_past_the_limit_on_files_keep_nobody_out(tiny_path):
         options = ["-m", tiny_path, "--threads=1", "--client-timeout=600"]
         process, address = stack.enter_context(as_a_command(*options, open_files=1024))
         begun = stack.enter_context(address.send("/tokenize", {"content": "a"}, length=17))
-        assert address.http.get("/health").status_code == 200
+        # A connection that is kept alive is idle too, and might be dropped just as it is used again.
+        assert address.http.get("/health", headers={"Connection": "close"}).status_code == 200
         for _ in range(1100):
             stack.enter_context(socket.create_connection(("127.0.0.1", address.port), 60))
-        assert address.http.get("/health").status_code == 200
+        assert address.http.get("/health", headers={"Connection": "close"}).status_code == 200
         assert address.post("/v1/completions", prompt="Hi", max_tokens=1).status_code == 200
         begun.sendall(b" ")
         assert read_all(begun).endswith(b'{"tokens":[97]}')

@@ -165,7 +165,11 @@ def under_a_limit(code, *arguments):
     def limit(size):
         global top
         top, process = used() + size, psutil.Process()
-        system.memory = lambda: {"total": top, "free": max(top - process.memory_info().rss, 0)}
+        mapped = process.memory_info().shared  # which the system may take back at any time
+        def taken():
+            now = process.memory_info()
+            return now.rss + max(mapped - now.shared, 0)
+        system.memory = lambda: {"total": top, "free": max(top - taken(), 0)}
         system.swap_space = lambda: {"total": 0, "free": 0}
     options = {"gpu_layers": 0, "threads": 1}
     """

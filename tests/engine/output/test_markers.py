@@ -38,6 +38,17 @@ def test_a_budget_closes_the_thought_as_the_template_lays_it_out(chain_path, fam
     assert (result.tokens, result.reasoning, result.text) == (ids(f"{opening}Hm{closing}!"), "Hm", "!")
 
 
+@pytest.mark.parametrize("family", ["HuggingFaceTB-SmolLM3-3B", QWEN])
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [({}, "<think>Hm</think>\n</think>\nYes"), ({"reasoning": 2}, "<think>Hm</think>Yes")],
+)
+def test_a_thought_that_is_closed_twice_leaves_no_tag(chain_path, family, options, written):
+    with speaking(chain_path, family) as engine:
+        result = chat(engine, **options, **dictating(written))
+    assert (result.reasoning, result.text) == ("Hm", "Yes")
+
+
 @pytest.mark.parametrize(
     ("family", "options", "written", "reasoning", "text"),
     [
