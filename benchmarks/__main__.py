@@ -30,7 +30,7 @@ _PAGE = ROOT / "docs/performance.md"
 
 
 def _parser() -> argparse.ArgumentParser:
-    listing = [f"  {group:13}{' '.join(names)}" for group, names in _GROUPS.items()]
+    listing = [f"  {group:15}{' '.join(names)}" for group, names in _GROUPS.items()]
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

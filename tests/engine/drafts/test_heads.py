@@ -37,6 +37,8 @@ def eager(monkeypatch):
     """Drafts seem nearly free, and likely, however often they miss."""
     monkeypatch.setattr(Costs, "measured", lambda *_: 0.02)
     monkeypatch.setattr(Rounds, "measured", lambda *_: 0.02)
+    monkeypatch.setattr(Costs, "lacks_a_plain_step", lambda *_: False)
+    monkeypatch.setattr("llamaaddon.engine._drafts.lookup._EXPECTED", (0.9,) * 4)
     monkeypatch.setattr(Acceptance, "note", lambda *_, **__: None)
 
 

@@ -215,6 +215,7 @@ async def test_unseeded_streams_that_draft_together_follow_the_models_distributi
             return made
 
         monkeypatch.setattr(speculator, "drafts", counting)
+        monkeypatch.setattr(speculator.costs, "lacks_a_plain_step", lambda _: False)
         monkeypatch.setattr(speculator.costs, "measured", lambda *_: 0.05)
         results = await asyncio.gather(
             *(engine.complete([*prompt.encode()], **options) for _ in range(count))
