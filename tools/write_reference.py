@@ -49,7 +49,10 @@ SECTIONS = [
         "ModelCard image_size",
     ),
     Section(
-        "Server", "These are in `llamaaddon.server`.", "server/app.py server/_models.py", "create_app Served"
+        "Server",
+        "These are in `llamaaddon.server`.",
+        "server/app.py server/_models.py server/_client.py",
+        "create_app Served connect",
     ),
     Section(
         "Models",
