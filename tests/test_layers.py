@@ -115,6 +115,7 @@ def test_only_the_awaitable_faces_know_asyncio():
     assert {path for path in users if layer(path) not in ("binding", "server")} == {
         "engine.engine",
         "engine.generation",
+        "cli.batch.answering",
         "cli.listening",
     }
 

@@ -16,7 +16,7 @@ from llamaaddon.errors import LlamaError
 
 __all__ = ["main"]
 
-_MODULES = ("generate", "serve", "embed", "convert", "downloads", "probe", "rpc_server")
+_MODULES = ("generate", "batch", "serve", "embed", "convert", "downloads", "probe", "rpc_server")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -16,6 +16,17 @@ if TYPE_CHECKING:
 
 _ENGINE_OPTIONS = """context_size threads kernels gpu_layers devices tensor_split rpc projector image_tokens
     cpu_experts sequences kv_type flash_attention cache_ram"""
+_SAMPLING: dict[str, tuple[Callable[[str], object], str, str | None]] = {
+    "max_tokens": (int, "N", "the most that an answer may have"),
+    "temperature": (float, "T", "0 always takes the likeliest token"),
+    "top_k": (int, "N", "sample from this many tokens; 0 is off"),
+    "top_p": (float, "P", "sample from this share of the probability; 1 is off"),
+    "min_p": (float, "P", "drop tokens below this share of the likeliest; 0 is off"),
+    "repeat_penalty": (float, "X", "above 1, makes recent tokens less likely"),
+    "presence_penalty": (float, "X", "against each token that the answer has already"),
+    "frequency_penalty": (float, "X", "the same, for each time that it occurs"),
+    "seed": (int, "N", None),
+}
 
 
 def add_engine_flags(
@@ -53,6 +64,16 @@ def add_image_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group.add_argument("--image-tokens", type=int, metavar="N", help="the most that one image may take")
     group.add_argument("--projector", metavar="FILE", help="the mmproj file, if it is not the model's own")
     return group
+
+
+def add_sampling_flags(group: argparse._ArgumentGroup) -> None:
+    for name, (kind, metavar, meaning) in _SAMPLING.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="ends the answer; may be repeated")
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in (*_SAMPLING, "stop") if (value := getattr(args, name)) is not None}
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
