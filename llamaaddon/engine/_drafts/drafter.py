@@ -18,7 +18,7 @@ class Stream:
 
     query: Query
     sampler: Sampler
-    is_seeded: bool  # then neither a clock nor another request has a say in its drafts
+    must_repeat: bool = False  # then neither a clock nor another request has a say in its drafts
     sequence: int = 0
     unread: int = 1  # its own tokens in this step
     room: int = 0  # for a draft

@@ -29,7 +29,7 @@ class Lookup(Drafter):
 
     def chances(self, stream: Stream, most: int) -> list[float]:
         if (text := self._texts.get(stream)) is None:
-            text = self._texts[stream] = _Text(() if stream.is_seeded else self._others(stream.query))
+            text = self._texts[stream] = _Text(() if stream.must_repeat else self._others(stream.query))
         text.catch_up(stream.query.tokens)
         text.look(most)
         return list(accumulate([rate.value for rate in text.rates], mul))

@@ -98,7 +98,7 @@ class DraftModel(Predictor):
         owners, scope = {seat: owner for owner, seat in self._seated.items()}, stream.query.scope
 
         def reusable(seat: _Seat) -> int:
-            return common_length(seat.held, text) if seat.scope == scope and not stream.is_seeded else 0
+            return common_length(seat.held, text) if seat.scope == scope and not stream.must_repeat else 0
 
         seat = max(
             (seat for seat in self._seats if owners.get(seat) not in streams),

@@ -52,7 +52,7 @@ class Predictor(Drafter):
 
     def chances(self, stream: Stream, most: int) -> list[float]:
         if (track := self._tracks.get(stream)) is None:
-            rates = _Rates() if stream.is_seeded else self._rates
+            rates = _Rates() if stream.must_repeat else self._rates
             track = self._tracks[stream] = _Track(rates, self._vocabulary)
         written, overall = stream.query.tokens[track.length :], track.rates.overall
         for is_hit, rate, item in zip(
@@ -93,7 +93,7 @@ class Predictor(Drafter):
 
     def _guess(self, stream: Stream, row: Logits | None) -> float:
         """Add a token to those guessed, and return its chance."""
-        token, confidence = (-1, 0) if row is None else stream.sampler.propose(row, not stream.is_seeded)
+        token, confidence = (-1, 0) if row is None else stream.sampler.propose(row, not stream.must_repeat)
         if token < 0:
             return 0
         track = self._tracks[stream]

@@ -17,7 +17,7 @@ FULL_STEP = 32  # tokens, past which a step has no room for drafts
 _LONGEST_RUN = 16  # of one stream's tokens; up to here our kernels give each the logits that it gets alone
 _LONGEST_PREDICTION = 8
 _PATIENCE = 4  # steps
-_SEEDED_RUN = 4
+_REPEATABLE_RUN = 4
 
 
 class _Offer(NamedTuple):
@@ -38,28 +38,30 @@ class Speculation(NamedTuple):
 
     predictor: Predictor | None = None
     batches_well: bool = True  # or else a second token in a step costs most of what the first does
+    is_exact: bool = False  # a lone stream gets the same logits with drafts as without
 
 
 class Speculator:
     def __init__(self, given: Speculation, lookup: Lookup, rollback: Rollback) -> None:
         self.costs, self.rollback = Costs(0.25 if given.batches_well else 0.6), rollback
+        self.is_exact = given.is_exact
         self._lookup, self._predictor = lookup, given.predictor
         self._longest_prediction = rollback.snapshots or _LONGEST_PREDICTION
 
     def plan(
-        self, streams: Sequence[Stream], seeded_at: int | None, make_room: Callable[[int], bool]
+        self, streams: Sequence[Stream], repeats_at: int | None, make_room: Callable[[int], bool]
     ) -> tuple[list[list[int]], int]:
         """Each stream's draft, and how many steps may go by before the next look.
 
-        A batch's shape shows in the last digits of its logits, and a run of steps ends by the clock. So a
-        seeded answer, which is `seeded_at` that many tokens, has fixed places to look for a draft.
+        A batch's shape shows in the last digits of its logits, and a run of steps ends by the clock. So an
+        answer that must repeat has fixed places to look for a draft; `repeats_at` is its length.
         """
-        since = (seeded_at or 0) % _SEEDED_RUN
+        since = (repeats_at or 0) % _REPEATABLE_RUN
         if not since or _are_drafting(streams):
-            drafts = self.drafts(streams, seeded_at is not None, make_room)
+            drafts = self.drafts(streams, repeats_at is not None, make_room)
             if _are_drafting(streams):
                 return drafts, 1
-        return [[]] * len(streams), sys.maxsize if seeded_at is None else _SEEDED_RUN - since
+        return [[]] * len(streams), sys.maxsize if repeats_at is None else _REPEATABLE_RUN - since
 
     def drafts(
         self, streams: Sequence[Stream], repeatable: bool, make_room: Callable[[int], bool]
