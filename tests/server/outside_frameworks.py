@@ -56,6 +56,10 @@ class TestChat(ChatModelIntegrationTests):
         clients = {"root_async_client": self.client, "async_client": self.client.chat.completions}
         return {"model": "chat", "stream_usage": True, **PLAIN, **clients, **self.address}
 
+    @pytest.mark.xfail(reason="SmolLM3 may write Japanese as wrong \\u escapes, even with no constraint")
+    def test_unicode_tool_call_integration(self, model):
+        super().test_unicode_tool_call_integration(model)
+
 
 class TestEmbeddings(EmbeddingsIntegrationTests):
     embeddings_class = OpenAIEmbeddings
