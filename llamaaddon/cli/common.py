@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import llamaaddon
@@ -14,6 +15,7 @@ import llamaaddon
 if TYPE_CHECKING:
     from llamaaddon.engine import SyncEngine
 
+_MOST_IMAGE_BYTES = 65 * 2**20  # the Engine refuses that many
 _ENGINE_OPTIONS = """context_size threads kernels gpu_layers devices tensor_split rpc projector image_tokens
     cpu_experts sequences kv_type flash_attention cache_ram"""
 _SAMPLING: dict[str, tuple[Callable[[str], object], str, str | None]] = {
@@ -93,6 +95,11 @@ def piped_input(keep_line_ends: bool = False) -> str | None:
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):  # Node's pipes are sockets
         return None
     return llamaaddon.decode_text(sys.stdin.buffer.read(), "standard input", keep_line_ends=keep_line_ends)
+
+
+def image_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_MOST_IMAGE_BYTES)
 
 
 def _layers(text: str) -> int | str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import sys
 import time
@@ -12,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from llamaaddon import AddonGrammar, decode_text
 from llamaaddon.cli import common, terminal
-from llamaaddon.errors import ContextFullError, GrammarError
 from llamaaddon.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from llamaaddon.engine import PromptProgress, Stream, SyncEngine
 
 _LONG_PROMPT = 256  # tokens to read
-_MOST_PIPED_BYTES = 65 * 2**20  # of an image; the Engine refuses that many
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -46,9 +43,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     for parser in (chat, complete):
         add = parser.add_argument
         add("prompt", nargs="?", metavar="PROMPT", help="piped input is added after it")
-        add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
-        add("--max-tokens", type=int, metavar="N")
-        add("--seed", type=int, metavar="N")
+        common.add_sampling_flags(parser.add_argument_group("sampling"))
         add("--lora", metavar="ADAPTER", help="a GGUF adapter, a PEFT folder or hf:org/repo")
         add(
             "--speculate",
@@ -74,7 +69,7 @@ def _chat(args: argparse.Namespace) -> None:
     options = _options(args) | {"reasoning": args.reasoning}
     args.image = [*map(_image, args.image)]  # before a model is downloaded
     if args.prompt is None and sys.stdin is not None and sys.stdin.isatty():
-        return _converse(args, system, options)
+        return _converse(args, options)
     prompt = _prompt(args, "\n\n", common.piped_input()).rstrip("\n")
     messages = [*system, {"role": "user", "content": [*args.image, prompt]}]
     with _engine(args) as engine:
@@ -83,8 +78,7 @@ def _chat(args: argparse.Namespace) -> None:
 
 def _image(path: Path) -> Path | bytes:
     """A pipe can be read only once. A file stays a path, so that an error names it."""
-    with path.open("rb") as file:
-        return path if path.is_file() else file.read(_MOST_PIPED_BYTES)
+    return path if path.is_file() else common.image_bytes(path)
 
 
 def _complete(args: argparse.Namespace) -> None:
@@ -107,7 +101,7 @@ def _prompt(args: argparse.Namespace, separator: str, piped: str | None) -> str:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed", "regex", "lora")}
+    options = common.sampling_options(args) | {"regex": args.regex, "lora": args.lora}
     if args.grammar is not None:
         options["grammar"] = AddonGrammar(args.grammar)
     if args.schema is not None:
@@ -146,15 +140,15 @@ def _show(engine: SyncEngine, stream: Stream, args: argparse.Namespace, shown: l
     result, usage = stream.result, stream.result.usage
     if args.stats:
         rate = max(usage.completion_tokens - 1, 0) / max(time.perf_counter() - first, 1e-9)
-        _notice(
+        terminal.notice(
             f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} cached) "
             f"in {first - started:.2f} s; answer: {usage.completion_tokens} tokens at {rate:.1f} tokens/s"
         )
-        _notice(f"kernels: {engine.model.getKernels()}")
+        terminal.notice(f"kernels: {engine.model.getKernels()}")
     if args.grammar or args.schema or args.regex:
         _ = result.value  # raises if the output was cut short, and so is not what was asked for
     elif result.finish_reason == "length" and usage.completion_tokens != args.max_tokens:
-        _notice("the context is full, so the answer stops here; --context-size makes it larger")
+        terminal.notice("the context is full, so the answer stops here; --context-size makes it larger")
 
 
 def _progress(read: PromptProgress) -> str:
@@ -169,47 +163,13 @@ def _replace_status(old: str, new: str) -> str:
     return new
 
 
-def _converse(args: argparse.Namespace, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing and history)
+def _converse(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from llamaaddon.cli.conversation import Conversation
 
-    dropped: list[int] = []
     with _engine(args) as engine:
-        _notice("Ctrl-C stops an answer; Ctrl-D quits")
-        while True:
-            try:
-                if (line := input("> ")).strip():
-                    dropped = _take_turn(engine, messages, line, options, args, len(dropped))
-            except KeyboardInterrupt:
-                print()
-            except (ContextFullError, GrammarError) as error:
-                _notice(str(error))
-            except EOFError:
-                return print()
-
-
-def _take_turn(
-    engine: SyncEngine,
-    messages: list[dict[str, Any]],
-    line: str,
-    options: dict[str, Any],
-    args: argparse.Namespace,
-    dropped: int,
-) -> list[int]:
-    """Returns the messages that the model no longer sees, of which there were `dropped` before."""
-    images = [] if any(message["role"] == "user" for message in messages) else args.image
-    asked, shown = [*messages, {"role": "user", "content": [*images, line]}], list[str]()
-    stream = engine.chat(asked, stream=True, overflow="drop_oldest", **options)
-    try:
-        _show(engine, stream, args, shown)
-        if len(stream.result.dropped) > dropped:
-            _notice(f"the context is full: dropped the oldest {len(stream.result.dropped)} messages")
-    finally:
-        if shown:
-            messages[:] = [*asked, {"role": "assistant", "content": "".join(shown)}]
-    messages[:] = [*asked, stream.result.message]
-    return stream.result.dropped
-
-
-def _notice(text: str) -> None:
-    terminal.write(f"[{text}]\n", sys.stderr)
+        Conversation(
+            lambda messages: engine.chat(messages, stream=True, overflow="drop_oldest", **options),
+            lambda stream, shown: _show(engine, stream, args, shown),
+            args.system,
+            args.image,
+        ).hold()

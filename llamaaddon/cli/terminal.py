@@ -16,6 +16,10 @@ def write(text: str, stream: TextIO | None = None) -> None:
     print(text.translate(_CONTROLS) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
+def notice(text: str) -> None:
+    write(f"[{text}]\n", sys.stderr)
+
+
 def write_aside(text: str) -> bool:
     """Write it dimmed if stdout is a terminal, and otherwise not at all. Returns whether it was written."""
     if is_shown := sys.stdout.isatty():

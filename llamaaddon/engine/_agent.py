@@ -10,6 +10,7 @@ from typing import Any
 from llamaaddon._chat import Messages, checked_messages, is_pillows
 from llamaaddon._core import arguments
 from llamaaddon._host.logger import logger
+from llamaaddon.engine._input.foreign import request_options
 from llamaaddon.engine._input.tools import Toolbox, kept_tools
 from llamaaddon.engine.options import ChatOptions
 from llamaaddon.engine.results import Result, ToolCall, Transcript, Usage
@@ -24,7 +25,7 @@ class Agent:
     def __init__(self, messages: Messages, max_steps: int, options: Mapping[str, Any]) -> None:
         self.messages = [dict(message) for message in checked_messages(messages)]
         self._steps = arguments.integer(max_steps, "max_steps", 1, 2**31 - 1)
-        self._options = arguments.merge_options(None, options, ChatOptions)
+        self._options = request_options(options, ChatOptions)
         self._options["tools"] = kept_tools(self._options.get("tools", ()))
         self._replies: list[Result] = []
         if several := {"n", "beams", "continue_final_message"} & self._options.keys():

@@ -14,6 +14,7 @@ from llamaaddon._host import system
 from llamaaddon._host.cancellation import cancellable
 from llamaaddon.binding.model import AddonModel
 from llamaaddon.engine._card import ModelCard, card_of
+from llamaaddon.engine._input.foreign import checking_keywords
 from llamaaddon.engine._input.generative import Generative
 from llamaaddon.engine._input.pooled import Pooled
 from llamaaddon.engine._loading import Kind, Loaded, load
@@ -33,6 +34,7 @@ _KINDS = {"generative": "a generative model", "embedding": "an embedding model",
 
 
 class _Base:
+    @checking_keywords
     def __init__(
         self,
         model: StrPath = DEFAULT_MODEL,

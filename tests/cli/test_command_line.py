@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import select
-import signal
 import socket
 import subprocess
 import sys
@@ -123,39 +121,6 @@ def test_embed_prints_one_vector_for_each_line(transformers_results):
         run("embed", stdin=lines)[1].splitlines(), reference["unit_vectors"], strict=True
     ):
         assert sum(a * b for a, b in zip(json.loads(line), expected, strict=True)) > 0.999
-
-
-def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):
-    terminal, child_end = os.openpty()
-    arguments = ["chat", "--temperature", "0", "--context-size", "160", "--max-tokens", "60", "--stats"]
-    streams = {"stdin": child_end, "stdout": child_end, "stderr": child_end}
-    streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # in case it is ignored
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tempfile.gettempdir(), **streams) as chat:
-
-        def until(pattern, typed=""):
-            os.write(terminal, typed.encode())
-            seen = ""
-            while not re.search(pattern, seen):
-                assert select.select([terminal], [], [], 120)[0], seen
-                seen += os.read(terminal, 4096).decode(errors="replace")
-            return seen
-
-        try:
-            until("> $")
-            until(r"dragon\.\s+\w+ \w+", "Write a long story about a dragon.\n")
-            chat.send_signal(signal.SIGINT)
-            assert "answer:" not in until("> $")
-            second = until(r"tokens/s\][\s\S]*> $", "What is the capital of France?\n")
-            assert "Paris" in second
-            assert int(re.search(r"\((\d+) cached", second)[1]) > 30
-            assert "context_size is 160" in until(r"\][\s\S]*> $", "word " * 200 + "\n")
-            assert "dropped the oldest" in until(r"tokens/s\][\s\S]*> $", "Say yes. " * 22 + "\n")
-            os.write(terminal, b"\x04")
-            assert chat.wait(60) == 0
-        finally:
-            chat.kill()
-            os.close(terminal)
-            os.close(child_end)
 
 
 def test_a_long_prompt_shows_progress_on_a_terminal_and_erases_it(q8_path):

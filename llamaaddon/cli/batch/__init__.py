@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,7 +44,7 @@ def _batch(args: argparse.Namespace) -> None:
     summary = f"answered {ledger.answered:,} of {ledger.total:,} rows in {args.output}"
     if ledger.first_failure:
         raise ValueError(f"{summary}; the others have an error there, such as {ledger.first_failure}")
-    terminal.write(f"[{summary}]\n", sys.stderr)
+    terminal.notice(summary)
 
 
 def _rows(args: argparse.Namespace) -> Iterator[Row]:

@@ -9,8 +9,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from llamaaddon._core.arguments import blamed, blaming, flag, integer, merge_options
+from llamaaddon._core.arguments import blamed, blaming, flag, integer
 from llamaaddon._core.context import Sampler
+from llamaaddon.engine._input.foreign import request_options
 from llamaaddon.engine._requests import Item, Scope
 from llamaaddon.engine.options import LogitsProcessor
 from llamaaddon.types import SamplerConfig
@@ -61,7 +62,7 @@ class Options:
     """Quick to make, and unaffected by what the caller then does with its lists and dicts."""
 
     def __init__(self, given: Mapping[str, Any], vocabulary_size: int, known: type) -> None:
-        self.given = options = merge_options(None, given, known)
+        self.given = options = request_options(given, known)
         self.max_tokens = self._integer("max_tokens", 0, 2**63 - 1)
         self.n = self._integer("n", 1, MOST_CANDIDATES)
         self.beams = self._integer("beams", 1, MOST_CANDIDATES)
