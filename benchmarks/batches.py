@@ -20,21 +20,28 @@ import asyncio, json, sys, llamaaddon
 async def main(source, target, model):
     bodies = [json.loads(line)["body"] for line in open(source)]
     async with llamaaddon.Engine(model) as llm:
-        results = await asyncio.gather(*(llm.chat(**body) for body in bodies))
+        results = await asyncio.gather(*(llm.complete(**body) for body in bodies))
     open(target, "w").writelines(json.dumps(result.text) + "\\n" for result in results)
 asyncio.run(main(*sys.argv[1:]))
 """
 
 
-def _write(path: Path, rows: int, tokens: int) -> None:
-    """The prompts share only the chat template, so that ordering them gains nothing."""
+def _write(path: Path, rows: int, length: int, tokens: int) -> None:
+    """The prompts are random words, so that ordering them gains next to nothing."""
     words, draw = texts.PROSE.split(), random.Random(0)
     with path.open("w") as file:
         for number in range(rows):
-            messages = [{"role": "user", "content": " ".join(draw.choices(words, k=tokens))}]
-            body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-            row = {"custom_id": str(number), "url": "/v1/chat/completions", "body": body}
+            prompt = " ".join(draw.choices(words, k=length))
+            body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+            row = {"custom_id": str(number), "url": "/v1/completions", "body": body}
             print(json.dumps(row), file=file)
+
+
+def _tiny_model(folder: Path) -> Path:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from tiny_swa import write_swa_model
+
+    return write_swa_model(folder / "tiny.gguf", window=0)
 
 
 def _measure(*arguments: object) -> tuple[float, float]:
@@ -50,27 +57,29 @@ def _measure(*arguments: object) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("row", choices=["speed", "memory"])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", help="the default model for speed; a tiny random one for memory")
     parser.add_argument("--rows", type=int, help="300 for speed; 100,000 for memory, beside a tenth of them")
     parser.add_argument("--rounds", type=int, default=3, help="for speed")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
 
+        model = args.model or (DEFAULT_MODEL if args.row == "speed" else _tiny_model(Path(folder)))
+
         def batch(*flags: str) -> tuple[float, float]:
             target.unlink(missing_ok=True)
-            return _measure("-m", "llamaaddon", "batch", source, "-o", target, "-m", args.model, *flags)
+            return _measure("-m", "llamaaddon", "batch", source, "-o", target, "-m", model, *flags)
 
         if args.row == "speed":
-            _write(source, args.rows or 300, 32)
-            gather = ("-c", _GATHER, source, target, args.model)
+            _write(source, args.rows or 300, 32, 32)
+            gather = ("-c", _GATHER, source, target, model)
             ratios = [_measure(*gather)[0] / batch()[0] for _ in range(args.rounds)]
             shown = ", ".join(f"{ratio:.3f}" for ratio in ratios)
             print(f"batch has {statistics.median(ratios):.3f} of the speed of asyncio.gather ({shown})")
             return
         for rows in (most := args.rows or 100_000) // 10, most:
-            _write(source, rows, 3)
-            seconds, peak = batch("--cache-ram=0", "--context-size=256")  # bounds what the Engine keeps
+            _write(source, rows, 12, 1)
+            seconds, peak = batch("--cache-ram=0", "--context-size=256", "--threads=1")
             print(f"{rows:,} rows: {peak:.0f} MiB at most, in {seconds:.0f} s")
 
 
