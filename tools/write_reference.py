@@ -54,6 +54,7 @@ SECTIONS = [
         "server/app.py server/_models.py server/_client.py",
         "create_app Served connect",
     ),
+    Section("Replicas", "This is in `llamaaddon.server.ray`.", "server/ray.py", "build_app"),
     Section(
         "Models",
         "These are in `llamaaddon.models`. `resolve_model` is also in `llamaaddon`.",
