@@ -224,11 +224,14 @@ def assistant(gemma: Shape, width: int = 128) -> Shape:
 def counting(shape: Shape, accuracy: float | None, words: int | None = None) -> Shape:
     """A Qwen3.5 whose next token depends almost only on its last, and a head that is right this often.
 
-    It goes round so many `words`, or all. As in a text, those near the vocabulary's start tend to come first.
+    It goes round so many `words`, or all. At first one in twelve lies past the vocabulary's first eighth,
+    and one in thirty past its first quarter. As many are new and lie there in English, with Qwen's tokens.
     """
     random, width = np.random.default_rng(0), shape.facts["embedding_length"]
     every = np.arange(256 + len(CONTROLS), shape.vocabulary)
-    order = every[np.argsort(random.exponential(size=len(every)) * every)][:words]
+    order = every[np.argsort(random.exponential(size=len(every)) * (every + shape.vocabulary / 80) ** 2)][
+        :words
+    ]
     table = drawn((shape.vocabulary, width), Type.Q6_K, 1, random)
     table[: every[0]] = table[order[-1]]  # any text starts it off
     given = {"token_embd": table, "output": np.zeros_like(table)}
@@ -265,6 +268,7 @@ def write(shape: Shape, path: Path, kind: Type = Type.Q4_K, seed: int = 0) -> Pa
     for key, value in (shape.facts | {"block_count": len(shape.layers)}).items():
         adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
         adders[type(value)](f"{shape.architecture}.{key}", value)
+    writer.add_file_type(next(each for each in gguf.LlamaFileType if f"_{kind.name}" in each.name))
     _add_vocabulary(writer, shape.vocabulary)
     width, head = shape.facts["embedding_length"], "token_embd" if shape.is_tied else "output"
     tensors = dict.fromkeys(["token_embd", head], (shape.vocabulary, width)) | _vectors(width, "output_norm")

@@ -1,12 +1,15 @@
 #include "graph.hpp"
 
 #include <algorithm>
+#include <string_view>
 
 namespace kernels {
 
 bool computes(const ggml_tensor& node) {
     return !ggml_op_is_empty(node.op) && !ggml_is_empty(&node) && node.flags & GGML_TENSOR_FLAG_COMPUTE;
 }
+
+bool are_logits(const ggml_tensor& node) { return std::string_view(node.name) == "result_output"; }
 
 bool overlap(const ggml_tensor& a, const ggml_tensor& b) {
     const uintptr_t first = uintptr_t(a.data), second = uintptr_t(b.data);

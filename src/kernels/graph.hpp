@@ -27,6 +27,7 @@ inline bool is_plain(const ggml_tensor& tensor) { return tensor.type == GGML_TYP
 inline const ggml_tensor& base_of(const ggml_tensor& tensor) { return tensor.view_src ? *tensor.view_src : tensor; }
 
 bool computes(const ggml_tensor& node);
+bool are_logits(const ggml_tensor& node);
 bool overlap(const ggml_tensor& a, const ggml_tensor& b);
 // Whether the two are the same values in the same order, however they are shaped.
 bool coincide(const ggml_tensor& a, const ggml_tensor& b);

@@ -25,6 +25,7 @@ void install();
 struct Shortlist {
     static constexpr size_t kGroup = 32;
     std::vector<uint8_t> groups;  // of consecutive tokens; those past its end are wanted
+    bool only_cells = false;      // matter of a batch that has no logits
 
     bool has_any(size_t first, size_t end) const {
         for (size_t group = first / kGroup; group * kGroup < end; ++group) {

@@ -21,11 +21,20 @@ float* Scratch::of_thread(size_t floats) {
     return own.as<float>();
 }
 
+// How many of a graph's nodes are needed. A draft head reads a prompt only to fill its cells.
+static int needed_nodes(const ggml_cgraph& graph, const Shortlist* shortlist) {
+    int count = graph.n_nodes;
+    if (!shortlist || !shortlist->only_cells || !count) return count;
+    if (const ggml_tensor* last = graph.nodes[count - 1]; !are_logits(*last) || !ggml_is_empty(last)) return count;
+    while (count > 0 && graph.nodes[count - 1]->op != GGML_OP_SET_ROWS) --count;
+    return count;
+}
+
 Plan::Plan(const ggml_cgraph& graph, Workspace& workspace) : workspace_(workspace), set_(workspace.set), graph_(graph) {
     for (int index = 0; index < graph.n_nodes; ++index) {
         if (computes(*graph.nodes[index])) match_states(index);
     }
-    for (; current_ < graph.n_nodes; ++current_) {
+    for (const int needed = needed_nodes(graph, workspace.shortlist); current_ < needed; ++current_) {
         ggml_tensor& node = *graph.nodes[current_];
         if (!computes(node)) continue;
         if (const auto found = matched_.find(&node); found != matched_.end()) {

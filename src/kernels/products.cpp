@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <string_view>
 
 #include "plan.hpp"
 #include "weights.hpp"
@@ -132,7 +131,7 @@ bool Plan::add_product(const ggml_tensor& node) {
     constexpr size_t kTaskWeights = 32 << 10;
     const size_t tiles = tile_count(set_, weights), run = divide_up(kTaskWeights, set_.tile_rows * weights.ne[0]);
     const size_t runs = divide_up(tiles, run);
-    const Shortlist* shortlist = std::string_view(node.name) == "result_output" ? workspace_.shortlist : nullptr;
+    const Shortlist* shortlist = are_logits(node) ? workspace_.shortlist : nullptr;
     const auto multiply = [=, &weights, &set = set_, output = fusion.output](size_t task, int) {
         if (const size_t products = tokens->batches.size() * runs; task >= products) {
             std::fill_n(output.data + tokens->skipped[task - products] * output.stride, output.stride, 0.f);

@@ -33,6 +33,7 @@ std::unique_ptr<Head> Head::create(std::shared_ptr<Model> model, llama_context* 
     auto self = std::make_unique<Head>();
     self->model = model;
     self->target_ = target;
+    self->shortlist.only_cells = true;
     if (!(self->context_ = model->new_context(params, &self->shortlist))) return nullptr;
     self->cells_ = self->reads_target_cells() ? nullptr : llama_get_memory(self->context_);
     self->batch_ = llama_batch_ext_init(self->context_);
