@@ -116,7 +116,7 @@ private:
     void hold(const std::vector<llama_token>& tokens) {
         constexpr auto kPartial = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
         if (tokens.empty() || tokens != held_) {
-            llama_memory_seq_rm(llama_get_memory(context_), -1, -1, -1);
+            llama_memory_clear(llama_get_memory(context_), false);
             read(0, held_ = tokens, 0);
             if (queued_) process();
             const bool has_state = !tokens.empty() && (llama_model_is_hybrid(model_) || llama_model_n_swa(model_));
