@@ -31,11 +31,10 @@ KERNELS_INLINE const char* head_at(const Attention::Cache& cache, int32_t cell, 
 }
 
 template <class Cells>
-KERNELS_INLINE void prefetch_head(const Attention::Cache& cache, int32_t cell, int head) {
-    const char* start = head_at(cache, cell, head);
+KERNELS_INLINE void prefetch_head(const char* start, int size) {
     prefetch(start);  // two lines make the commonest head, and need no loop
     prefetch(start + kCacheLine);
-    for (int at = 2 * kCacheLine; at < Cells::bytes(cache.size); at += kCacheLine) prefetch(start + at);
+    for (int at = 2 * kCacheLine; at < Cells::bytes(size); at += kCacheLine) prefetch(start + at);
 }
 
 // Copies a head's queries to rows[row][dimension], scaled.
@@ -121,7 +120,8 @@ private:
     }
 
     KERNELS_INLINE const char* head_of(const Attention::Cache& cache, int index) const {
-        if (index + kBlock < job_.cell_count) prefetch_head<Cells>(cache, job_.cells[index + kBlock], 0);
+        if (index + kBlock < job_.cell_count)
+            prefetch_head<Cells>(head_at(cache, job_.cells[index + kBlock], 0), cache.size);
         return head_at(cache, job_.cells[index], 0);
     }
 
@@ -282,14 +282,14 @@ private:
     float* result(int head, int row) const { return job_.results + (head * rows_ + row) * (job_.values.size + 2); }
 
     // Each head's turn fetches a share of the next block, in the order of memory.
-    KERNELS_INLINE void prefetch_next(const Attention::Cache& cache, int cell, int head) const {
+    KERNELS_INLINE const char* ahead(const Attention::Cache& cache, int cell, int head) const {
         const unsigned piece = head * kBlock + cell, whole = piece * reciprocal_ >> 16;  // divided by the heads
-        const int next = first_ + kBlock + whole;
-        if (next < job_.cell_count) prefetch_head<Cells>(cache, job_.cells[next], piece - whole * job_.heads);
+        const int next = min(first_ + kBlock + int(whole), job_.cell_count - 1);
+        return head_at(cache, job_.cells[next], piece - whole * job_.heads);
     }
 
     template <int kRows>
-    void add_rows(int head, int row) const {
+    __attribute__((noinline)) void add_rows(int head, int row) const {
         for (; row + kRows <= rows_; row += kRows) {
             Scores scores[kRows];
             float fading[kRows];
@@ -310,9 +310,12 @@ private:
             const char* keys[kCells];
             UNROLLED_FOR (int c = 0; c < kCells; ++c) {
                 keys[c] = head_at(job_.keys, job_.cells[first_ + min(cell + c, count_ - 1)], head);
-                if (row == 0) prefetch_next(job_.keys, cell + c, head);
+                if (row == 0) prefetch_head<Cells>(ahead(job_.keys, cell + c, head), job_.keys.size);
             }
-            Floats dots[kRows][kCells]{};
+            Floats dots[kRows][kCells];  // GCC leaves it in memory if it is cleared as a whole
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                UNROLLED_FOR (int c = 0; c < kCells; ++c) dots[r][c] = Floats{};
+            }
             for (size_t at = 0; at < size; at += kLanes) {
                 Floats own[kRows];
                 UNROLLED_FOR (int r = 0; r < kRows; ++r) settle(own[r] = load<Floats>(queries + r * size + at));
@@ -359,6 +362,10 @@ private:
     KERNELS_INLINE void add_values(int head, int row, size_t at, const Scores* weights, const float* fading) const {
         const Attention::Cache values = job_.values;
         const int32_t* cells = job_.cells + first_;
+        constexpr int kLines = (Cells::bytes(max(kVectors * kLanes, 32)) + kCacheLine - 1) / kCacheLine;
+        const bool fetches = row + kRows == rows_ && first_ + kBlock < job_.cell_count;
+        const char* next[kBlock];
+        for (int cell = 0; fetches && cell < count_; ++cell) next[cell] = ahead(values, cell, head);
         for (; at + kVectors * kLanes <= size_t(values.size); at += kVectors * kLanes) {
             Floats totals[kRows][kVectors];
             UNROLLED_FOR (int r = 0; r < kRows; ++r) {
@@ -366,7 +373,9 @@ private:
                     totals[r][v] = load<Floats>(result(head, row + r) + at + v * kLanes) * fading[r];
             }
             for (int cell = 0; cell < count_; ++cell) {
-                if (row == 0 && at == 0) prefetch_next(values, cell, head);
+                UNROLLED_FOR (int line = 0; line < kLines; ++line) {
+                    if (fetches) prefetch(next[cell] + Cells::bytes(int(at)) + line * kCacheLine);
+                }
                 const char* source = head_at(values, cells[cell], head);
                 UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
                     const Floats value = Cells::read(source, at + v * kLanes);
