@@ -51,7 +51,7 @@ async def test_a_stream_arrives_while_it_runs_and_closing_it_cancels(engine):
     async with connect({"tiny": engine}) as client:
         async with await client.chat.completions.create(**ENDLESS, stream=True) as stream:
             await anext(stream)
-            assert engine.stats().running == 1
+            await until(lambda: engine.stats().running == 1)
         await until(lambda: not engine.stats().running)
 
 
