@@ -31,7 +31,7 @@ _MODEST_SIZE = (
 _LARGEST_CONTEXT = 1 << 24
 _LARGEST_POOL = 1 << 20  # cells, unless one request needs more: llama.cpp's tables take 52 bytes for each
 _STEP = 1024  # cells
-_SNAPSHOTS = 4  # of a recurrent state, and so the longest draft that a network makes for it
+_SNAPSHOTS = 3  # of a recurrent state, and so the longest draft that a network makes for it
 
 
 @dataclass(frozen=True)

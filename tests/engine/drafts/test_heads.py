@@ -214,10 +214,10 @@ def test_the_estimate_counts_the_head_and_the_rollback(files, name):
         for speculate in (None, False)
     )
     assert with_drafts["weights"] > without["weights"] and with_drafts["compute"] > without["compute"]
-    if name != "gemma":  # four snapshots in each of five sequences, a copy in four, and the head's cells
+    if name != "gemma":  # three snapshots in each of five sequences, a copy in four, and the head's cells
         state = 3 * (2 * 32 * 32 + 3 * 128) * 4
         cells = 2560 * 2 * 256 * 4
-        assert with_drafts["cache"] - without["cache"] == pytest.approx(24 * state + cells, rel=0.05)
+        assert with_drafts["cache"] - without["cache"] == pytest.approx(19 * state + cells, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen-apart"])
