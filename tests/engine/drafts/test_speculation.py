@@ -215,6 +215,7 @@ async def test_unseeded_streams_that_draft_together_follow_the_models_distributi
             return made
 
         monkeypatch.setattr(speculator, "drafts", counting)
+        monkeypatch.setattr("llamaaddon.engine._drafts.lookup._EXPECTED", (0.9,) * 4)  # so that it drafts
         monkeypatch.setattr(speculator.costs, "lacks_a_plain_step", lambda _: False)
         monkeypatch.setattr(speculator.costs, "measured", lambda *_: 0.05)
         results = await asyncio.gather(
