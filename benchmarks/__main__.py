@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=FEWEST_ROUNDS, help="the fewest rounds (6, as an interval needs)")
     add("--scale", type=float, default=1, help="multiplies the numbers of tokens and texts")
     add("--engine", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an Engine option")
-    add("--ik", type=Path, metavar="BUILD", help="a build folder of ik_llama.cpp, or its llama-server")
+    add("--ik", type=_server, metavar="BUILD", help="a build folder of ik_llama.cpp, or its llama-server")
+    add("--gpu", type=_server, metavar="BUILD", help="a CUDA build of llama-server, for the group `gpu`")
     add("--no-peers", action="store_true", help="run only llamaaddon and the bare loop")
     add("--results", type=Path, metavar="FILE", help="where to save the run; by default in the cache")
     add("--install-peers", action="store_true", help="only install the missing peers")
@@ -71,9 +72,11 @@ def _machine(threads: int) -> str:
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     family = re.findall(r"cpu family\s*: (.*)\nmodel\s*: (.*)", cpuinfo.read_text()) if names else []
     name = "{} (family {}, model {})".format(names[0], *family[0]) if family else platform.machine()
-    features = llamaaddon.probe()["cpu"]["features"]
+    features = (found := llamaaddon.probe())["cpu"]["features"]
     sets = ", ".join(one for one in features if re.match("AVX.|AMX|NEON|SVE|DOTPROD|MATMUL", one))
     text = f"{name}; llama.cpp built with {sets}; {threads} threads on {llamaaddon.getMathCores()} cores"
+    gpus = [device["description"] for device in found["devices"] if device["kind"] == "gpu"]
+    text = "; ".join([*gpus, text])
     policy = os.environ.get("OMP_WAIT_POLICY")
     return f"{text}, {platform.system()}" + (f", OMP_WAIT_POLICY={policy}" if policy else "")
 
@@ -88,12 +91,16 @@ def _repeating(options: argparse.Namespace) -> str:
     words += [f"--engine={key}={value}" for key, value in options.engine]
     words += ["--no-peers"] * options.no_peers
     words += ["--ik", "BUILD"] * bool(options.ik)
+    words += ["--gpu", "BUILD"] * bool(options.gpu)
     return shlex.join(words)
 
 
 def _measure(options: argparse.Namespace, environments: Environments) -> Message:
     """The run, which is saved as each row ends. It has `tables` of rows, and the names of the `failed`."""
-    chosen = {name for given in options.rows for name in _GROUPS.get(given, [given])} or set(ROWS)
+    chosen = {name for given in options.rows for name in _GROUPS.get(given, [given])}
+    chosen = chosen or {name for name in ROWS if (ROWS[name].group == "gpu") == bool(options.gpu)}
+    if not options.gpu and chosen.intersection(_GROUPS["gpu"]):
+        raise BenchmarkError("the rows of the group `gpu` need --gpu")
     if unknown := chosen - set(ROWS):
         raise BenchmarkError(f"there is no row {', '.join(sorted(unknown))}; --help lists them")
     if not options.no_peers and (missing := [peer for peer in _INSTALLED if not environments.has(peer)]):
@@ -148,15 +155,20 @@ def _publish(run: Message, page: Path) -> None:
     print(f"Wrote {page}")
 
 
+def _server(text: str) -> Path:
+    given = Path(text).absolute()
+    if not (program := given / "bin/llama-server" if given.is_dir() else given).is_file():
+        raise argparse.ArgumentTypeError(f"there is no {program}")
+    return program
+
+
 def main() -> int:
     parser = _parser()
     options = parser.parse_intermixed_args()
     if min(options.threads, options.rounds, options.scale) <= 0:
         parser.error("--threads, --rounds and --scale must be above 0")
-    fork = options.ik and (options.ik / "bin/llama-server" if options.ik.is_dir() else options.ik).absolute()
-    if fork and not fork.is_file():
-        parser.error(f"--ik: there is no {fork}")
-    environments = Environments(work_folder() / "peers", options.install_peers or not options.no_peers, fork)
+    use_peers = options.install_peers or not options.no_peers
+    environments = Environments(work_folder() / "peers", use_peers, options.ik, options.gpu)
     try:
         if options.install_peers:
             environments.install_peers()

@@ -21,7 +21,7 @@ _SUBJECTS = ROOT / "benchmarks/subjects"
 OURS, BARE, MTMD = "llamaaddon", "bare loop", "mtmd"
 OUR_SERVER, LLAMA_SERVER, LLAMA_STREAMING = "llamaaddon serve", "llama-server", "llama-server, streaming"
 PYTHON, XLLAMACPP, ONNX = "llama-cpp-python", "xllamacpp", "onnxruntime"
-FORK = "ik_llama.cpp"
+FORK, LLAMA_ON_GPU = "ik_llama.cpp", "llama-server, on a GPU"
 BINDINGS = (XLLAMACPP, PYTHON)
 PEERS = (LLAMA_SERVER, *BINDINGS, FORK)
 
@@ -49,10 +49,11 @@ class Environments:
     peers: Path
     use_peers: bool = True
     fork_server: Path | None = None
+    gpu_server: Path | None = None
 
     def has(self, subject: str) -> bool:
-        if subject == FORK:
-            return self.fork_server is not None
+        if subject in (FORK, LLAMA_ON_GPU):
+            return (self.fork_server if subject == FORK else self.gpu_server) is not None
         if subject in (LLAMA_SERVER, LLAMA_STREAMING):
             return self.use_peers and self._llama_server.exists()
         if subject not in _REQUIREMENTS:
@@ -69,6 +70,7 @@ class Environments:
             OUR_SERVER: clients,
             LLAMA_SERVER: [*server, self._llama_server],
             LLAMA_STREAMING: [*clients, *server, self._llama_server],
+            LLAMA_ON_GPU: [*clients, *server, self.gpu_server or ""],
             OURS: [sys.executable, _SUBJECTS / "ours_engine.py"],
             MTMD: [sys.executable, _SUBJECTS / "bare_mtmd.py"],
             PYTHON: [self._python(PYTHON), _SUBJECTS / "peer_llama_cpp_python.py"],

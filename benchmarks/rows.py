@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 import llamaaddon
-from benchmarks import conversations, families, speculation, texts
+from benchmarks import conversations, families, gpu, speculation, texts
 from benchmarks.environments import (
     BARE,
     BINDINGS,
@@ -250,6 +250,7 @@ ROWS = {
         for name, family in families.FAMILIES.items()
         for work in family.gains
     },
+    **{name: Entry("gpu", partial(gpu.row, load=load), table="On a GPU") for name, load in gpu.LOADS.items()},
     "embed": Entry("models", embedding, table="Other models"),
     "image": Entry("models", picture, table="Other models"),
 }

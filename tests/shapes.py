@@ -247,12 +247,14 @@ def counting(shape: Shape, accuracy: float | None, words: int | None = None) -> 
 
 SHAPES: dict[str, Callable[[], Shape]] = {
     "llama-8b": lambda: llama(16384, 4, 4096, 14336, 32, 8),  # 4 layers of 32
+    "llama-8b-whole": lambda: llama(128256, 32, 4096, 14336, 32, 8),
     "qwen3.5-0.8b": lambda: qwen35(248320, 24, 1024, 3584, (8, 2), (16, 16)),  # whole
     "qwen3.5-4b": lambda: qwen35(62080, 8, 2560, 9216, (16, 4), (32, 16)),  # 8 of 32
     "qwen3.5-4b+loop": lambda: counting(SHAPES["qwen3.5-4b"](), None, words=16),
     "qwen3.5-4b+head": lambda: counting(SHAPES["qwen3.5-4b"](), 0.8),
     "qwen3.5-4b+wrong-head": lambda: counting(SHAPES["qwen3.5-4b"](), 0),
     "qwen3.6-35b-a3b": lambda: qwen35(24832, 4, 2048, 512, (16, 2), (32, 16), 256),  # 4 of 40
+    "qwen3.6-35b-a3b-whole": lambda: qwen35(248320, 40, 2048, 512, (16, 2), (32, 16), 256),
     "gemma4-26b-a4b": lambda: gemma4(52416, 2816, 2112, 16, 128, 704),  # 6 of 30
     "gpt-oss-20b": lambda: gpt_oss(16768, 2880, 64, 32),  # 2 of 24
     "mamba2-2.7b": lambda: mamba2(6272, 8, 2560, 1),  # 8 of 64

@@ -7,6 +7,8 @@ share the cores with it, so while the clock runs they only keep what arrives. Th
 
 import asyncio
 import atexit
+import contextlib
+import ctypes
 import http.client
 import io
 import itertools
@@ -14,6 +16,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 from time import perf_counter
 from types import SimpleNamespace
@@ -53,7 +56,8 @@ class Reply(asyncio.Protocol):
 
 class Subject:
     def __init__(self, setup: Message) -> None:
-        self._ports = itertools.cycle([self._start(setup) for _ in range(setup.get("servers", 1))])
+        with _leaving_free(setup["free_gib"]) if setup.get("free_gib") else contextlib.nullcontext():
+            self._ports = itertools.cycle([self._start(setup) for _ in range(setup.get("servers", 1))])
         self._runs = itertools.count()
 
     def _start(self, setup: Message) -> int:
@@ -134,6 +138,23 @@ class Subject:
         return {"seconds": seconds, "tokens": job["tokens"] * len(streams), "text": text}
 
 
+@contextlib.contextmanager
+def _leaving_free(gib: int) -> Iterator[None]:
+    """Meanwhile the first card has only this much memory free."""
+    driver, context, held = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if status := (
+        driver.cuInit(0)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        or driver.cuCtxSetCurrent(context)
+        or driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        or driver.cuMemAlloc_v2(ctypes.byref(held), ctypes.c_size_t(free.value - (gib << 30)))
+    ):
+        raise RuntimeError(f"cannot leave {gib} GiB free: CUDA's error {status}")
+    yield
+    driver.cuDevicePrimaryCtxRelease_v2(0)
+
+
 def _generated(events: list[Message]) -> int | None:
     """The count of tokens with which a stream ends, wherever its protocol has it."""
     for event in reversed(events):
@@ -147,7 +168,8 @@ def _generated(events: list[Message]) -> int | None:
 def _our_command(setup: Message) -> list[str]:
     options = {key: setup[key] for key in ("model", "threads", "sequences", "context_size")} | setup["engine"]
     options["replicas"] = setup.get("replicas")
-    command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0", "--gpu-layers=0"]
+    options |= {"threads": None} if setup.get("on_gpu") else {"gpu_layers": 0}
+    command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0"]
     for name, value in options.items():
         if value is not None:
             flag = name.replace("_", "-")

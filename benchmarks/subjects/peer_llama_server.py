@@ -23,8 +23,9 @@ class Subject:
         program, sequences = sys.argv[1], setup["sequences"]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
-        options = {"--model": setup["model"], "--host": "127.0.0.1", "--port": self._port, "-ngl": 0}
-        options |= {"-t": setup["threads"], "-tb": setup["threads"]}
+        options = {"--model": setup["model"], "--host": "127.0.0.1", "--port": self._port}
+        if not setup.get("on_gpu"):
+            options |= {"-ngl": 0, "-t": setup["threads"], "-tb": setup["threads"]}
         # Forks differ in their flags, so each gets the quick settings that its help offers.
         offered, wanted = _output(program, "--help"), [["--run-time-repack"]] * (not setup["mmap"])
         self._folder, self._held = tempfile.TemporaryDirectory(), list[int]()
@@ -43,6 +44,7 @@ class Subject:
                     break
         words = [str(word) for pair in options.items() for word in pair]
         words += [word for flag in wanted if flag[0] in offered for word in flag]
+        words += setup.get("flags", "").split()
         server = subprocess.Popen([program, *words], stdin=subprocess.DEVNULL, stdout=sys.stderr)
         atexit.register(server.kill)
         self._opener, self._pool = build_opener(ProxyHandler({})), ThreadPoolExecutor(sequences)
