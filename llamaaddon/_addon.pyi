@@ -113,7 +113,7 @@ def _describe_device(handle: Integer, measure: bool) -> types._Device:
 
 @disjoint_base
 class _Remote:
-    """The connection to a worker. It stays open while this object, a placement or a model holds it."""
+    """The connection to a worker. It stays open while this object, a device_set or a model holds it."""
 
     address: str
     def __init__(self, address: str, endpoint: str, relayed: tuple[int, int, int] | None) -> None:
@@ -126,7 +126,7 @@ def _can_relay() -> bool: ...
 def _live_remotes() -> list[_Remote]: ...
 
 @disjoint_base
-class _Placement:
+class _DeviceSet:
     """The devices that a model's layers go to, in order. It keeps their workers connected until closed."""
 
     chosen: list[types._Device]
@@ -198,10 +198,10 @@ class AddonModel(_Resource):
         """Set our own overrides, which yield to the caller's and show in no metadata or fingerprint."""
     def _needs_reading(self) -> bool: ...
     def _read(
-        self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+        self, path: str, device_set: _DeviceSet, has_room: bool, report: Callable[[float], object] | None
     ) -> _Load | None:
         """Read the file, and pack its weights if there is room. None if that was aborted."""
-    def _outline(self, placement: _Placement, layers: Integer) -> _Load:
+    def _outline(self, device_set: _DeviceSet, layers: Integer) -> _Load:
         """Plan this model with `layers` offloaded, for the log of that. Reads no weights."""
     def _adopt(self, loaded: _Load | None) -> bool:
         """Finish loading with what `_read` returned, or drop it if given None. True if the model is ready."""

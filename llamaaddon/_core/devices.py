@@ -69,9 +69,9 @@ def _connect(address: str) -> _addon._Remote:
             raise rpc.unreachable(address, str(error) or logged or "it offers no device") from None
 
 
-def place(
+def choose(
     names: Sequence[str] | None, workers: Sequence[str] = (), shares: Sequence[float] | None = None
-) -> _addon._Placement:
+) -> _addon._DeviceSet:
     """The workers' devices, then the named GPUs or by default all. Close the result to let the workers go."""
     addresses, present = rpc.addresses(workers), local(measure=names is None)
     gpus = backends.choose_devices(present, names)
@@ -84,7 +84,7 @@ def place(
         if names is None and shares is not None and len(shares) > len(chosen):
             backends.check_usable(present)  # the split counts a card that was passed over
         backends.check_split(chosen, shares, _addon._most_devices())
-        return _addon._Placement(chosen, remotes, shares, not gpus or _can_pin_memory(gpus[0], present))
+        return _addon._DeviceSet(chosen, remotes, shares, not gpus or _can_pin_memory(gpus[0], present))
     finally:
         remotes.clear()  # or a traceback would keep them connected
 

@@ -57,9 +57,9 @@ def read(
     model._correct(dict(tokenizer.corrections(model_file.read_head(parts[0]))))
     size = sum(map(os.path.getsize, parts))
     has_room = not model._has_weights or size <= _MOST_TO_PACK * system.memory()["free"]
-    with contextlib.closing(place(model)) as placement:
-        loaded = model._read(path, placement, has_room, report)
-        log_names = placement.log_names()
+    with contextlib.closing(devices_of(model)) as device_set:
+        loaded = model._read(path, device_set, has_room, report)
+        log_names = device_set.log_names()
     if loaded is None:
         return None
     try:
@@ -111,18 +111,18 @@ def refuse_a_head(model: Model, tensors: Collection[str]) -> None:
         raise ModelLoadError(f"{model._file} is a draft head, not a model: give it to an Engine as draft=")
 
 
-def place(model: Model) -> _addon._Placement:
+def devices_of(model: Model) -> _addon._DeviceSet:
     """Choose the model's devices, and connect to its workers."""
     if not model._has_weights:
-        return devices.place([])
+        return devices.choose([])
     # llama.cpp takes memory on a GPU that has no layers, to evaluate prompts there.
     wants_no_gpu = not model._offloads and model._device_names is None and model._shares is None
-    return devices.place([] if wants_no_gpu else model._device_names, model._worker_addresses, model._shares)
+    return devices.choose([] if wants_no_gpu else model._device_names, model._worker_addresses, model._shares)
 
 
-def outline(model: Model, placement: _addon._Placement, layers: int) -> Outline:
+def outline(model: Model, device_set: _addon._DeviceSet, layers: int) -> Outline:
     """The model as llama.cpp would place it with `layers` offloaded. Reads no weights."""
-    planned = model._outline(placement, layers)
+    planned = model._outline(device_set, layers)
     if planned.refusal:
         raise ModelLoadError(llama_log.explain_file(model._file, planned.refusal))
     return planned

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from llamaaddon._core import arguments, runtime
-from llamaaddon._core.model import EXPERTS, Model, Outline, outline, place, refuse_a_head, tensor_sizes
+from llamaaddon._core.model import EXPERTS, Model, Outline, devices_of, outline, refuse_a_head, tensor_sizes
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -74,14 +74,13 @@ class Planner:
         if (model or {}).get("vocabOnly"):
             raise ValueError("a model loaded with vocabOnly has no weights and no context to estimate")
         self._context = context or {}
-        self._placement = place(self._model)
+        self._device_set = devices_of(self._model)
         self._whole: MemoryEstimate | None = None
         self._sizes: dict[str, int] = {}
         self._outlined: tuple[int, Outline] | None = None
-        self._has_head = bool((model or {}).get("_withHead"))
         self._head: Planner | None = None
         self._head_layers = 0
-        self.devices: list[_Device] = self._placement.chosen
+        self.devices: list[_Device] = self._device_set.chosen
 
     def add_head(self, path: StrPath, options: ModelOptions) -> None:
         """Count a draft head that is in a file of its own."""
@@ -92,7 +91,7 @@ class Planner:
         if self._outlined is None or self._outlined[0] != layers:
             self._drop_outline()
             parts = model_file.check(self._path)
-            self._outlined = layers, outline(self._model, self._placement, layers)
+            self._outlined = layers, outline(self._model, self._device_set, layers)
             self._sizes = self._sizes or tensor_sizes(parts)
             refuse_a_head(self._model, self._sizes)
         return self._outlined[1]
@@ -104,7 +103,7 @@ class Planner:
 
     def close(self) -> None:
         self._drop_outline()
-        self._placement.close()
+        self._device_set.close()
         if self._head:
             self._head.close()
         runtime.flush_log()
@@ -139,10 +138,16 @@ class Planner:
     ) -> MemoryEstimate:
         """With the draft head, and with this many copies in RAM of a sequence's recurrent state."""
         planned = self.outline(layers)
-        head = self._head.outline(self._head_layers) if self._head else planned if self._has_head else None
+        head = (
+            self._head.outline(self._head_layers)
+            if self._head
+            else planned
+            if self._model._with_head
+            else None
+        )
         logs = planned.rehearse(context or self._context, head)
         log = planned.log + logs[0]
-        names = self._placement.log_names()
+        names = self._device_set.log_names()
 
         def bytes_on(device: str, uses: list[tuple[str, int]]) -> int:
             return sum(size for where, size in uses if names.get(where, "CPU") == device)

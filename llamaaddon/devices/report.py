@@ -18,7 +18,7 @@ def probe(rpc: Sequence[str] = ()) -> Probe:
 
     Raises `BackendError` if a worker in `rpc` cannot be reached.
     """
-    with contextlib.closing(devices.place([], rpc)):
+    with contextlib.closing(devices.choose([], rpc)):
         found = devices.in_use()
     memory = system.memory()
     runtime.flush_log()

@@ -5,85 +5,6 @@ ctypedef llama.llama_token (*_TokenGetter)(const llama.llama_vocab*) noexcept no
 cdef Py_ssize_t _BYTES_WORTH_RELEASING_THE_GIL = 2048
 
 
-cdef class _Load:
-    """One attempt to load a model, and its outcome."""
-
-    cdef shared_ptr[native.Model] handle
-    cdef atomic[cbool]* cancelled
-    cdef atomic[cbool]* aborted
-    cdef _Placement placement
-    cdef bint reports
-    cdef float reported
-    cdef object report
-    cdef readonly str log, refusal
-    cdef readonly dict metadata
-    cdef public str fingerprint
-    cdef public bint classifies
-    cdef public int offloaded
-    cdef public dict log_names
-    cdef public list weights
-
-    def drop(self) -> None:
-        with nogil:
-            self.handle.reset()
-
-    def memory_kind(self) -> types._MemoryKind:
-        return _memory_kind(self.handle.get().model, self.metadata)
-
-    def rehearse(self, context: types.ContextOptions, head: _Load | None = None) -> list[str]:
-        """The logs of planning a context for an outline, and one for its draft head."""
-        given = _merge_options(context, {}, types.ContextOptions)
-        cdef llama.llama_context_params settings = _context_params(given)
-        cdef unique_ptr[native.Context] planned
-        cdef atomic[cbool] never
-        settings.n_threads = settings.n_threads_batch = 1
-        _suit_model(&settings, self.handle.get().model)
-        with _Transcript(True) as planning:
-            with nogil:
-                planned = move(native.Context.create(self.handle, settings, &never))
-        try:
-            self.placement.check()
-            if not planned:
-                raise ModelLoadError(f"cannot plan a context of size {settings.n_ctx}: {planning.reason()}")
-            logs = [planning.text()]
-            if head is not None:
-                logs.append(_add_head(planned.get(), (<_Load?>head).handle, True))
-            return logs
-        finally:
-            with _Transcript(True):
-                planned.reset()
-
-
-cdef str _add_head(native.Context* context, shared_ptr[native.Model] head, bint is_silent):
-    """Returns the log."""
-    cdef cbool is_added
-    kind = _read_metadata(head.get().model)["general.architecture"].removesuffix("-assistant")
-    if kind != (wanted := _read_metadata(context.model.get().model)["general.architecture"]):
-        raise ModelLoadError(f"it is for a {kind} model, and this is a {wanted}")
-    width = llama.llama_model_n_embd_out(head.get().model)
-    if width != (wanted := llama.llama_model_n_embd_out(context.model.get().model)):
-        raise ModelLoadError(f"its hidden rows have {width} values, and the model's have {wanted}")
-    try:
-        with _Transcript(is_silent) as transcript:
-            with nogil:
-                is_added = context.add_head(head)
-    except RuntimeError as error:
-        raise ModelLoadError(str(error)) from None
-    if not is_added:
-        raise ModelLoadError(transcript.reason())
-    return transcript.text()
-
-
-cdef cbool _on_load_progress(float fraction, void* load) noexcept nogil:
-    if (<_Load>load).reports and fraction > (<_Load>load).reported:
-        (<_Load>load).reported = fraction
-        with gil:
-            (<_Load>load).report(fraction)
-    if (<_Load>load).cancelled.load() or (<_Load>load).aborted.load():
-        return False
-    return (<_Load>load).placement.intact()
-
-
 cdef class AddonModel(_Resource):
     """A GGUF model. The constructor only records its arguments."""
 
@@ -155,7 +76,7 @@ cdef class AddonModel(_Resource):
             return not (self._ready or self._staged is not None or self._load_aborted.load())
 
     def _read(
-        self, path: str, placement: _Placement, has_room: bool, report: Callable[[float], object] | None
+        self, path: str, device_set: _DeviceSet, has_room: bool, report: Callable[[float], object] | None
     ) -> _Load | None:
         """Read the file, and pack its weights if there is room. None if that was aborted."""
         cdef _Load load = _Load()
@@ -164,28 +85,28 @@ cdef class AddonModel(_Resource):
             load.cancelled, load.aborted = &self._abort_flag, &self._load_aborted
             load.report, load.reports, load.reported = report, report is not None, -1
             params.progress_callback, params.progress_callback_user_data = _on_load_progress, <void*>load
-            self._fill(load, path, params, placement, has_room, False)
+            self._fill(load, path, params, device_set, has_room, False)
             if self._abort_flag.load() or self._load_aborted.load():
                 return None
             if load.handle:
                 if load.reports and load.reported < 1:
                     report(1.0)
                 load.metadata = _read_metadata(load.handle.get().model) | self._overridden
-            load.report = load.placement = None
+            load.report = load.device_set = None
             return load
 
     cdef _fill(
-        self, _Load load, str file, llama.llama_model_params params, _Placement placement, bint has_room,
+        self, _Load load, str file, llama.llama_model_params params, _DeviceSet device_set, bint has_room,
         bint is_silent,
     ):
         cdef string path = os.fsencode(file)
         cdef kernels.Choice choice
         choice.set = <const kernels.InstructionSet*>self._kernels_handle
         choice.weights = _packing(params.load_mode, self._asked_to_map, has_room)
-        params.kv_overrides, load.placement = self._overrides.data(), placement
-        placement.apply(&params)
+        params.kv_overrides, load.device_set = self._overrides.data(), device_set
+        device_set.apply(&params)
         cdef llama.llama_model_tensor_buft_override[2] kept
-        if self._cpu_experts and placement.chosen:
+        if self._cpu_experts and device_set.chosen:
             kept[0].pattern, kept[0].buft = self._cpu_experts, ggml.ggml_backend_cpu_buffer_type()
             kept[1].pattern = NULL
             params.tensor_buft_overrides = kept
@@ -197,15 +118,15 @@ cdef class AddonModel(_Resource):
         except RuntimeError as error:
             load.refusal = str(error)
         if load.handle:
-            devices.keep_workers(dereference(load.handle), placement.workers)
-        placement.check()
+            devices.keep_workers(dereference(load.handle), device_set.workers)
+        device_set.check()
 
-    def _outline(self, placement: _Placement, layers: int) -> _Load:
+    def _outline(self, device_set: _DeviceSet, layers: int) -> _Load:
         """Plan this model with `layers` offloaded, for the log of that. Reads no weights."""
         cdef _Load load = _Load()
         cdef llama.llama_model_params params = self._params
         params.no_alloc, params.load_mode, params.n_gpu_layers = True, llama.LLAMA_LOAD_MODE_NONE, layers
-        self._fill(load, self._file, params, placement, True, True)
+        self._fill(load, self._file, params, device_set, True, True)
         if load.handle:
             load.metadata = _read_metadata(load.handle.get().model) | self._overridden
         return load
@@ -443,27 +364,6 @@ cdef class AddonModel(_Resource):
 
     def _memory_kind(self) -> types._MemoryKind:
         return _memory_kind(self._hold().get().model, self._metadata)
-
-
-# llama.cpp can copy their sequences only whole, and rewind none.
-cdef tuple _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
-
-
-cdef _memory_kind(llama.llama_model* model, dict metadata):
-    is_indivisible = metadata.get("general.architecture") in _INDIVISIBLE
-    is_recurrent = llama.llama_model_is_recurrent(model)
-    return types._MemoryKind(
-        has_cells=not is_recurrent,
-        shares_cells=not (is_recurrent or is_indivisible or llama.llama_model_has_encoder(model)),
-        recurrent=is_recurrent or is_indivisible or llama.llama_model_is_hybrid(model),
-        window=llama.llama_model_n_swa(model),
-        has_encoder=llama.llama_model_has_encoder(model),
-    )
-
-
-def _has_lazy_pages() -> bool:
-    """Whether a context on the CPU takes memory only as it fills."""
-    return native.kLazyPages
 
 
 cdef int32_t _token(value, shared_ptr[native.Model] model) except -1:

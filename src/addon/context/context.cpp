@@ -161,11 +161,6 @@ void Context::fill(const Batch& batch, bool output_all) {
     }
 }
 
-bool Context::has_grids() const {
-    const llama_rope_type type = llama_model_rope_type(model->model);
-    return type == LLAMA_ROPE_TYPE_MROPE || type == LLAMA_ROPE_TYPE_IMROPE;
-}
-
 void Context::set_embeddings(bool enabled) {
     if (enabled == embeddings) return;
     llama_set_embeddings(context, embeddings = enabled);

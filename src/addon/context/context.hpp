@@ -55,8 +55,6 @@ public:
     void undo(uint64_t version);
     bool has_output(size_t index) const { return index < outputs.size() && outputs[index]; }
 
-    // Whether the model has M-RoPE, which gives the cells of a picture rows and columns.
-    bool has_grids() const;
     llama_pos first_position(llama_seq_id sequence) const;
     llama_pos last_position(llama_seq_id sequence) const;
     // False, with nothing removed, when what would be left could not be continued.

@@ -47,7 +47,7 @@ cdef class _EngineContext(AddonContext):
         cdef list leases = [self._use().begin()], drawing = [], results = []
         try:
             batch.room = llama.llama_n_batch(self._handle.get().context)
-            batch.may_skip = self._handle.get().has_grids()
+            batch.may_skip = self._handle.get().model.get().has_grids()
             for sequence, position, inputs, rows, sampler, halts, layout in parts:
                 outputs = list(range(len(inputs) - rows, len(inputs)))
                 indexes = self._append(batch, sequence, position, inputs, type(inputs) is not list, outputs)

@@ -122,9 +122,7 @@ void Head::queue_unread(llama_seq_id sequence, bool output) {
     Track& track = tracks_[sequence];
     const llama_pos next = track.unread.empty() ? track.read.position + 1 : track.unread.front().position;
     // llama.cpp leaves no gap in a sequence, such as a picture would make, unless the model has M-RoPE.
-    const llama_rope_type rope = llama_model_rope_type(model->model);
-    const bool may_skip = rope == LLAMA_ROPE_TYPE_MROPE || rope == LLAMA_ROPE_TYPE_IMROPE;
-    if (cells_ && !may_skip && llama_memory_seq_pos_max(cells_, sequence) + 1 < next)
+    if (cells_ && !model->has_grids() && llama_memory_seq_pos_max(cells_, sequence) + 1 < next)
         llama_memory_seq_rm(cells_, sequence, -1, -1);
     for (Token& token : track.unread) {
         if (cells_) queue(sequence, token.id, token.position, track.read, output);

@@ -40,7 +40,7 @@ def _describe_device(handle: int, measure: bool) -> types._Device:
 
 
 cdef class _Remote:
-    """The connection to a worker. It stays open while this object, a placement or a model holds it."""
+    """The connection to a worker. It stays open while this object, a device set or a model holds it."""
 
     cdef shared_ptr[devices.Remote] handle
     cdef readonly str address
@@ -84,7 +84,7 @@ def _live_remotes() -> list[_Remote]:
     return found
 
 
-cdef class _Placement:
+cdef class _DeviceSet:
     """The devices that a model's layers go to, in order. It keeps their workers connected until closed."""
 
     cdef vector[shared_ptr[devices.Remote]] workers

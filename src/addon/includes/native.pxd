@@ -54,6 +54,7 @@ cdef extern from "model/model.hpp" namespace "addon" nogil:
         string piece(int32_t token, cbool special) except +raise_in_python
         string text(vector[int32_t] tokens, cbool special) except +raise_in_python
         cbool is_on_stuck_device()
+        cbool has_grids()
         llama.llama_model* model
         const llama.llama_vocab* vocab
         int vocabulary_size
@@ -214,7 +215,6 @@ cdef extern from "context/context.hpp" namespace "addon" nogil:
         int32_t last_position(int32_t sequence)
         cbool remove(int32_t sequence, int32_t start, int32_t end) except +raise_in_python
         cbool can_shift()
-        cbool has_grids()
         void shift(int32_t sequence, int32_t start, int32_t end, int32_t delta) except +raise_in_python
         string save(int32_t sequence) except +raise_in_python
         string restore(int32_t sequence, string_view state, cbool suspect) except +raise_in_python

@@ -78,6 +78,11 @@ std::shared_ptr<Model> Model::of_bytes(const std::string& architecture) {
     return model ? std::make_shared<Model>(model) : nullptr;
 }
 
+bool Model::has_grids() const {
+    const llama_rope_type type = llama_model_rope_type(model);
+    return type == LLAMA_ROPE_TYPE_MROPE || type == LLAMA_ROPE_TYPE_IMROPE;
+}
+
 std::string Model::piece(llama_token token, bool special) const {
     std::string text(15, '\0');
     int length = llama_token_to_piece(vocab, token, text.data(), int(text.size()), 0, special);

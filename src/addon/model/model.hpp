@@ -36,6 +36,8 @@ struct Model {
     // Throws WorkerLost if an RPC worker has failed. Call it before trusting anything read from a device.
     void check_workers() const;
     bool is_on_stuck_device() const;
+    // Whether it has M-RoPE, which gives the cells of a picture rows and columns.
+    bool has_grids() const;
     bool is_on_the_cpu() const { return devices_.empty(); }
     // The first of its devices, if all are GPUs of this machine; else null.
     ggml_backend_dev_t local_gpu() const { return devices_.empty() || !workers.empty() ? nullptr : devices_[0]; }
