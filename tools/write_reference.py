@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public signatures and docstrings. `--check` only compares."""
+"""Writes docs/reference/api.md from the public signatures and docstrings. `--check` only compares."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ SECTIONS = [
     Section(
         "Devices",
         "These are in `llamaaddon.devices`, and they block. `probe` is also in `llamaaddon`.",
-        "devices/report.py devices/memory.py devices/offload.py devices/serving.py",
+        "devices/report.py devices/memory.py devices/placement.py devices/serving.py",
         exported_by="devices/__init__.py",
     ),
     Section(
@@ -143,6 +143,8 @@ def function(node: Function, owner: str = "") -> Member:
             f"await {name}",
             re.sub(r"^(?:Request\[|Coroutine\[Any, Any, )(.*)\]$", r"\1", returns),
         )
+    elif "asynccontextmanager" in decorators:  # show what the block gets
+        name, returns = f"async with {name}", re.sub(r"^AsyncIterator\[(.*)\]$", r"\1", returns)
     elif isinstance(node, ast.AsyncFunctionDef):
         name = f"await {name}"
 
@@ -235,4 +237,4 @@ if __name__ == "__main__":
     contents = " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title, *_ in SECTIONS)
     lines = [HEAD.format(contents=contents), *(line for section in SECTIONS for line in written(section))]
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).rstrip() + "\n"
-    sys.exit(write_or_check(ROOT / "docs/api.md", text))
+    sys.exit(write_or_check(ROOT / "docs/reference/api.md", text))

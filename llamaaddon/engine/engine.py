@@ -39,7 +39,8 @@ class Engine(_Base):
     order. Each may use `context_size` tokens: by default the trained length, or what the free
     memory allows. More than the model takes is an error, unless `cap_context_size` lowers it. `gpu_layers`
     is a number, or "auto" for as many as fit on `devices` (by default all) and the `rpc` workers, shared
-    as `tensor_split` says. Where the model allows it, the Engine drafts tokens from the text so far
+    as `tensor_split` says. `cpu_experts` is how many layers keep their experts on the CPU.
+    Where the model allows it, the Engine drafts tokens from the text so far
     and with its head: `speculate=False` switches that off, and `draft` names a head or a smaller model.
     `kv_type` quantizes the cache, for example "q8_0". `mmap=True` maps the weights, so that
     processes share them; by default they are copied where that is faster and there is room.
