@@ -26,7 +26,7 @@ _GROUPS = {
     for group in (row.group for row in ROWS.values())
 }
 _INSTALLED = (LLAMA_SERVER, *BINDINGS)  # for a report
-_PAGE = ROOT / "docs/performance.md"
+_PAGE, _README = ROOT / "docs/performance.md", ROOT / "README.md"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -141,11 +141,14 @@ def _report(options: argparse.Namespace, environments: Environments) -> Message:
     return run
 
 
-def _publish(run: Message, page: Path) -> None:
+def _publish(run: Message, path: Path) -> None:
     if "tables" not in run:
         raise BenchmarkError("this file is not a saved run")
-    Page(page).publish(run)
-    print(f"Wrote {page}")
+    (page := Page(path)).publish(run)
+    print(f"Wrote {path}")
+    if path.resolve() == _PAGE.resolve():
+        page.summarise(_README)
+        print(f"Wrote {_README}")
 
 
 def main() -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.chart import chart
 from benchmarks.environments import BARE, OURS, PEERS, BenchmarkError
+from benchmarks.headline import headline
 from benchmarks.processes import Message
 from benchmarks.report import Line
 from benchmarks.rows import ROWS
@@ -19,7 +20,7 @@ from llamaaddon._host.files import replacing
 _START, _END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
 _COMMAND = re.compile(r"^(?:# Beside (.*)\n)?python -m benchmarks (.*?) (--.*)", re.MULTILINE)
 _FIRST_COLUMNS = ("Work", OURS, BARE, *PEERS)
-_LAST_COLUMNS = ("Rounds", "Target", "Result (95% interval)")
+_LAST_COLUMNS = ("Rounds", report.RATIO)
 
 
 class Page:
@@ -49,6 +50,11 @@ class Page:
             self._tables[title] = {name: lines[name] for name in ROWS if name in lines} | lines
         blocks = [*self._draw_chart(), *self._sections()]
         _write(self._path, "\n\n".join([self._before + _START, *blocks, _END + self._after]))
+
+    def summarise(self, readme: Path) -> None:
+        """Put the main figures between the markers of another file."""
+        before, _, after = re.split(f"{_START}|{_END}", readme.read_text("utf-8"))
+        _write(readme, "\n\n".join([before + _START, *headline(self._tables), _END + after]))
 
     def _draw_chart(self) -> Iterator[str]:
         """Yields its link, if there is anything to draw."""

@@ -9,6 +9,8 @@ from benchmarks.environments import BARE, OUR_SERVER, OURS
 from benchmarks.measuring import FASTEST_PEER
 from benchmarks.processes import Message
 
+RATIO = "Ratio (95% interval)"
+
 
 class Line(NamedTuple):
     """A published row, and how it was measured."""
@@ -21,22 +23,24 @@ class Line(NamedTuple):
 
 def summary(row: Message) -> str:
     lines = [f"  {label}: {_spread(item)} {item['tuning'] or ''}" for label, item in row["subjects"].items()]
-    lines += [f"  -> {_goal(target)}: {_outcome(target)}".replace("**", "") for target in row["targets"]]
+    lines += [f"  -> {_goal(target)}: {_outcome(target)}" for target in row["targets"]]
     return "\n".join([f"{row['title']} ({row['unit']}; {row['rounds']} rounds)", *lines])
 
 
 def cells(row: Message, side_by_side: bool) -> dict[str, str]:
-    """By their columns' headings. The subjects have a column each, or else share one."""
+    """By their columns' headings. The subjects have a column each, or else share one.
+
+    Targets are for contributors, so a page gets only the comparisons that they are about.
+    """
     figures = {label: _spread(item) for label, item in row["subjects"].items()}
     if not side_by_side:
         figures = {"Measured": "<br>".join(f"{label}: {figure}" for label, figure in figures.items())}
-    judged = [target for target in row["targets"] if target["median"] is not None]
+    compared = [target for target in row["targets"] if target["against"] and target["median"] is not None]
     return {
         "Work": f"{row['title']} ({row['unit']})",
         **figures,
         "Rounds": str(row["rounds"]),
-        "Target": "<br>".join(map(_goal, judged)),
-        "Result (95% interval)": "<br>".join(map(_outcome, judged)),
+        RATIO: "<br>".join(map(_comparison, compared)),
     }
 
 
@@ -74,9 +78,18 @@ def _outcome(target: Message) -> str:
         return "not run"
     if target["interval"] is None:
         return f"{_number(target['median'])}, too few rounds"
-    low, high = map(_number, target["interval"])
-    verdict = {True: "met", False: "**missed**", None: "undecided"}[target["met"]]
-    return f"{_number(target['median'])} ({low} to {high}) {verdict}"
+    verdict = {True: "met", False: "missed", None: "undecided"}[target["met"]]
+    return f"{_estimate(target)} {verdict}"
+
+
+def _comparison(target: Message) -> str:
+    return f"{_estimate(target)} {'over' if target['difference'] else '×'} {target['opponent']}"
+
+
+def _estimate(target: Message) -> str:
+    """The median, with its interval if there were enough rounds for one."""
+    interval = " ({} to {})".format(*map(_number, target["interval"])) if target["interval"] else ""
+    return _number(target["median"]) + interval
 
 
 def _number(value: float, digits: int = 3) -> str:

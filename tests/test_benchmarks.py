@@ -48,7 +48,9 @@ def test_rows_are_measured_beside_the_bare_loop_merged_and_published(tmp_path, q
     text = page.read_text("utf-8")
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
     assert re.findall(r"^\| `(\w+)`", text, re.MULTILINE) == ["greedy", "streams"]
-    assert "| 8 streams of 32 tokens" in text and "too few rounds" in text and "fastest peer" not in text
+    assert re.search(r"\| One stream .* \| 1 \| [\d.]+ × bare loop \|", text)
+    assert re.search(r"\| 8 streams of 32 tokens.* \| [\d.]+ \([\d.]+ to [\d.]+\) × bare loop \|", text)
+    assert not re.search(r"Target|\bmet\b|missed|undecided|≥", text)
 
     later.write_text(json.dumps(json.loads(later.read_bytes()) | {"machine": "Another CPU"}))
     benchmarks("--publish", later, "--report", page)
@@ -92,6 +94,36 @@ def test_publishing_a_row_leaves_every_other_figure_of_the_docs_standing(tmp_pat
     assert "\npython -m benchmarks greedy --model new.gguf\n" in published
     assert published.count("benchmarks greedy") == text.count("benchmarks greedy")
     assert ">12,345<" in picture.read_text("utf-8")
+
+
+def test_the_readme_has_the_figures_of_the_page(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.page import Page
+
+    readme = Path(shutil.copy(ROOT / "README.md", tmp_path))
+    Page(ROOT / "docs/performance.md").summarise(readme)
+    assert readme.read_bytes() == (ROOT / "README.md").read_bytes()
+
+    def row(*ratios):
+        compared = [{"against": name, "opponent": name, "median": value} for name, value in ratios]
+        targets = [each | {"difference": False, "interval": [1, 9]} for each in compared]
+        return {"title": "Work", "unit": "tokens/s", "rounds": 6, "subjects": {}, "targets": targets}
+
+    shapes = {"stream:gpt-oss": row(("ik_llama.cpp", 1.1), ("bare loop", 1.5))}
+    tables = {"Mine": {"prompt": row(("bare loop", 2.5))}, "Shapes": shapes}
+    tables["Mine, `mmap=True`"] = {"prompt": row(("bare loop", 7))}
+    page, machine = (
+        Page(tmp_path / "page.md"),
+        "A CPU (family 1); built with AVX2; 2 threads on 2 cores, Linux",
+    )
+    page.publish({"machine": machine, "options": "--threads 2", "tables": tables})
+    page.summarise(readme)
+    block = readme.read_text("utf-8").split("<!-- benchmarks: ")[1]
+    assert "**2 threads on 2 cores**. The CPU: A CPU (family 1)." in block
+    assert re.findall(r"^\| (.*×.*)", block, re.MULTILINE) == [
+        "Mine | 2.50 × |  |  |",
+        "gpt-oss-20b, a few layers of random weights |  | 1.50 × |  |",
+    ]
 
 
 def test_a_page_that_is_no_report_is_refused_before_measuring(tmp_path):
