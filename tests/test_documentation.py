@@ -1,6 +1,8 @@
 """Runs the Python in the README, the docs and the examples, and follows their links."""
 
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import pytest
 from support import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = sorted((ROOT / "docs").glob("*.md"))  # all but the generated reference and the contributors' pages
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 
@@ -28,6 +31,13 @@ RUN_PAGE = """
 def test_the_code_on_a_page_runs(page, tmp_path):
     done = run_python(RUN_PAGE, "\n".join(BLOCK.findall(page.read_text("utf-8"))), cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_first_example_of_the_readme_is_a_whole_file(tmp_path):
+    (tmp_path / "hello.py").write_text(BLOCK.search(PAGES[0].read_text("utf-8"))[1], "utf-8")
+    done = subprocess.run([sys.executable, "hello.py"], capture_output=True, cwd=tmp_path, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert b"Paris" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -71,7 +81,7 @@ def test_anchors_are_made_as_on_github():
 
 def test_every_link_leads_to_a_file_and_its_heading():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)[^)]*\)", prose(page)):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
@@ -80,6 +90,20 @@ def test_every_link_leads_to_a_file_and_its_heading():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/index.md"
+    listed = {index.parent / link for link in re.findall(r"\]\(([^)#]+)", prose(index))}
+    assert set(PAGES[1:]) - listed == {index}
+
+
+def test_every_page_that_the_source_names_exists():
+    folders, suffixes = ("benchmarks", "llamaaddon", "src", "tools"), (".py", ".pyx", ".cpp", ".hpp")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in suffixes]
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_guides_stay_under_18000_words():
+    """Code and tables count. The bars of a table and other bare punctuation do not."""
+    words = {page.name: len(re.findall(r"\S*\w\S*", page.read_text("utf-8"))) for page in GUIDES}
+    assert sum(words.values()) < 18_000, words

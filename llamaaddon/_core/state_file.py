@@ -1,4 +1,4 @@
-"""Saved states: llama.cpp's sequence format with a trailer of ours. See docs/state-files.md."""
+"""Saved states: llama.cpp's sequence format with a trailer. See docs/contributors/file-formats.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// CPU kernels that plug into ggml: all that a caller needs. docs/kernels.md explains the design.
+// CPU kernels that plug into ggml: all that a caller needs. See docs/contributors/architecture.md.
 #pragma once
 
 #include <cstddef>

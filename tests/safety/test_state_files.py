@@ -35,7 +35,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, 
 
 
 def with_trailer(body, version=1, **details):
-    """Format version 1, as docs/state-files.md gives it. Users keep such files, so this must never change."""
+    """Format version 1, as in docs/contributors/file-formats.md. Users keep such files: never change it."""
     described = json.dumps(details).encode()
     checksum = zlib.crc32(body + described)
     return (

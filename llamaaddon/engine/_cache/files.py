@@ -1,4 +1,4 @@
-"""Prompts' cells on disk, where they outlive the Engine. The format is in docs/caching.md.
+"""Prompts' cells on disk, where they outlive the Engine. See docs/contributors/file-formats.md.
 
 Whatever goes wrong here is a miss. Only `Store`'s own threads touch the disk.
 """
