@@ -23,8 +23,9 @@ def headline(tables: Mapping[str, Mapping[str, Line]]) -> Iterator[str]:
             if any(cells):
                 rows.setdefault(machine, []).append(f"| {model} | {' | '.join(cells)} |")
     for machine, own in rows.items():
-        cpu, threads = machine.partition("; ")[0], machine.rpartition("; ")[2].partition(",")[0]
-        yield f"Our speed over that of llama.cpp in a bare C++ loop, with **{threads}**. The CPU: {cpu}."
+        *_, cpu, _, threads = machine.split("; ")
+        cores = threads.partition(",")[0]
+        yield f"Our speed over that of llama.cpp in a bare C++ loop, with **{cores}**. The CPU: {cpu}."
         yield "\n".join([_HEADINGS, *own])
 
 
