@@ -138,13 +138,8 @@ class Planner:
     ) -> MemoryEstimate:
         """With the draft head, and with this many copies in RAM of a sequence's recurrent state."""
         planned = self.outline(layers)
-        head = (
-            self._head.outline(self._head_layers)
-            if self._head
-            else planned
-            if self._model._with_head
-            else None
-        )
+        own_head = planned if self._model._with_head else None
+        head = self._head.outline(self._head_layers) if self._head else own_head
         logs = planned.rehearse(context or self._context, head)
         log = planned.log + logs[0]
         names = self._device_set.log_names()

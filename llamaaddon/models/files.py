@@ -184,17 +184,17 @@ def source_files(source: Path) -> list[Path]:
     return [source / name for name in settings_files(names) + weight_files(names)]
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str], kind: str = "model") -> Path:
     """Check a local name. Returns a GGUF file (the first part), a `.pth` file or a folder of weights."""
     text = os.fspath(name)
     if not text:
-        raise ValueError("the model name is empty")
+        raise ValueError(f"the {kind} name is empty")
     # Links stay unresolved: llama.cpp finds the other parts of a split model by the first one's name.
     path = Path(text).expanduser().absolute()
     if not path.exists():
         looks_remote = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:\w+)?", text) and not path.parent.exists()
         hint = f"; for a Hugging Face repository, write hf:{text}" if looks_remote else ""
-        raise FileNotFoundError(f"there is no model at {text}{hint}")
+        raise FileNotFoundError(f"there is no {kind} at {text}{hint}")
 
     if path.is_dir():
         path = _snapshot(path, text) or path

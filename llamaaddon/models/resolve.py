@@ -38,13 +38,13 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
 
 def resolve_adapter(name: str, model: Path) -> Path:
     """An adapter may name its base by a path on another machine. The source of `model` then stands in."""
+    source = hub.parse(name := os.fspath(full_name(name))) or locate(name, "adapter")
     try:
         return resolve_model(name)
     except UnknownBaseError:
         if (base := cache.source_folder(model)) is None:
             raise
-    reference = hub.parse(name := os.fspath(full_name(name)))
-    return convert_once(hub.fetch(reference) if reference else locate(name), None, base)
+    return convert_once(source if isinstance(source, Path) else hub.fetch(source), None, base)
 
 
 def _converted_again(reference: hub.Reference, old: Path) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llamaaddon._core.model import Model
+from llamaaddon._host import extras
 from llamaaddon._host.text_files import decode_text, stream_decoder
 
 WORLD = "rwkv_vocab_v20230424"
@@ -64,7 +65,7 @@ class FileTokenizer:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise ImportError("a tokenizer file needs: pip install 'llamaaddon[rwkv]'") from None
+            raise ImportError(extras.needs("a tokenizer file", "rwkv")) from None
         text = decode_text(Path(path).read_bytes(), path)
         try:
             parsed: Any = Tokenizer.from_str(text)

@@ -171,7 +171,7 @@ def test_a_model_without_a_projector_and_a_missing_pillow_are_named(qwen, q8_pat
     with SyncEngine(q8_path, context_size=64) as engine, pytest.raises(ValueError, match="reads only text"):
         engine.chat(asking(PNG))
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(ValueError, match=r"llamaaddon\[images\]"):
+    with pytest.raises(ValueError, match=r"pip install .*\[images\]"):
         qwen.chat(asking(PNG))
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamaaddon._chat import MOST_PIXELS, Image, Unfit, check_size
+from llamaaddon._host import extras
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -96,7 +97,7 @@ def _opened(image: Image) -> Iterator[PIL.Image.Image]:
     try:
         import PIL.Image
     except ImportError:
-        raise ValueError("images need Pillow: pip install 'llamaaddon[images]'") from None
+        raise ValueError(extras.needs("reading a picture with Pillow", "images")) from None
 
     source, name = image
     try:

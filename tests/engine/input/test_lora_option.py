@@ -12,3 +12,8 @@ def test_an_activated_lora_is_refused_by_name(tiny_path, tmp_path):
         for prompt in "stay", "stay, then go":
             with pytest.raises(ValueError, match=r"a\.gguf is an activated LoRA"):
                 llm.complete(prompt, lora=adapter, max_tokens=1)
+
+
+def test_a_missing_adapter_is_called_one(tiny_path):
+    with SyncEngine(tiny_path) as llm, pytest.raises(FileNotFoundError, match="there is no adapter at nope"):
+        llm.complete("a", lora="nope")

@@ -43,9 +43,7 @@ def test_without_the_extra_each_way_in_gives_the_install_command(hub, tiny_path,
                 lambda it: SyncEngine(it).open(),
                 lambda it: llm.complete("a", lora=it),
             ):
-                with pytest.raises(
-                    ModelLoadError, match=r"LoRA adapter, to pass as lora=.*llamaaddon\[convert\]"
-                ):
+                with pytest.raises(ModelLoadError, match=r"LoRA adapter, to pass as lora=.*\[convert\]"):
                     call(name)
     assert hub.downloads == ["adapter_config.json"]
 

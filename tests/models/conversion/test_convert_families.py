@@ -200,8 +200,8 @@ def test_without_the_extra_gemma_3_reads_text_and_says_what_pictures_need(
 ):
     folder = families.write_folder(tmp_path / "m", "gemma3 with a vision tower")
     with SyncEngine(folder, chat_template="{{ messages[0].content }}") as llm:
-        assert llm.chat("a", max_tokens=1).tokens and "its projector needs the `convert` extra" in caplog.text
-        with pytest.raises(ModelLoadError, match="its projector needs the `convert` extra"):
+        assert llm.chat("a", max_tokens=1).tokens and "its projector needs an extra" in caplog.text
+        with pytest.raises(ModelLoadError, match="its projector needs an extra"):
             llm.chat(asking(noise(9, 9)))
         assert not llm.describe().reads_images
 

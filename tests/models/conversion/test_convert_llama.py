@@ -178,7 +178,7 @@ def test_what_has_no_exact_conversion_is_refused_by_name(convert, changes, name)
     ],
 )
 def test_what_is_left_to_llama_cpp_asks_for_the_extra(convert, without_the_extra, changes, name):
-    with pytest.raises(ModelLoadError, match=rf"{name}.* pip install 'llamaaddon\[convert\]'$"):
+    with pytest.raises(ModelLoadError, match=rf'{name}.* `pip install "\.\[convert\]"`'):
         convert(**changes)
 
 

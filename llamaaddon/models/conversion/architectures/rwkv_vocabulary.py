@@ -6,6 +6,8 @@ from pathlib import Path
 
 from gguf import GGUFWriter, TokenType
 
+from llamaaddon._host import extras
+
 WORLD_SIZE = 65536
 
 _VOCABULARY_FILE = "rwkv_vocab_v20230424.txt"
@@ -49,4 +51,4 @@ def _vocabulary_path() -> Path:
     for folder in (package and package.submodule_search_locations) or []:
         if (path := Path(folder, _VOCABULARY_FILE)).is_file():
             return path
-    raise ValueError("the World vocabulary comes from the rwkv package: pip install 'llamaaddon[rwkv]'")
+    raise ValueError(extras.needs("the World vocabulary", "rwkv"))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from llamaaddon._host import extras
 from llamaaddon.models import files
 from llamaaddon.models.cache import model_name
 from llamaaddon.models.child import run_apart
@@ -43,7 +44,7 @@ def architectures() -> tuple[set[str], set[str]]:
 
 def require_extra(feature: str) -> None:
     if not all(map(importlib.util.find_spec, _EXTRA)):
-        raise ValueError(f"{feature} needs the `convert` extra: pip install 'llamaaddon[convert]'")
+        raise ValueError(extras.needs(feature, "convert"))
 
 
 @contextlib.contextmanager
