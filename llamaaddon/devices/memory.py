@@ -15,7 +15,7 @@ from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, Mod
 __all__ = ["choose_gpu_layers", "estimate_memory"]
 
 # Drivers take memory that llama.cpp does not plan: kernels, scratch pools, rounding.
-_SPARE_BYTES, _SPARE_FRACTION = 256 << 20, 0.05
+_LEAST_SPARE, _SPARE_FRACTION, _MOST_SPARE = 256 << 20, 0.05, 1 << 30
 
 
 def estimate_memory(
@@ -54,7 +54,8 @@ def choose_gpu_layers(
 
 def room_on(device: _Device) -> int:
     """The bytes that may be planned for a GPU or a worker."""
-    return max(_free_on(device) - max(_SPARE_BYTES, int(device["total"] * _SPARE_FRACTION)), 0)
+    spare = min(max(int(device["total"] * _SPARE_FRACTION), _LEAST_SPARE), _MOST_SPARE)
+    return max(_free_on(device) - spare, 0)
 
 
 def _free_on(device: _Device) -> int:

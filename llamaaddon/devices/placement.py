@@ -1,4 +1,4 @@
-"""Decides which of a model's layers and experts leave the CPU, and for which devices."""
+"""Decides which of a model's layers and experts leave the CPU, for which devices, and beside what context."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Placement(NamedTuple):
     layers: int  # that are offloaded, counted from the last
     cpu_experts: int  # layers whose experts stay on the CPU, counted from the first
     spread: ModelOptions  # the devices, and their shares
+    context: ContextOptions  # with the size that all this leaves room for
 
     def of(self, model: ModelOptions) -> ModelOptions:
         return model | self.spread | {"gpuLayers": self.layers, "cpuExperts": self.cpu_experts}
@@ -32,12 +33,23 @@ def expects_a_gpu() -> bool:
     return bool(backends.choose_devices(local(), None) or backends.built_for_gpus(statuses()))
 
 
+def local_gpus(devices: Sequence[_Device]) -> list[_Device]:
+    return [device for device in devices if device["backend"] != "rpc"]
+
+
+def uploads_weights(devices: Sequence[_Device], estimate: MemoryEstimate) -> bool:
+    """Whether some weights stay in RAM, and cross the bus to a card for each batch of a prompt."""
+    has_card = any(gpu["kind"] == "gpu" and gpu["backend"] != "metal" for gpu in local_gpus(devices))
+    is_whole = estimate["offloaded_layers"] == estimate["layers"] and not estimate["cpu_experts"]
+    return has_card and not (is_whole and fits_devices(estimate))
+
+
 def estimate_offloaded(
     path: StrPath, model_options: ModelOptions | None = None, context_options: ContextOptions | None = None
 ) -> MemoryEstimate:
     """Like `estimate_memory`, with the layers placed as an Engine would: as many as fit, where they fit."""
-    planned = place(path, model_options or {}, context_options or {}).of(model_options or {})
-    return estimate_among(path, model_options, planned, context_options)
+    placed = place(path, model_options or {}, context_options or {})
+    return estimate_among(path, model_options, placed.of(model_options or {}), placed.context)
 
 
 def place(path: StrPath, model: ModelOptions, context: ContextOptions) -> Placement:
@@ -76,15 +88,15 @@ class _Search:
         for spread in self._spreads(cpu_experts) if self._whole.devices else ():
             with self._planner(spread, cpu_experts) as planner:
                 if fits_devices(estimate := planner.estimate(-1)):
-                    return Placement(estimate["layers"], cpu_experts, spread)
+                    return Placement(estimate["layers"], cpu_experts, spread, self._context)
         return None
 
     def most_layers(self, cpu_experts: int) -> Placement:
-        best = Placement(0, 0, _NO_DEVICES)
+        best = Placement(0, 0, _NO_DEVICES, self._context)
         for spread in self._spreads(cpu_experts):
             with self._planner(spread, cpu_experts) as planner:
                 if (layers := planner.most_layers()) > best.layers:
-                    best = Placement(layers, cpu_experts, spread)
+                    best = Placement(layers, cpu_experts, spread, self._context)
         return best
 
     def _planner(self, spread: ModelOptions, cpu_experts: int) -> contextlib.closing[Planner]:

@@ -59,7 +59,7 @@ def load(settings: Settings, owner: Owner) -> Loaded:
 def _load(settings: Settings, owner: Owner) -> Loaded:
     path = resolve_model(settings.model)
     planned = plan(path, settings)
-    model, options = _model(path, planned.model, owner), planned.context
+    model, options = _model(path, planned.model, owner), planned.placement.context
     ranks = model.getClassifierOutputCount() > 0
     context = _context(model, options | {"ranking": ranks})
     size = min(planned.estimate["context_size"], context.position_limit)
@@ -84,7 +84,7 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     if store := _store(context, options, settings):
         owner.close_with(store.close)
     speculation = _speculation(context, planned, settings, owner)
-    runner = Decoding(context, planned.layout, settings.sequences, speculation, store)
+    runner = Decoding(context, planned.layout, planned.limits, speculation, store)
     owner.close_with(runner.read_ahead.close)
     return Loaded(model, "generative", size, generative, runner)
 

@@ -14,20 +14,21 @@ from typing import Literal
 from llamaaddon._core.model import MemoryKind, has_lazy_pages
 from llamaaddon._host import model_file, system
 from llamaaddon.devices.memory import Planner, fits_devices, room_on
-from llamaaddon.devices.placement import Placement, expects_a_gpu, place
+from llamaaddon.devices.placement import Placement, expects_a_gpu, local_gpus, place, uploads_weights
 from llamaaddon.engine._cache import headroom
 from llamaaddon.engine._cache.cache import BLOCK, Layout
 from llamaaddon.engine._drafts import sources
 from llamaaddon.engine._drafts.sources import Sources
 from llamaaddon.engine._loop.decoding import SCORED_ROWS
 from llamaaddon.engine._loop.pooling import TEXTS_PER_BATCH
+from llamaaddon.engine._loop.scheduler import Limits
 from llamaaddon.errors import ModelLoadError
 from llamaaddon.types import ContextOptions, EngineEstimate, MemoryEstimate, ModelOptions, StrPath
 
 _BATCH_SIZE = 512
-_MODEST_SIZE = (
-    4096  # the context that layers make room for on a GPU, and that is tried however short memory is
-)
+_LONG_BATCHES = (4096, 2048, 1024)  # for weights that are uploaded anew for each
+_GPU_CHUNK = 128  # tokens of a prompt, below which a step takes a GPU nearly as long
+_MODEST_SIZE = 4096  # the context that layers make room for, and that is tried however short memory is
 _LARGEST_CONTEXT = 1 << 24
 _LARGEST_POOL = 1 << 20  # cells, unless one request needs more: llama.cpp's tables take 52 bytes for each
 _STEP = 1024  # cells
@@ -56,8 +57,9 @@ class Settings:
 @dataclass(frozen=True)
 class Plan:
     model: ModelOptions
-    context: ContextOptions
+    placement: Placement
     layout: Layout
+    limits: Limits
     estimate: EngineEstimate
     drafts: Sources
 
@@ -97,14 +99,10 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         settings = replace(settings, model_options=settings.model_options | {"_withHead": True})
     if drafts.head or drafts.model:
         settings = replace(settings, context_options=settings.context_options | {"_snapshots": _SNAPSHOTS})
-    options, layers = settings.model_options, settings.gpu_layers
-    if layers == "auto" and (options.get("rpc") or expects_a_gpu()):
-        options = _placement(path, settings).of(options)
-    else:
-        options = options | {"gpuLayers": 0 if layers == "auto" else layers}
+    placed = _placement(path, settings)
+    options, count = placed.of(settings.model_options), placed.layers
     with contextlib.closing(Planner(path, options, None)) as planner:
-        count = options["gpuLayers"] or 0
-        shape = _Shape(planner, count, settings)
+        shape = _Shape(planner, count, settings, placed.context.get("batchSize") or _BATCH_SIZE)
         if drafts.head and drafts.head != path:
             planner.add_head(drafts.head, head_options(options))
         saved = settings.sequences * (settings.speculate is not False and shape.kind.rolls_back)
@@ -127,14 +125,27 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
             len(sizes) if fits(shape.most) else bisect.bisect(sizes, False, key=lambda n: not fits(n))
         )
         cells = sizes[count_that_fit - 1] if count_that_fit else shape.least
-        return _planned(path, options, shape, cells, estimate(cells), drafts)
+        placed = placed._replace(context=shape.options(cells))
+        uploads = bool(count) and uploads_weights(planner.devices, estimate(cells))
+        limits = Limits(min(settings.sequences, shape.slots), shape.batch, SCORED_ROWS)
+        if count and local_gpus(planner.devices):
+            limits = limits._replace(least_chunk=shape.batch if uploads else _GPU_CHUNK, mixes=False)
+        if options.get("useMmap") is None and _is_worth_copying(path, count, uploads, estimate(cells)):
+            options = options | {"useMmap": False}
+        layout, whole = _memory(shape, cells, estimate(cells))
+        return Plan(options, placed, layout, limits, whole, drafts)
 
 
 def _placement(path: Path, settings: Settings) -> Placement:
     """As many layers as fit beside a modest context for each sequence. A longer one gets what is left."""
-    options = settings.model_options
-    with contextlib.closing(Planner(path, {"gpuLayers": 0}, None)) as planner:
-        shape = _Shape(planner, 0, settings)
+    options, layers = settings.model_options, settings.gpu_layers
+    given = Placement(0 if layers == "auto" else layers, options.get("cpuExperts") or 0, {}, {})
+    if not (layers and (options.get("rpc") or expects_a_gpu())):
+        return given
+    with contextlib.closing(Planner(path, options | {"gpuLayers": None}, None)) as planner:
+        shape = _shape_for_uploads(planner, given.layers or -1, settings)
+    if given.layers:
+        return given._replace(context=shape.modest_options())
     placed, least = place(path, options, shape.modest_options()), shape.options(shape.least)
     with contextlib.closing(Planner(path, placed.of(options), least)) as planner:
         if not placed.layers or fits_devices(planner.estimate(placed.layers)):
@@ -142,24 +153,41 @@ def _placement(path: Path, settings: Settings) -> Placement:
     return place(path, options, least)
 
 
-def _planned(
-    path: Path, options: ModelOptions, shape: _Shape, cells: int, estimate: MemoryEstimate, drafts: Sources
-) -> Plan:
+def _shape_for_uploads(planner: Planner, layers: int, settings: Settings) -> _Shape:
+    """If weights will be uploaded, it has the longest batch that takes at most an eighth of the room."""
+    usual = _Shape(planner, layers, settings, _BATCH_SIZE)
+    if usual.pools or usual.kind.has_encoder or not local_gpus(planner.devices):
+        return usual
+    before = planner.estimate(layers, context=usual.modest_options())
+    for batch in _LONG_BATCHES if uploads_weights(planner.devices, before) else ():
+        shape = _Shape(planner, layers, settings, batch)
+        after = planner.estimate(layers, context=shape.modest_options())
+        is_cheap = all(
+            after["devices"][gpu["name"]]["total"] - before["devices"][gpu["name"]]["total"]
+            <= room_on(gpu) / 8
+            for gpu in planner.devices
+        )
+        if batch <= shape.size and is_cheap and (settings.gpu_layers == "auto" or fits_devices(after)):
+            return shape
+    return usual
+
+
+def _memory(shape: _Shape, cells: int, estimate: MemoryEstimate) -> tuple[Layout, EngineEstimate]:
     host, settings, size = estimate["devices"]["CPU"], shape.settings, min(shape.size, cells)
     left = min(host["free"] - host["weights"], system.address_space() - host["total"])
     ram = max(left, 0) // 4 if settings.cache_ram is None else settings.cache_ram
     ram *= not (shape.pools or shape.kind.has_encoder)
     cell_bytes = (host["cache"] + host["compute"]) // cells if has_lazy_pages() else 0
     cells_in_all = cells if shape.kind.shares_cells or shape.pools else cells * settings.sequences
-    if options["gpuLayers"] == 0 and options.get("useMmap") is None and _is_worth_copying(path):
-        options = options | {"useMmap": False}
     layout = Layout(shape.kind, shape.slots, cells_in_all, cell_bytes, ram)
-    whole = EngineEstimate(**estimate, context_size=size, cells=cells_in_all, cache_ram=ram)
-    return Plan(options, shape.options(cells), layout, whole, drafts)
+    return layout, EngineEstimate(**estimate, context_size=size, cells=cells_in_all, cache_ram=ram)
 
 
-def _is_worth_copying(path: Path) -> bool:
-    """A mapped file lies on small pages. A copy on huge ones is read faster, if memory is plentiful."""
+def _is_worth_copying(path: Path, layers: int, uploads: bool, estimate: MemoryEstimate) -> bool:
+    """The CPU reads a copy on huge pages faster than a mapped file, and a card reads a pinned copy."""
+    if layers:
+        host = estimate["devices"]["CPU"]
+        return uploads and host["total"] <= host["free"] * 2 // 3
     size = sum(map(os.path.getsize, model_file.check(str(path))))
     return system.has_huge_pages() and size <= system.memory()["free"] // 4
 
@@ -167,25 +195,23 @@ def _is_worth_copying(path: Path) -> bool:
 class _Shape:
     """The contexts that suit a model, by their cells: in all if they are shared, or else for a sequence."""
 
-    def __init__(self, planner: Planner, layers: int, settings: Settings) -> None:
+    def __init__(self, planner: Planner, layers: int, settings: Settings, batch: int) -> None:
         outline = planner.outline(layers)
         self.settings, self.kind, facts = settings, outline.memory_kind(), _facts(outline.metadata)
-        self.pools = (
-            facts.get("pooling_type") in ("1", "2", "3", "4") or facts.get("attention.causal") == "false"
-        )
+        self.pools = facts.get("pooling_type") in ("1", "2", "3", "4")
+        self.pools |= facts.get("attention.causal") == "false"
         self.pools |= outline.metadata.get("general.architecture") == "t5encoder"
+        self.batch = batch
         self.size = size = _size(facts, self.kind, settings)
         sequences, short = settings.sequences, short_rope(outline.metadata)
         self._ceiling = short if size <= short else _LARGEST_CONTEXT
-        if max(size * sequences, _BATCH_SIZE) > self._ceiling and size <= short:
+        if max(size * sequences, batch) > self._ceiling and size <= short:
             self.kind = self.kind._replace(shares_cells=False)
         self.least = size if settings.context_size or not self.kind.has_cells else min(size, _MODEST_SIZE)
         self.most, self.slots = size, sequences
         if self.kind.shares_cells and not self.pools:
             # Windows are not shared, and llama.cpp gives them no more cells than the pool has.
-            windows = (
-                min(size * sequences, self.kind.window * sequences + _BATCH_SIZE) if self.kind.window else 0
-            )
+            windows = min(size * sequences, self.kind.window * sequences + batch) if self.kind.window else 0
             self.least = max(self.least, windows)
             self.most = max(min(size * sequences, _LARGEST_POOL), size, self.least)
             # A sequence costs nothing more, unless it has a state, or each token would read its cells.
@@ -203,17 +229,17 @@ class _Shape:
     def options(self, cells: int) -> ContextOptions:
         sequences, kind = self.settings.sequences, self.kind
         options: ContextOptions = {**self.settings.context_options, "unifiedCache": True}
-        batch = max(cells, _BATCH_SIZE)  # for a text that is read in one pass
+        whole = max(cells, _BATCH_SIZE)  # for a text that is read in one pass
         if self.pools:
             return options | {
-                "contextSize": batch,
-                "batchSize": batch,
+                "contextSize": whole,
+                "batchSize": whole,
                 "sequences": TEXTS_PER_BATCH,
                 "embeddings": True,
             }
         if kind.shares_cells:
             total = min(cells + min(self.size, BLOCK), max(self._ceiling, cells))
-            options |= {"contextSize": max(total, _BATCH_SIZE), "sequences": self.slots + 1}
+            options |= {"contextSize": max(total, self.batch), "sequences": self.slots + 1}
         elif kind.has_cells and not kind.has_encoder:
             options |= {
                 "contextSize": max(cells, 256) * sequences,
@@ -222,9 +248,9 @@ class _Shape:
             }
         else:
             total = min(cells * sequences, _LARGEST_CONTEXT)
-            options |= {"contextSize": max(total, _BATCH_SIZE), "sequences": sequences}
+            options |= {"contextSize": max(total, self.batch), "sequences": sequences}
         return options | {
-            "batchSize": batch if kind.has_encoder else _BATCH_SIZE,
+            "batchSize": whole if kind.has_encoder else self.batch,
             "maxOutputs": sequences + SCORED_ROWS,
         }
 
@@ -232,7 +258,7 @@ class _Shape:
         sequences, size = self.settings.sequences, min(self.size, _MODEST_SIZE)
         if not self.kind.shares_cells or self.pools:
             return self.options(self.least)
-        cells = max(size * sequences, self.least, _BATCH_SIZE)
+        cells = max(size * sequences, self.least, self.batch)
         return self.options(self.least) | {"contextSize": cells, "sequences": sequences}
 
 

@@ -16,10 +16,10 @@ def workers():
 
 @pytest.fixture
 def leave_room(monkeypatch, workers):
-    """A worker on a CPU calls all RAM free. This gives each so many bytes beyond the spare twentieth."""
+    """A worker on a CPU calls all RAM free. This gives each so many bytes beyond what is kept spare."""
 
     def leave(*rooms):
-        spare = max(psutil.virtual_memory().total // 20, 256 << 20)
+        spare = min(max(psutil.virtual_memory().total // 20, 256 << 20), 1 << 30)
         monkeypatch.setattr(memory, "_free_on", lambda device: spare + rooms[workers.index(device["name"])])
 
     return leave

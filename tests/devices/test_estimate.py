@@ -31,8 +31,8 @@ async def allocated(path, model_options, context_options):
             pass
     found = {}
     for memory, kind, size in re.findall(r": +(\S.*?) +(\w+) buffer size = +([\d.]+)", "".join(log)):
-        worker = re.search(r" to (\S+) #", memory)
-        key = worker[1] if worker else "CPU", KINDS.get(kind, "compute")
+        device = re.search(r"(?<= to )\S+(?= #)|^[A-Za-z]+\d+$", memory)  # a worker, or a GPU
+        key = device[0] if device else "CPU", KINDS.get(kind, "compute")
         found[key] = found.get(key, 0) + float(size) * MIB
     return found
 

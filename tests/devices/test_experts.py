@@ -13,11 +13,15 @@ EXPERTS = 3 * 16 * 256 * 256 * 4  # bytes in each of the eight layers
 TOKENS = [*range(300, 320)]
 
 
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
+def write_mixture(path):
     shape = shapes.qwen35(512, 8, 256, 256, (2, 1), (2, 1), experts=16, state=32)
     shape.facts["expert_used_count"] = 16  # so no tie can matter
-    return shapes.write(shape, tmp_path_factory.mktemp("experts") / "model.gguf", shapes.Type.F32)
+    return shapes.write(shape, path, shapes.Type.F32)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_mixture(tmp_path_factory.mktemp("experts") / "model.gguf")
 
 
 def _needed(path, workers, **options):

@@ -1,17 +1,22 @@
 """Runs on any GPU that the build can use, a software one included. Select with `pytest -m gpu`."""
 
+import asyncio
 import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+import shapes
 from devices.rpc_workers import captured_log, greedy, logits
+from devices.test_estimate import assert_matches_a_load
+from devices.test_experts import EXPERTS, write_mixture
 from models import tiny_llama
+from support import feed
 
 import llamaaddon
-from llamaaddon import AddonContext, AddonModel
-from llamaaddon.devices import choose_gpu_layers, estimate_memory
+from llamaaddon import AddonContext, AddonModel, Engine
+from llamaaddon.devices import choose_gpu_layers, estimate_memory, memory
 
 pytestmark = pytest.mark.gpu
 
@@ -93,3 +98,59 @@ async def test_the_estimate_is_within_15_percent_of_the_gpus_buffers(q8_path, gp
     taken = sum(map(float, re.findall(rf" {name} +\w+ buffer size = +([\d.]+)", "".join(log)))) * 2**20
     estimate = estimate_memory(q8_path, {"devices": [name]}, context)
     assert estimate["devices"][name]["total"] == pytest.approx(taken, rel=0.15)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return write_mixture(tmp_path_factory.mktemp("experts") / "model.gguf")
+
+
+@pytest.mark.parametrize("length", [1, 20, 200])  # the last is long enough for the experts to be uploaded
+@pytest.mark.parametrize(("count", "mapped"), [(3, True), (-1, False)])
+async def test_experts_on_the_cpu_give_the_cpus_logits(mixture, count, mapped, length):
+    found = []
+    for options in {"gpuLayers": 0}, {"cpuExperts": count, "useMmap": mapped}:
+        async with AddonModel(mixture, options) as model, AddonContext(model, contextSize=256) as context:
+            found.append(context.getLogits(await feed(context, [*range(300, 300 + length)])))
+    assert found[1] == pytest.approx(found[0], abs=0.05)
+
+
+async def test_with_experts_on_the_cpu_each_devices_memory_is_as_estimated(mixture):
+    await assert_matches_a_load(mixture, {"cpuExperts": 3}, {"contextSize": 256, "batchSize": 32})
+
+
+async def test_an_engine_on_a_small_gpu_keeps_experts_on_the_cpu_and_answers_alike(
+    mixture, gpus, monkeypatch
+):
+    async def answer(engine):
+        async with engine:
+            return (await engine.complete([*range(300, 500)], temperature=0, max_tokens=6)).tokens
+
+    options = {"devices": [gpus[0]["name"]], "context_size": 256, "sequences": 1}
+    whole = Engine(mixture, **options).estimate()["devices"][gpus[0]["name"]]
+    spare = whole["free"] - memory.room_on(gpus[0] | {"free": whole["free"]})
+    monkeypatch.setattr(memory, "_free_on", lambda _: spare + whole["total"] - 3 * EXPERTS)
+    estimate = (engine := Engine(mixture, **options)).estimate()
+    assert estimate["offloaded_layers"] == 9 and 3 <= estimate["cpu_experts"] < 8 and estimate["fits"]
+    assert await answer(engine) == await answer(Engine(mixture, gpu_layers=0, context_size=256))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_long"), [({}, False), ({"cpu_experts": 3}, True), ({"gpu_layers": 4}, True)]
+)
+async def test_weights_that_are_uploaded_get_a_long_batch(mixture, options, is_long):
+    async with Engine(mixture, context_size=1024, sequences=1, **options) as llm:
+        assert llm._loaded.runner._context.getBatchSize() == (1024 if is_long else 512)
+
+
+async def test_streams_that_are_sampled_at_once_each_get_their_own_row(tmp_path):
+    path = shapes.write(shapes.llama(1 << 17, 1, 128, 128, 1, 1), tmp_path / "wide.gguf", shapes.Type.F32)
+    prompts = [[300 + number] * (2 + number) for number in range(16)]
+    options = {"max_tokens": 4, "ignore_eos": True, "logprobs": True}
+    async with Engine(path, sequences=16, context_size=64, threads=4) as llm:
+        answers = await asyncio.gather(*(llm.complete(prompt, **options) for prompt in prompts))
+    async with Engine(path, gpu_layers=0, context_size=64) as llm:
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert answer.logprobs == pytest.approx(
+                (await llm.score(prompt, answer.tokens)).logprobs, abs=0.05
+            )

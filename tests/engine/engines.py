@@ -68,9 +68,9 @@ def scheduling(path):
     load(model := Model(path, gpuLayers=0))
     (context := Context(model, contextSize=256, sequences=8, unifiedCache=True)).create()
 
-    def make(sequences, batch, scored_rows, **kind):
+    def make(sequences, batch, scored_rows, mixes=True, **kind):
         cache = Cache(context, Layout(MemoryKind(**kind), sequences, 10**6, 0, 10**6))
-        return Scheduler(cache, Limits(sequences, batch, scored_rows))
+        return Scheduler(cache, Limits(sequences, batch, scored_rows, mixes=mixes))
 
     yield make
     dispose([model])

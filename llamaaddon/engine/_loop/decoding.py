@@ -65,17 +65,15 @@ class Decoding(Runner[Branching]):
         self,
         context: Context,
         layout: Layout,
-        sequences: int,
+        limits: Limits,
         speculation: Speculation | None,
         store: Store | None,
     ) -> None:
         super().__init__(context)
         self._cache = Cache(context, layout)
         self._keeper = Keeper(context, self._cache, store)
-        self._sequences = min(sequences, layout.slots)
-        self._scheduler = Scheduler[Branch](
-            self._cache, Limits(self._sequences, context.getBatchSize(), SCORED_ROWS)
-        )
+        self._sequences = limits.sequences
+        self._scheduler = Scheduler[Branch](self._cache, limits._replace(batch=context.getBatchSize()))
         self._encoding, self.read_ahead = Encoding(), ReadAhead()
         self._speculator = speculation and Speculator(
             speculation, Lookup(self._cache.other_texts), Rollback(context, layout.kind.recurrent)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Generic, NamedTuple, TypeVar
 
 from llamaaddon.engine._cache.cache import Cache
@@ -15,7 +15,6 @@ from llamaaddon.engine._requests import Adapter, Prompt, Text, cells_of
 _STEPS_PER_TURN = 8  # changing adapters makes llama.cpp plan its graph again
 _WORTH_WAITING_FOR = 32  # tokens of a shared prefix that another request is about to evaluate
 _SLOWDOWN = 5  # how many ordinary steps a step may last when it also reads a prompt
-_SMALLEST_CHUNK = 8
 _ROOM_TO_GROW = 32  # cells for each running request, without which no other starts
 
 
@@ -52,6 +51,10 @@ class Limits(NamedTuple):
     sequences: int  # requests that run at once
     batch: int  # tokens in a step; at least the number of sequences
     scored_rows: int  # logit rows in a step, beyond one for each sequence
+    least_chunk: int = 8  # tokens of prompts that a step reads beside streams, however long that takes
+    # Or else streams and prompts take turns, and a batch has as few prompts as fill it. On a GPU, each token
+    # of a batch with unequal runs is compared with the cells of all its sequences.
+    mixes: bool = True
 
 
 @dataclass
@@ -73,9 +76,9 @@ class Scheduler(Generic[T]):
         self.preemptions = 0
         self._turn: Hashable = None
         self._steps_left = 0
-        self._at_span = False
+        self._at_span = self._at_prompts = False
         self._ordinary_step = 0.0  # seconds
-        self._chunk = 2 * _SMALLEST_CHUNK
+        self._chunk = 2 * limits.least_chunk
 
     def add(self, task: T) -> None:
         later = list(takewhile(lambda other: other.arrival > task.arrival, reversed(self.waiting)))
@@ -164,14 +167,22 @@ class Scheduler(Generic[T]):
         self._at_span = bool(spans) and not (self._at_span and (chunks or prefills))
         if self._at_span:
             return spans[:1]
-        if not prefills:
+        self._at_prompts = bool(prefills) and (self.limits.mixes or not (self._at_prompts and chunks))
+        if not self._at_prompts:
             return chunks
+        chunks = chunks if self.limits.mixes else []
 
         room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
         if len(self.running) > 1 and any(task.slot.length >= task.prefill_length for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
-        prefills.sort(key=lambda task: len(task.tokens) - task.slot.length)
+        oldest = prefills[0]
+        prefills.sort(key=_unread)
+        if not self.limits.mixes:
+            ahead = accumulate(map(_unread, prefills), initial=0)
+            prefills = [
+                task for task, read in zip(prefills, ahead, strict=False) if read < room or task is oldest
+            ]
         for number, task in enumerate(prefills):
             start = task.slot.length
             share = max(room // (len(prefills) - number), 1)
@@ -210,7 +221,7 @@ class Scheduler(Generic[T]):
             self._ordinary_step = min(seconds, 1.1 * self._ordinary_step or seconds)  # ignores stalls
         elif read >= self._chunk // 2 and self._ordinary_step:
             fits = int(read * _SLOWDOWN * self._ordinary_step / max(seconds, 1e-9))
-            self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, _SMALLEST_CHUNK)
+            self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, self.limits.least_chunk)
 
 
 class Packer(Generic[K]):
@@ -233,6 +244,10 @@ class Packer(Generic[K]):
                 batch.append((task, texts.popleft()))
                 self.waiting.move_to_end(task)
         return batch
+
+
+def _unread(task: Task) -> int:
+    return len(task.tokens) - task.slot.length
 
 
 def _are_siblings(one: Task, other: Task) -> bool:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <future>
 
 #include "context.hpp"
 #include "sampling/sampler.hpp"
@@ -27,23 +28,45 @@ inline bool can_go_on(const Draw& draw, const Model& model) {
 
 // Each token is sampled as if there were no draft; a drafted token only decides whether the next row is valid.
 // So a draft changes neither the distribution nor the random stream.
+inline void sample(Draw& draw, const float* const* rows, const Model& model) {
+    try {
+        for (size_t row = 0; row <= draw.draft.size(); ++row) {
+            const llama_token token = draw.sampler->sample(rows[row], draw.constraint, nullptr, false);
+            draw.sampler->record_logprobs(rows[row], token);
+            draw.tokens.push_back(token);
+            if (row == draw.draft.size() || token != draw.draft[row] || !can_go_on(draw, model)) break;
+        }
+    } catch (const GrammarTooSlow& error) {
+        draw.failure = error.what();
+    }
+}
+
+// A GPU computes many rows about as quickly as one, and leaves the cores idle. GBNF needs the worker's deep stack.
+inline int sampling_threads(const Context& context, const std::vector<Draw>& draws) {
+    constexpr size_t kLogitsWorthAThread = 1 << 19;
+    const auto has_grammar = [](const Draw& draw) { return draw.constraint.grammar != nullptr; };
+    if (!context.model->local_gpu() || std::any_of(draws.begin(), draws.end(), has_grammar)) return 1;
+    return int(std::min<size_t>(draws.size() * context.model->vocabulary_size / kLogitsWorthAThread, context.batch_threads));
+}
+
 inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {
     const int code = context.process(batch, encode);
     if (code != 0) return code;
-    for (Draw& draw : draws) {
-        try {
-            for (size_t row = 0; row <= draw.draft.size(); ++row) {
-                const float* logits = llama_get_logits_ith(context.context, draw.index + int(row));
-                if (!logits) throw std::runtime_error("the model gave no logits");
-                const llama_token token = draw.sampler->sample(logits, draw.constraint, nullptr, false);
-                draw.sampler->record_logprobs(logits, token);
-                draw.tokens.push_back(token);
-                if (row == draw.draft.size() || token != draw.draft[row] || !can_go_on(draw, *context.model)) break;
-            }
-        } catch (const GrammarTooSlow& error) {
-            draw.failure = error.what();
+    std::vector<const float*> rows(batch.entries.size());
+    for (const Draw& draw : draws) {
+        for (int row = draw.index; row <= draw.index + int(draw.draft.size()); ++row) {
+            if (!(rows[row] = llama_get_logits_ith(context.context, row)))
+                throw std::runtime_error("the model gave no logits");
         }
     }
+    std::atomic<size_t> next{0};
+    const auto work = [&] {
+        for (size_t at; (at = next++) < draws.size();) sample(draws[at], &rows[draws[at].index], *context.model);
+    };
+    std::vector<std::future<void>> helpers;
+    for (int more = sampling_threads(context, draws) - 1; more > 0; --more) helpers.push_back(std::async(work));
+    work();
+    for (std::future<void>& helper : helpers) helper.get();
     return 0;
 }
 

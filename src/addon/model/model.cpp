@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "devices/device.hpp"
+#include "devices/uploads.hpp"
 #include "runtime/log.hpp"
 #include "runtime/pages.hpp"
 #include "sampling/token_tree.hpp"
@@ -46,6 +47,7 @@ std::shared_ptr<Model> Model::load(const std::string& path, const llama_model_pa
     auto model = std::make_shared<Model>(loaded);
     model->kernels = kernels.set;
     for (const auto* device = params.devices; device && *device; ++device) model->devices_.push_back(*device);
+    std::for_each(model->devices_.begin(), model->devices_.end(), upload_experts_only_for_long_batches);
     return model;
 }
 

@@ -135,7 +135,7 @@ private:
     std::optional<Before> before_;
     std::deque<Proposal> proposals_;
 
-    std::vector<float> row_;
+    static inline thread_local std::vector<float> row_;  // so that it stays in the processor's cache
     std::vector<float> weights_;
     Candidates candidates_;
 };

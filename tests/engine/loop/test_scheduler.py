@@ -61,9 +61,11 @@ def feed(scheduler, chunk):
 
 
 @settings(max_examples=300)
-@given(st.lists(requests, max_size=12), st.integers(1, 5), st.booleans())
-def test_every_request_gets_exactly_its_rows_within_the_limits(scheduler_with, specs, sequences, rewinds):
-    scheduler = scheduler_with(sequences, BATCH, SCORED_ROWS, recurrent=not rewinds)
+@given(st.lists(requests, max_size=12), st.integers(1, 5), st.booleans(), st.booleans())
+def test_every_request_gets_exactly_its_rows_within_the_limits(
+    scheduler_with, specs, sequences, rewinds, mixes
+):
+    scheduler = scheduler_with(sequences, BATCH, SCORED_ROWS, mixes, recurrent=not rewinds)
     tasks, rows = {}, {}
     for spec in specs:
         task = task_for(spec["stem"] + spec["rest"], spec["adapter"], Scoring if spec["scores"] else Task)
@@ -92,7 +94,8 @@ def test_every_request_gets_exactly_its_rows_within_the_limits(scheduler_with, s
         assert sum(chunk.rows for chunk in chunks) <= sequences + SCORED_ROWS
         if scheduler.running:
             [adapter] = {chunk.task.adapter for chunk in chunks}
-            assert {chunk.task for chunk in chunks} == {t for t in scheduler.running if t.adapter == adapter}
+            due = {task for task in scheduler.running if task.adapter == adapter}
+            assert {chunk.task for chunk in chunks} == due or not mixes
         for chunk in chunks:
             task = chunk.task
             feed(scheduler, chunk)
@@ -155,6 +158,22 @@ def test_a_prompt_gets_the_whole_batch_when_nobody_is_streaming(scheduler_with):
     scheduler.add(task_for([2] * 3000))
     start(scheduler)
     assert [(chunk.start, chunk.end) for chunk in scheduler.plan()] == [(0, 512)]
+
+
+def test_on_a_gpu_streams_take_turns_with_the_oldest_prompt_and_those_that_fill_the_batch(scheduler_with):
+    scheduler = scheduler_with(6, 16, 32, mixes=False)
+    tasks = [task_for([number] * size) for number, size in enumerate((1, 900, 800, 700, 2))]
+    for task in tasks:
+        scheduler.add(task)
+    start(scheduler)
+    steps = []
+    for _ in range(3):
+        chunks = scheduler.plan()
+        steps.append({tasks.index(chunk.task): chunk.end - chunk.start for chunk in chunks})
+        for chunk in chunks:
+            feed(scheduler, chunk)
+            chunk.task.tokens += [9] * chunk.rows
+    assert steps == [{4: 2, 3: 7, 1: 7}, {0: 1, 4: 1}, {3: 8, 1: 8}]
 
 
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
