@@ -131,6 +131,17 @@ def replicas(w: Workload) -> Row:
     )
 
 
+def workers(w: Workload) -> Row:
+    """They take turns, and have llama.cpp's kernels, so the ratio is what the protocol and the relay cost."""
+    job, setup = generate([w.short()], w.count(64)), partial(w.setup, threads=1, kernels="llama.cpp")
+    contenders = {
+        "two workers": Contender(setup(tuning=(("workers", 2),)), job),
+        "one process": Contender(setup(), job),
+    }
+    title = "One stream over two RPC workers on loopback, with one thread and llama.cpp's kernels"
+    return Row(title, "tokens/s", rate("tokens"), contenders, [Target(0.8, "one process")])
+
+
 def lag(w: Workload) -> Row:
     threads = max(min(w.threads, llamaaddon.getMathCores() - 1), 1)
     contenders = w.each([OURS], generate([w.short()], w.count(64), TOP_K, do="lag"), threads=threads)
@@ -225,6 +236,7 @@ ROWS = {
         for clients in (1, 8)
         for name, route in _ROUTES.items()
     },
+    "workers": Entry("replicas", workers),
     "replicas:16": Entry("replicas", replicas, chats=True),
     "replicas:users": Entry(
         "replicas", partial(conversations.reread, model="tiny-plain", work="users", replicas=2), table=_CACHE

@@ -1,9 +1,12 @@
 """llamaaddon as a subject: the Engine through its public API. See protocol.py."""
 
 import asyncio
+import atexit
 import io
 import itertools
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from time import perf_counter
@@ -14,6 +17,15 @@ import llamaaddon
 from llamaaddon.engine import Generation, Result
 
 _LOGGED = ("n_batch", "n_ubatch", "n_outputs_max", "flash_attn", "kv_unified")
+
+
+def _worker(threads: int) -> str:
+    """Starts an RPC worker on loopback, and returns its address."""
+    command = [sys.executable, "-m", "llamaaddon", "rpc-server", "--port=0", f"--threads={threads}"]
+    child = subprocess.Popen([*command, "--device=CPU"], stdout=subprocess.PIPE, text=True)
+    atexit.register(child.kill)
+    assert child.stdout is not None
+    return child.stdout.readline().split()[-1]
 
 
 class Blocking:
@@ -32,7 +44,9 @@ class Jobs:
     def __init__(self, setup: Message) -> None:
         self._options = {key: setup[key] for key in ("threads", "sequences", "context_size") if setup[key]}
         self._options |= setup["engine"]
-        self._llm = llamaaddon.Engine(setup["model"], gpu_layers=0, **self._options)
+        workers = [_worker(setup["threads"]) for _ in range(setup.get("workers", 0))]
+        self._options |= {"rpc": workers, "devices": [], "gpu_layers": -1 if workers else 0}
+        self._llm = llamaaddon.Engine(setup["model"], **self._options)
         self._runs = itertools.count()
 
     async def open(self) -> Message:

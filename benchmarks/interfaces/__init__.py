@@ -1,0 +1,1 @@
+"""Every feature through every interface, beside the Engine: `python -m benchmarks.interfaces --help`."""
