@@ -27,7 +27,7 @@ from llamaaddon.types import ContextOptions, EngineEstimate, MemoryEstimate, Mod
 
 _BATCH_SIZE = 512
 _LONG_BATCHES = (4096, 2048, 1024)  # for weights that are uploaded anew for each
-_GPU_CHUNK = 128  # tokens of a prompt, below which a step takes a GPU nearly as long
+_GPU_CHUNK = 256  # tokens of a prompt, below which a GPU reads them more slowly
 _MODEST_SIZE = 4096  # the context that layers make room for, and that is tried however short memory is
 _LARGEST_CONTEXT = 1 << 24
 _LARGEST_POOL = 1 << 20  # cells, unless one request needs more: llama.cpp's tables take 52 bytes for each

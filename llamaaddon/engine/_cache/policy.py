@@ -18,24 +18,27 @@ _MOST_NODES = 8192
 
 
 def checkpoint_places(
-    start: int, seen: int, end: int, wanted: Iterable[int], boundaries: Iterable[int]
+    start: int, seen: int, end: int, wanted: Iterable[int], boundaries: Iterable[int], batch: int = 0
 ) -> set[int]:
     """In a prompt that is read from `start` to `end`: those `wanted`, and some messages' `boundaries`.
 
     Later prompts are likely to leave it where it leaves those `seen` before, above all at its start.
+    A long `batch` means that every pass is dear, however few its tokens, so the prompt pauses less often.
     """
+    is_dear = batch > 4 * _SPACING
     wanted = {*wanted, *[seen] * (seen - start >= (WORTH_KEEPING if start else _SHORTEST_OPENING))}
     places = {at for at in wanted if start < at < end}
-    spacing = max(_SPACING, (end - start) // _MOST_IN_A_PROMPT)
+    spacing = max(_SPACING, batch // 4, (end - start) // _MOST_IN_A_PROMPT)
     last = start
     for at in boundaries:
         is_first = last == 0 and at >= 2 * WORTH_KEEPING  # the end of the system prompt
         if (is_first or at >= last + spacing) and all(abs(at - other) >= WORTH_KEEPING for other in places):
             places.add(last := at)
     before_end = end - 2 * _SPACING  # another question about the same text leaves it late
-    if before_end >= start + _SPACING and all(not -_SPACING < at - before_end <= _SPACING for at in places):
+    is_near = any(-_SPACING < at - before_end <= _SPACING for at in places)
+    if before_end >= start + _SPACING and not (is_near or is_dear):
         places.add(before_end)
-    stride = max(_LONGEST_GAP, -(-2 * spacing // _LONGEST_GAP) * _LONGEST_GAP)
+    stride = max(_LONGEST_GAP, batch, -(-2 * spacing // _LONGEST_GAP) * _LONGEST_GAP)
     for before, after in itertools.pairwise(sorted({start, *places, end})):
         places.update(range(before + stride, after - spacing, stride))
     return {at for at in places if at <= end - WORTH_KEEPING or at in wanted}

@@ -42,7 +42,12 @@ class Keeper:
         elif cache.kind.needs_checkpoints and branch.is_first:
             wanted = [*prompt.marks, *[branch.first_row] * isinstance(output, Scores)]
             places = policy.checkpoint_places(
-                slot.length, match.seen, branch.prefill_length, wanted, prompt.boundaries
+                slot.length,
+                match.seen,
+                branch.prefill_length,
+                wanted,
+                prompt.boundaries,
+                self._context.pass_size,
             )
             if lookup and not cache.kind.rewinds(branch.position(branch.prefill_length)):
                 branch.stored_at = lookup.places(prompt.marks)
