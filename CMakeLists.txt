@@ -4,6 +4,14 @@ project(llamaaddon LANGUAGES C CXX)
 option(LLAMAADDON_SANITIZE "Build the extension with AddressSanitizer and UBSan" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(SKBUILD_SOABI)
+  set(Python_SOABI "${SKBUILD_SOABI}")  # in a cross build, the interpreter's own is the wrong one
+endif()
+if(MSVC)
+  # /EHsc assumes that a C function never throws, but a failed assertion leaves llama.cpp's as an exception.
+  string(REPLACE /EHsc /EHs CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
+  add_compile_options(/utf-8 /bigobj /permissive-)
+endif()
 include(vendor/llama.cpp/provide.cmake)
 
 set(CMAKE_CXX_STANDARD 17)

@@ -1,5 +1,6 @@
-"""Which CUDA flags an install chooses, on machines whose `nvcc` and `nvidia-smi` are stand-ins."""
+"""Which flags an install chooses, on machines whose platform, `nvcc` and `nvidia-smi` are stand-ins."""
 
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def configure(tmp_path):
         script.write_text(
             f'cmake_minimum_required(VERSION 3.21)\ninclude("{RECIPE}")\nllamaaddon_llama_flags(flags)\n'
             'llamaaddon_build_inputs(inputs "${flags}")\nmessage(STATUS "${inputs}")\n'
+            'llamaaddon_write_requirements(requirements.txt "${flags}")\n'
         )
         command = [Path(cmake.CMAKE_BIN_DIR, "cmake"), *(f"-D{define}" for define in defines), "-P", script]
         environment |= {"PATH": tmp_path, "CUDA_HOME": tmp_path}
@@ -105,3 +107,28 @@ def test_the_users_compiler_and_architectures_win(chosen, tmp_path):
 
 def test_a_portable_cuda_build_is_not_tied_to_this_machines_cards(chosen):
     assert chosen(TWO_KINDS, "GGML_CUDA=ON", "LLAMAADDON_PORTABLE=ON")[::2] == ("ON", None)
+
+
+def test_pip_gets_each_value_as_it_was_given(configure, tmp_path):
+    given = {"CMAKE_CUDA_COMPILER": r"C:\Users\José O'Neill\nvcc.exe", "CMAKE_CUDA_ARCHITECTURES": "75;80"}
+    configure(NO_DRIVER, *map("=".join, given.items()))
+    words = shlex.split((tmp_path / "requirements.txt").read_text("utf-8"))  # as pip does on every platform
+    assert {f"--config-settings=cmake.define.{name}={value}" for name, value in given.items()} <= set(words)
+
+
+def test_a_cross_build_is_named_by_its_toolchain_and_not_tuned_to_this_cpu(configure, tmp_path):
+    def inputs(toolchain):
+        (tmp_path / "arm.cmake").write_text(toolchain)
+        return configure(NO_DRIVER, "CMAKE_CROSSCOMPILING=ON", f"CMAKE_TOOLCHAIN_FILE={tmp_path}/arm.cmake")[
+            0
+        ]
+
+    assert {"GGML_NATIVE=OFF", f"CMAKE_TOOLCHAIN_FILE={tmp_path}/arm.cmake"} <= set(inputs("one"))
+    assert inputs("one") != inputs("two")
+
+
+def test_msvc_finds_its_cached_build_from_another_build_folder(configure, tmp_path):
+    (compiler := tmp_path / "cl").write_text('#!/bin/sh\necho "#line 1 $$"\n')  # never the same twice
+    compiler.chmod(0o755)
+    defines = "MSVC=ON", f"CMAKE_C_COMPILER={compiler}"
+    assert configure(NO_DRIVER, *defines) == configure(NO_DRIVER, *defines)
