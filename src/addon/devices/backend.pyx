@@ -12,7 +12,7 @@ def _tensor_overhead_address() -> int:
 
 
 def _load_backend(file: str) -> bool:
-    cdef string path = os.fsencode(file)
+    cdef string path = _narrow(file)
     cdef bint loaded
     with nogil:
         loaded = ggml.ggml_backend_load(path.c_str()) != NULL

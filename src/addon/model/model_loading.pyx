@@ -151,7 +151,7 @@ def _quantize(
     cdef bytes pattern = kept.encode()
     cdef llama.llama_model_tensor_override[2] overrides
     cdef llama.llama_model_quantize_params params = llama.llama_model_quantize_default_params()
-    cdef string source_path = os.fsencode(source), target_path = os.fsencode(target)
+    cdef string source_path = os.fsencode(source), target_path = _narrow(target)
     cdef cbool done
     params.ftype, params.nthread = ftype, threads
     if pattern:

@@ -40,7 +40,7 @@ void run_with_stack([[maybe_unused]] size_t bytes, std::function<void()> work) {
     std::packaged_task<void()> task(std::move(work));
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, bytes);
+    pthread_attr_setstacksize(&attributes, GGML_PAD(bytes, 64 << 10));  // macOS takes only whole pages
     pthread_t thread;
     const auto start = [](void* given) -> void* { return (*static_cast<decltype(task)*>(given))(), nullptr; };
     const int failed = pthread_create(&thread, &attributes, start, &task);

@@ -117,6 +117,11 @@ def _path(value: object, name: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
+cdef bytes _narrow(str path):
+    """A path for the two calls of llama.cpp's that take it in Windows' code page. The others take UTF-8."""
+    return path.encode("mbcs", "replace") if os.name == "nt" else os.fsencode(path)
+
+
 def _merge_options(mapping: object, keywords: Mapping[str, Any], schema: type) -> dict[str, Any]:
     """The options that are not None. A key that the TypedDict `schema` lacks raises `TypeError`."""
     if mapping is None:
