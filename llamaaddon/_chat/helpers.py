@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import os
 import pickle
 import signal
@@ -30,7 +31,6 @@ from llamaaddon.errors import DisposedError
 MOST_PROCESSES = 4
 _TICK = 0.01  # seconds between looks for a cancel
 _PATIENCE = 0.1  # seconds to wait for a busy process, which is about what starting another takes
-_STALL = 60  # seconds beyond ten times its CPU limit, after which a job is taken to be blocked
 
 # Empty packages stand in for ours, whose __init__ files would load the extension.
 _BOOT = """
@@ -160,11 +160,16 @@ def _warn(reason: str) -> None:
     logger.warning("Chat templates run in this process, with no limit on their time or memory: %s", reason)
 
 
+def _interpreter() -> str:
+    """On Windows, a virtual environment's python.exe only starts this one, as another process."""
+    return str(vars(sys)["_base_executable"]) if sys.platform == "win32" else sys.executable
+
+
 class _Process:
     def __init__(self, subject: str, path: Sequence[str]) -> None:
         self._subject = subject
         name = Path(sys.executable or "").name.lower()
-        if os.name != "posix" or getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
+        if getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
             raise _NoInterpreter("this program cannot start a Python interpreter")
         libraries = [str(Path(str(module.__file__)).parents[1]) for module in (jinja2, markupsafe)]
         place = [str(os.getpid()), __name__.rpartition(".")[0], str(Path(__file__).parent), *libraries, *path]
@@ -174,13 +179,18 @@ class _Process:
             with theirs:
                 theirs.setblocking(True)  # whatever the program's default timeout is
                 self._child = subprocess.Popen(
-                    [sys.executable, "-S", *["-B"] * sys.dont_write_bytecode, "-c", _BOOT, *place],
-                    stdin=theirs.fileno(),
+                    [_interpreter(), "-S", *["-B"] * sys.dont_write_bytecode, "-c", _BOOT, *place],
+                    stdin=subprocess.PIPE if sys.platform == "win32" else theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=kept | {"PYTHONHASHSEED": "0"},  # so that a set renders alike in each
                     start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                    creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows
                 )
+                if sys.platform == "win32":  # where a socket is not a file
+                    assert self._child.stdin
+                    with self._child.stdin as pipe:
+                        pipe.write(theirs.share(self._child.pid))
         except OSError as error:
             self.line.close()
             if isinstance(error, (FileNotFoundError, PermissionError)):
@@ -199,13 +209,16 @@ class _Process:
 
     def run(self, shared: object, request: bytes, limits: Limits) -> tuple[str, Any]:
         """Returns "result" or "error" with its value. After an exception the process is of no more use."""
-        self._limits, self._deadline = limits, time.monotonic() + 10 * limits.seconds + _STALL
+        self._limits, self._deadline = limits, time.monotonic() + serving.longest_wait(limits.seconds)
+        self._most_cpu = math.inf
         try:
             while self._greetings < 2:
                 self._receive()
                 self._greetings += 1
                 if self._greetings == 1:
                     self._send(pickle.dumps(shared))
+            if sys.platform == "win32":  # which has no timer of processor time
+                self._most_cpu = self._usage()[0] + limits.seconds
             self._send(request)
             reply = self._receive()
         except (EOFError, ConnectionError):
@@ -244,18 +257,27 @@ class _Process:
         stop_if_cancelled()
         if time.monotonic() > self._deadline:
             raise self._out_of_time()
-        if sys.platform != "linux":  # only there does the process's own limit hold
-            import psutil
+        if sys.platform != "linux":  # only there do the process's own limits all hold
+            seconds, memory = self._usage()
+            if seconds > self._most_cpu:
+                raise self._out_of_time()
+            if memory > self._limits.memory:
+                raise self._out_of_memory()
 
-            with contextlib.suppress(psutil.Error):
-                if psutil.Process(self._child.pid).memory_info().rss > self._limits.memory:
-                    raise self._out_of_memory()
+    def _usage(self) -> tuple[float, int]:
+        """Processor time and memory."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._child.pid)
+            return sum(process.cpu_times()[:2]), process.memory_info().rss
+        return 0, 0
 
     def _cause_of_death(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(1)
         status = self._child.returncode or 0
-        if status == -signal.SIGPROF:
+        if sys.platform != "win32" and status == -signal.SIGPROF:
             return self._out_of_time()
         if status > 0 and not self._greetings:
             return _NoInterpreter(f"{sys.executable} ended with status {status}")
