@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-if importlib.util.find_spec("llamaaddon._addon") is None:
+if (_extension := importlib.util.find_spec("llamaaddon._addon")) is None:
     raise ImportError(
         f"llamaaddon was imported from {__path__[0]}, a source folder without its compiled extension. "
         "Run `pip install .` in the checkout and start Python in another folder, "
         "or run `pip install -e .` to work in this one."
     )
+if sys.platform == "win32":  # where a library cannot say where those that it needs are
+    os.add_dll_directory(os.path.join(os.path.dirname(str(_extension.origin)), "lib"))
 
 from llamaaddon._addon import (
     AddonGrammarEvaluationState,

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from llamaaddon import _addon
 from llamaaddon._core import runtime
-from llamaaddon._host import llama_log, model_file
+from llamaaddon._host import files, llama_log, model_file
 from llamaaddon.errors import ModelLoadError
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
@@ -80,7 +80,7 @@ def hollow_model(headers: Sequence[Header]) -> Iterator[str]:
             for header, path in zip(headers, model_file.parts(first), strict=True):
                 with open(path, "wb") as file:
                     file.write(header.data)
-                    file.truncate(header.file_size)
+                    files.extend_with_a_hole(file, header.file_size)
         except (OSError, OverflowError) as error:
             size = sum(header.file_size for header in headers)
             raise ModelLoadError(f"cannot plan a model of {size:,} bytes in {folder}: {error}") from None

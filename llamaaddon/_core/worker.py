@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from llamaaddon import _addon
 from llamaaddon._addon import _Resource as Resource
+from llamaaddon._host.cancellation import CTRL_C_SECONDS
 
 T = TypeVar("T")
 
@@ -101,7 +102,8 @@ class Worker:
         job.notify = done.set
         self.submit(job)
         try:
-            done.wait()
+            while not done.wait(CTRL_C_SECONDS):
+                pass
         except BaseException:
             self.cancel(job)
             raise

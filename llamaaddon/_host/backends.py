@@ -11,7 +11,7 @@ from llamaaddon.types import BackendStatus, _Device
 
 GPU_BACKENDS = ("cuda", "hip", "metal", "vulkan")
 _FAMILIES = {"rocm": "hip", "mtl": "metal"}
-_MODULE = re.compile(r"(?:lib)?ggml-(?!(?:base|cpu)\.)(\w+)\.(?:so|dll)")
+_MODULE = re.compile(r"(?:lib)?ggml-(?!(?:base|cpu|llamaaddon)\.)(\w+)\.(?:so|dll)")
 _NO_DEVICE = "it found no usable device"
 
 

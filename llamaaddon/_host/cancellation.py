@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+CTRL_C_SECONDS = 0.2  # the longest wait on a lock: on Windows, Ctrl-C does not interrupt one
+
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 
 

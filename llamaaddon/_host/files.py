@@ -1,4 +1,4 @@
-"""Writing a file so that a full disk or a kill leaves the old one intact."""
+"""Writing files: so that a full disk or a kill leaves the old one intact, or so that they take no room."""
 
 from __future__ import annotations
 
@@ -8,8 +8,27 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from llamaaddon.types import StrPath
+
+_FSCTL_SET_SPARSE = 0x900C4
+
+
+def extend_with_a_hole(file: BinaryIO, size: int) -> None:
+    if sys.platform != "win32":
+        file.truncate(size)
+    elif size > file.tell():  # there `truncate` writes every zero, and a file has holes only on request
+        import ctypes
+        import msvcrt
+
+        handle, returned = (
+            ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())),
+            ctypes.byref(ctypes.c_ulong()),
+        )
+        ctypes.windll.kernel32.DeviceIoControl(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, returned, None)
+        file.seek(size - 1)
+        file.write(b"\0")
 
 
 @contextlib.contextmanager

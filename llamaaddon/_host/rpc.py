@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 TIMEOUT = 3  # seconds for connecting, and again for the worker's greeting
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 # A machine that loses power closes no connection: probe after 10 idle seconds, and give up 15 later.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
+# The first two are one option, as Linux and macOS name it.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
 # No probe is sent while data is on its way, so its 15 retries must be as quick. TCP_USER_TIMEOUT would also
 # give up on a worker that only computes for long.
 _TCP_RTO_MAX_MS, _LONGEST_RETRY = 44, 1500

@@ -29,7 +29,18 @@ def math_cores() -> int:
         return min(len(siblings), logical_cores())
     import psutil
 
-    return min(psutil.cpu_count(logical=False) or sys.maxsize, logical_cores())
+    return min(_apples_performance_cores() or psutil.cpu_count(logical=False) or sys.maxsize, logical_cores())
+
+
+def _apples_performance_cores() -> int:
+    """0 on any other machine."""
+    import ctypes
+
+    count, size = ctypes.c_int(0), ctypes.c_size_t(4)
+    if sys.platform == "darwin":
+        name, read = b"hw.perflevel0.physicalcpu", ctypes.CDLL(None).sysctlbyname
+        read(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value
 
 
 def memory() -> MemoryAmount:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from llamaaddon._chat import Messages
 from llamaaddon._core import arguments
 from llamaaddon._core.runtime import flush_log
+from llamaaddon._host.cancellation import CTRL_C_SECONDS
 from llamaaddon.binding.worker import awaited
 from llamaaddon.engine._agent import Agent
 from llamaaddon.engine._base import _Base
@@ -45,7 +46,8 @@ def _wait(ticket: Ticket[R], index: int | None) -> Ticket[R]:
         while not ticket.has(index):
             (woken := threading.Lock()).acquire()
             if ticket.watch(index, (_release, woken)):
-                woken.acquire()
+                while not woken.acquire(timeout=CTRL_C_SECONDS):
+                    pass
     except BaseException:
         ticket.cancel()
         raise

@@ -49,6 +49,7 @@ def run_apart(
             stderr=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,  # the terminal's Ctrl-C is this process's to handle
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows
         )
     except OSError:
         raise no_child from None
@@ -58,7 +59,7 @@ def run_apart(
     with child:
         try:
             reader.start()
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(OSError):  # the child has ended
                 pickle.dump(work, child.stdin)
             while child.returncode is None:
                 stop_if_cancelled()
@@ -95,13 +96,16 @@ def _serve() -> None:
     global _to_parent
 
     def follow_the_parent() -> None:
-        os.read(0, 1)
+        os.read(lifeline, 1)
         os._exit(1)
 
     _to_parent = os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)
     _to_parent.write(_STARTED)
     work = pickle.load(sys.stdin.buffer)
+    # On Windows, a library that looks at the standard input as it loads would wait for that read to end.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=follow_the_parent, daemon=True).start()
     try:
         work()

@@ -99,7 +99,7 @@ def side_file_once(source: Path, file_type: str, kind: SideFile) -> Path | None:
 
 def _output_path(output: str | os.PathLike[str]) -> Path:
     target = Path(output).expanduser()
-    if os.fspath(output).endswith(os.sep) or (target.exists() and not target.is_file()):
+    if os.fspath(output).endswith(("/", os.sep)) or (target.exists() and not target.is_file()):
         raise ValueError(f"the output {target} must be a file name, not a folder or device")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"the output folder {target.parent} does not exist")

@@ -291,3 +291,17 @@ def test_a_failed_write_names_the_file_and_the_cause(folders, tmp_path):
         f"llamaaddon: [Errno {errno.EFBIG}] File too large: '{output}'\n",
     )
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("refused", [["symlink_to"], ["symlink_to", "hardlink_to"]])
+def test_the_converters_get_their_files_where_links_are_refused(tmp_path, monkeypatch, refused):
+    def refuse(*_):
+        raise PermissionError
+
+    (tmp_path / "blob").write_text("{}")
+    (tmp_path / "config.json").symlink_to("blob")  # as in huggingface_hub's cache
+    for name in refused:
+        monkeypatch.setattr(type(tmp_path), name, refuse)
+    with jobs.view(tmp_path) as folder:
+        assert (folder / "config.json").read_text() == "{}"
+    assert (tmp_path / "config.json").read_text() == "{}"

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import re
+import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -55,10 +56,18 @@ def view(source: Path, replaced: Mapping[str, Any] | None = None, weights: bool 
         linked = {*files.data_files(names), *(files.weight_files(names) if weights else ())}
         for name in linked - replaced.keys():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).symlink_to((source / name).absolute())
+            _link((source / name).resolve(), folder / name)
         for name, content in replaced.items():
             (folder / name).write_text(json.dumps(content), encoding="utf-8")
         yield folder
+
+
+def _link(file: Path, place: Path) -> None:
+    """On Windows, a symbolic link takes a privilege, and a hard link cannot reach another drive."""
+    for link in place.symlink_to, place.hardlink_to:
+        with contextlib.suppress(OSError):
+            return link(file)
+    shutil.copyfile(file, place)
 
 
 def run(source: Path, activity: str, job: Callable[..., None], folder: Path, *arguments: object) -> None:
