@@ -139,6 +139,10 @@ def file_of(model: Model) -> str:
     return model._file
 
 
+def is_read_with_its_head(model: Model) -> bool:
+    return model._with_head
+
+
 def belongs_to(lora: Lora, model: Model) -> bool:
     return lora._model is model
 

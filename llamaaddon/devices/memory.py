@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from llamaaddon._core import arguments, runtime
-from llamaaddon._core.model import EXPERTS, Model, Outline, devices_of, outline, refuse_a_head, tensor_sizes
+from llamaaddon._core import model as models
+from llamaaddon._core.model import EXPERTS, Model, Outline
 from llamaaddon._host import llama_log, model_file, system
 from llamaaddon.types import ContextOptions, DeviceEstimate, MemoryEstimate, ModelOptions, StrPath, _Device
 
@@ -75,7 +76,7 @@ class Planner:
         if (model or {}).get("vocabOnly"):
             raise ValueError("a model loaded with vocabOnly has no weights and no context to estimate")
         self._context = context or {}
-        self._device_set = devices_of(self._model)
+        self._device_set = models.devices_of(self._model)
         self._whole: MemoryEstimate | None = None
         self._sizes: dict[str, int] = {}
         self._outlined: tuple[int, Outline] | None = None
@@ -92,9 +93,9 @@ class Planner:
         if self._outlined is None or self._outlined[0] != layers:
             self._drop_outline()
             parts = model_file.check(self._path)
-            self._outlined = layers, outline(self._model, self._device_set, layers)
-            self._sizes = self._sizes or tensor_sizes(parts)
-            refuse_a_head(self._model, self._sizes)
+            self._outlined = layers, models.outline(self._model, self._device_set, layers)
+            self._sizes = self._sizes or models.tensor_sizes(parts)
+            models.refuse_a_head(self._model, self._sizes)
         return self._outlined[1]
 
     def _drop_outline(self) -> None:
@@ -139,7 +140,7 @@ class Planner:
     ) -> MemoryEstimate:
         """With the draft head, and with this many copies in RAM of a sequence's recurrent state."""
         planned = self.outline(layers)
-        own_head = planned if self._model._with_head else None
+        own_head = planned if models.is_read_with_its_head(self._model) else None
         head = self._head.outline(self._head_layers) if self._head else own_head
         logs = planned.rehearse(context or self._context, head)
         log = planned.log + logs[0]

@@ -218,6 +218,7 @@ def test_packing_keeps_no_second_copy_even_of_a_tied_head(q8_path, options):
     assert private > q8_path.stat().st_size / 1e6 and peak < 1.05 * their_peak
 
 
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
 @pytest.mark.parametrize("file_type", ["Q8_0", "Q4_0"])
 def test_weights_that_are_asked_to_be_mapped_stay_shared(file_type):
     private, _ = memory_of(resolve_model(f"{SMOL}:{file_type}"), '{"useMmap": true}')
