@@ -21,18 +21,21 @@ Caller = Callable[[Work], Timed | None]
 
 
 async def start(model: str, stack: contextlib.AsyncExitStack) -> dict[str, Caller]:
-    """Each has an Engine of its own, apart from the protocols of the one server."""
+    """Each has its own Engine, but the protocols share one. Drafts would make some texts far quicker."""
     name = MODELS[model]
-    engine = await stack.enter_async_context(llamaaddon.Engine(name))
-    client = await stack.enter_async_context(llamaaddon.server.connect({model: llamaaddon.Engine(name)}))
-    command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0", f"--model={model}={name}"]
+    engine = await stack.enter_async_context(llamaaddon.Engine(name, speculate=False))
+    client = await stack.enter_async_context(
+        llamaaddon.server.connect({model: llamaaddon.Engine(name, speculate=False)})
+    )
+    command = [sys.executable, "-m", "llamaaddon", "serve", "--port=0", "--no-speculate"]
+    command += [f"--model={model}={name}"]
     server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
     stack.callback(server.terminate)
     assert server.stdout
     address = server.stdout.readline().decode().split("/")[-2]
     return {
         "Engine": lambda work: partial(_await, engine, work),
-        "SyncEngine": partial(_blocking, stack.enter_context(llamaaddon.SyncEngine(name))),
+        "SyncEngine": partial(_blocking, stack.enter_context(llamaaddon.SyncEngine(name, speculate=False))),
         "Addon": partial(_addon, engine),
         **{
             spell.__name__: partial(_over_http, address, spell)
@@ -114,7 +117,8 @@ def _command(work: Work) -> Timed | None:
     """The whole process, with its start."""
     words = [sys.executable, "-m", "llamaaddon", work.model, "-m", MODELS[work.model]]
     if work.model == "chat" and len(work.texts) == 1 and len(work.options) == 3:
-        words += ["--temperature=0", "--ignore-eos", f"--max-tokens={work.options['max_tokens']}"]
+        words[3] = "complete"  # which goes on where a chat might stop
+        words += ["--temperature=0", "--no-speculate", f"--max-tokens={work.options['max_tokens']}"]
     elif work.model != "embed":
         return None
     given = "\n".join(work.texts).encode()

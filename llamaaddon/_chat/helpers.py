@@ -61,7 +61,7 @@ class _NoInterpreter(Exception):
 
 
 class Helpers:
-    """For any thread. Each process gets a pickled copy of `shared` once, and keeps it between jobs."""
+    """For any thread. Each process gets a pickled `shared` with its first job, and keeps it."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Helpers:
         starts_at_once: bool = True,
     ) -> None:
         """`subject` is what errors say was running. `path` is where the jobs find more than Jinja."""
-        self._shared, self._subject, self._path = shared, subject, [*filter(None, path)]
+        self.shared, self._subject, self._path = shared, subject, [*filter(None, path)]
         self._changed = threading.Condition()
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
@@ -93,7 +93,7 @@ class Helpers:
                 self._has_interpreter = False
                 _warn(str(error))
         try:
-            return job(self._shared, *arguments)
+            return job(self.shared, *arguments)
         except MemoryError:
             raise ValueError(f"the {self._subject} ran out of memory") from None
 
@@ -105,7 +105,7 @@ class Helpers:
     def _run_apart(self, request: object, limits: Limits) -> Any:
         process, kind = self._take(), None
         try:
-            kind, value = process.run(self._shared, pickle.dumps(request), limits)
+            kind, value = process.run(self.shared, pickle.dumps(request), limits)
         except ValueError:
             self._refuse_if_closed()
             raise

@@ -44,7 +44,10 @@ class Capabilities:
 class ChatTemplate:
     """`sources` is one template, or several by name. Its methods block, and any thread may call them."""
 
-    def __init__(self, model: Model, sources: str | Mapping[str, str]) -> None:
+    def __init__(
+        self, model: Model, sources: str | Mapping[str, str], helpers: Helpers | None = None
+    ) -> None:
+        """`helpers` that have had no job may be handed over, so that their start is not waited for."""
         self.tokenizer = tokenizer = Tokenizer(model)
         names = {
             name: model.getTokenString(token) if token >= 0 else ""
@@ -57,7 +60,8 @@ class ChatTemplate:
         self._words = {word for source in named.values() for word in re.findall(r"\w+", source[:MOST_SOURCE])}
         self._faults: dict[str, str | None] = {}
         self._capabilities: Capabilities | None = None
-        self._helpers = Helpers(self._templates)
+        self._helpers = helpers or Helpers(None)
+        self._helpers.shared = self._templates
 
     def source(self, has_tools: bool) -> str:
         return self._templates.sources[self._templates.name_for(has_tools)]
@@ -144,7 +148,9 @@ def limits_for(source: str, messages: int, size: int) -> Limits:
     return Limits(1.5 + len(source) / 100_000 + messages / 500 + size / 2**20, 400 * 2**20 + 40 * size)
 
 
-def load_template(model: Model, override: StrPath | None) -> ChatTemplate | str:
+def load_template(
+    model: Model, override: StrPath | None, helpers: Helpers | None = None
+) -> ChatTemplate | str:
     """The template, or why there is none. A bad override raises; a model's own compiles at first use."""
     if override is None:
         sources = {
@@ -152,12 +158,16 @@ def load_template(model: Model, override: StrPath | None) -> ChatTemplate | str:
             for key, source in model.getMetadata().items()
             if f"{key}.".startswith(f"{_KEY}.") and "messages" in source
         }
-        return ChatTemplate(model, sources) if sources else f"this model has no chat template: {_ADVICE}"
+        if sources:
+            return ChatTemplate(model, sources, helpers)
+        if helpers:
+            helpers.close()
+        return f"this model has no chat template: {_ADVICE}"
     is_text = isinstance(override, str)
     source = str(override) if is_text else text_files.decode_text(Path(override).read_bytes(), str(override))
     if "messages" not in source:
         raise ValueError("chat_template must be a Jinja template that uses `messages`, or a Path to one")
-    template = ChatTemplate(model, source)
+    template = ChatTemplate(model, source, helpers)
     try:
         if fault := template.fault():
             raise ValueError(fault)

@@ -39,5 +39,6 @@ def _embed(args: argparse.Namespace) -> None:
             )
         except ContextFullError as error:
             raise ContextFullError(str(error).replace("truncate=True", "--truncate")) from None
+    line = f"[{', '.join(['%.9g'] * vectors.shape[1])}]"  # as many digits as single precision needs
     for vector in vectors:
-        print(f"[{', '.join(map(str, vector))}]")
+        print(line % tuple(vector.tolist()))

@@ -110,9 +110,14 @@ class Planner:
             self._head.close()
         runtime.flush_log()
 
+    def whole(self) -> MemoryEstimate:
+        """With every layer offloaded."""
+        self._whole = self._whole or self.estimate(-1)
+        return self._whole
+
     def layer_sizes(self) -> list[tuple[int, int]]:
         """The bytes of each layer with its cache, and apart from that of its experts. The output is last."""
-        estimate = self._whole = self._whole or self.estimate(-1)
+        estimate = self.whole()
         count, cache = estimate["layers"], sum(use["cache"] for use in estimate["devices"].values())
         sizes = [[cache // count, 0] for _ in range(count)]
         for name, size in self._sizes.items():
@@ -125,7 +130,7 @@ class Planner:
         """That fit the devices."""
         if not self.devices:
             return 0
-        everything = self.estimate(-1)
+        everything = self.whole()
         if fits_devices(everything):
             return everything["layers"]
         counts = range(1, everything["layers"])

@@ -62,9 +62,10 @@ def place(path: StrPath, model: ModelOptions, context: ContextOptions) -> Placem
         search, given = _Search(path, model, context, whole), model.get("cpuExperts")
         count = search.layers_with_experts() if given is None and whole.devices else 0
         best = search.every_layer(given or 0)
-        if not best and count and search.every_layer(count):
-            fewest = bisect.bisect(range(count), False, 1, key=lambda n: bool(search.every_layer(n)))
-            best = search.every_layer(fewest)
+        if not best and count:
+            best = next(
+                filter(None, map(search.every_layer, range(search.fewest_to_spare(), count + 1))), None
+            )
         best = best or search.most_layers(given or count)
         if not best.layers and (whole.devices or (model.get("devices") is None and expects_a_gpu())):
             reason = _no_room(whole.devices) if whole.devices else backends.why_no_gpu(statuses())
@@ -84,10 +85,17 @@ class _Search:
             (at + 1 for at, (_, experts) in enumerate(self._whole.layer_sizes()) if experts), default=0
         )
 
+    def fewest_to_spare(self) -> int:
+        """Layers whose experts make up what the devices lack together. Each try of a count takes a while."""
+        uses = self._whole.whole()["devices"]
+        lack = sum(uses[device["name"]]["total"] - room_on(device) for device in self._whole.devices)
+        spared = itertools.accumulate(experts for _, experts in self._whole.layer_sizes())
+        return 1 + bisect.bisect_left([*spared], lack)
+
     def every_layer(self, cpu_experts: int) -> Placement | None:
         for spread in self._spreads(cpu_experts) if self._whole.devices else ():
             with self._planner(spread, cpu_experts) as planner:
-                if fits_devices(estimate := planner.estimate(-1)):
+                if fits_devices(estimate := planner.whole()):
                     return Placement(estimate["layers"], cpu_experts, spread, self._context)
         return None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from llamaaddon._chat import load_template
+from llamaaddon._chat import Helpers, load_template
 from llamaaddon._core import lifetime
 from llamaaddon._core import model as models
 from llamaaddon._core.context import Context
@@ -59,7 +59,10 @@ def load(settings: Settings, owner: Owner) -> Loaded:
 def _load(settings: Settings, owner: Owner) -> Loaded:
     path = resolve_model(settings.model)
     planned = plan(path, settings)
-    model, options = _model(path, planned.model, owner), planned.placement.context
+    options = planned.placement.context
+    helpers = Helpers(None, starts_at_once=not options.get("embeddings"))  # while the weights are read
+    owner.close_with(helpers.close)
+    model = _model(path, planned.model, owner)
     ranks = model.getClassifierOutputCount() > 0
     context = _context(model, options | {"ranking": ranks})
     size = min(planned.estimate["context_size"], context.position_limit)
@@ -79,7 +82,7 @@ def _load(settings: Settings, owner: Owner) -> Loaded:
     pictures = Pictures(load, settings.image_tokens, context.pass_size)
     if settings.projector is not None:
         pictures.projector()
-    generative = Generative(model, size, load_template(model, settings.chat_template), pictures)
+    generative = Generative(model, size, load_template(model, settings.chat_template, helpers), pictures)
     owner.close_with(generative.close)
     if store := _store(context, options, settings):
         owner.close_with(store.close)

@@ -152,7 +152,7 @@ def _settings_of(model: str | os.PathLike[str]) -> Path:
 def _side_files(source: Path) -> list[SideFile]:
     if not source.is_dir():
         return []
-    from llamaaddon.models.conversion.converters import side_files
+    from llamaaddon.models.conversion.companions import side_files
 
     return side_files(source)
 

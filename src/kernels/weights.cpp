@@ -4,9 +4,11 @@
 #include <array>
 #include <climits>
 #include <cstring>
+#include <future>
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -36,29 +38,48 @@ void release_mapped([[maybe_unused]] const char* begin, [[maybe_unused]] const c
 #endif
 }
 
-void pack_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, size_t offset, size_t size) {
+// From `first` up to `end`, counted through all the tensor's matrices.
+void pack_tiles(const InstructionSet& set, const ggml_tensor& tensor, const char* data, int64_t first, int64_t end,
+                bool mapped) {
     constexpr ptrdiff_t kReleaseEvery = 2 << 20;
+    const auto pack = product_for(set, tensor)->pack;
+    const int tiles = tile_count(set, tensor), rows = int(tensor.ne[1]);
+    const auto source_of = [&](int64_t at) {
+        const int row = rows < set.tile_rows ? 0 : first_row_of(int(at % tiles), set.tile_rows, rows);
+        return data + at / tiles * tensor.nb[2] + row * tensor.nb[1];
+    };
+    const char* held = source_of(first);
+    std::vector<char> padded(rows < set.tile_rows ? set.tile_rows * tensor.nb[1] : 0);
+    for (int64_t at = first; at < end; ++at) {
+        const Matrix packed = matrix_of(set, tensor, at / tiles);
+        Matrix source{data + at / tiles * tensor.nb[2], rows, packed.columns, false};
+        if (!padded.empty())
+            source.data = std::copy_backward(source.data, source.data + tensor.nb[2], padded.data() + padded.size());
+        if (mapped && source_of(at) - held > kReleaseEvery)
+            release_mapped(std::exchange(held, source_of(at)), source_of(at));
+        pack(source, int(at % tiles), const_cast<char*>(packed.data));
+    }
+    if (mapped) release_mapped(held, source_of(end));
+}
+
+// Most of the time goes to the system's clearing of new pages, which several threads share too.
+void pack_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, size_t offset, size_t size) {
+    constexpr size_t kBytesWorthAThread = 2 << 20, kMostThreads = 8;
     const InstructionSet& set = set_of(buffer->buft);
     const Product* product = product_for(set, *tensor);
     GGML_ASSERT(product && product->pack && offset == 0 && size == ggml_nbytes(tensor));
     const bool mapped = Scope::current().weights == Choice::kPackMapped;
-    const char* held = static_cast<const char*>(data);
-    for (int64_t index = 0; index < tensor->ne[2]; ++index) {
-        const Matrix packed = matrix_of(set, *tensor, index);
-        Matrix source{static_cast<const char*>(data) + index * tensor->nb[2], packed.rows, packed.columns, false};
-        if (packed.rows < set.tile_rows) {
-            std::vector<char> padded(set.tile_rows * tensor->nb[1]);
-            source.data = std::copy_backward(source.data, source.data + tensor->nb[2], padded.data() + padded.size());
-            product->pack(source, 0, const_cast<char*>(packed.data));
-            continue;
-        }
-        for (int tile = 0; tile < tile_count(set, *tensor); ++tile) {
-            const char* next = source.data + first_row_of(tile, set.tile_rows, source.rows) * tensor->nb[1];
-            if (mapped && next - held > kReleaseEvery) release_mapped(std::exchange(held, next), next);
-            product->pack(source, tile, const_cast<char*>(packed.data));
-        }
-    }
-    if (mapped) release_mapped(held, static_cast<const char*>(data) + size);
+    const size_t cores = std::thread::hardware_concurrency();
+    const int64_t parts = std::max<size_t>(std::min({size / kBytesWorthAThread, cores, kMostThreads}), 1);
+    const int64_t tiles = tile_count(set, *tensor) * tensor->ne[2];
+    const auto pack = [&](int64_t part) {
+        pack_tiles(set, *tensor, static_cast<const char*>(data), tiles * part / parts, tiles * (part + 1) / parts,
+                   mapped);
+    };
+    std::vector<std::future<void>> helpers;
+    for (int64_t part = 1; part < parts; ++part) helpers.push_back(std::async(pack, part));
+    pack(0);
+    for (std::future<void>& helper : helpers) helper.get();
 }
 
 void unpack_tensor(ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, size_t offset, size_t size) {

@@ -5,7 +5,6 @@ a few lines over `decoder` or `encoder`. What they do not cover goes to llama.cp
 """
 
 import contextlib
-import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Protocol
 
 from gguf import GGUFWriter
 
-from llamaaddon.errors import ModelLoadError
 from llamaaddon.models import files
 from llamaaddon.models.cache import model_name
 from llamaaddon.models.conversion.architectures import (
@@ -33,10 +31,11 @@ from llamaaddon.models.conversion.architectures import (
 )
 from llamaaddon.models.conversion.bundled import adapters, jobs
 from llamaaddon.models.conversion.bundled import models as bundled
+from llamaaddon.models.conversion.companions import WITH_OUR_PROJECTOR
 from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.numbers import check_numbers
 from llamaaddon.models.conversion.pth import open_checkpoint
-from llamaaddon.models.conversion.refusal import Uncovered, Unsupported, require
+from llamaaddon.models.conversion.refusal import Uncovered, Unsupported, explaining, require
 from llamaaddon.models.conversion.tensors import Tensor, Weights
 from llamaaddon.models.conversion.writer import write
 from llamaaddon.models.file_types import FLOAT_TYPES
@@ -61,7 +60,7 @@ _CONVERTERS: dict[str, _Converter] = {
         (distilbert, "DistilBertModel DistilBertForMaskedLM"),
         (gemma3, "Gemma3ForCausalLM Gemma3ForConditionalGeneration"),
         (gpt2, "GPT2LMHeadModel"),
-        (idefics3, "Idefics3ForConditionalGeneration SmolVLMForConditionalGeneration"),
+        (idefics3, WITH_OUR_PROJECTOR),
         (llama, "LlamaForCausalLM"),
         (mistral, "MistralForCausalLM MistralModel"),
         (qwen2, "Qwen2ForCausalLM Qwen2Model"),
@@ -77,7 +76,7 @@ _CONVERTERS: dict[str, _Converter] = {
 
 def default_type(source: Path) -> str:
     """The file type that suits the model in a folder."""
-    with _explaining(source):
+    with explaining(source):
         if files.is_adapter(source):
             return "f16"
         folder = Folder(source)
@@ -91,7 +90,7 @@ def check_settings(source: Path, fetch_more: Callable[[], None] = lambda: None) 
 
     `fetch_more` is called if the files that only llama.cpp's converters read are needed.
     """
-    with _explaining(source):
+    with explaining(source):
         folder = Folder(source)
         if files.is_adapter(source):
             adapters.settings(folder)
@@ -102,7 +101,7 @@ def check_settings(source: Path, fetch_more: Callable[[], None] = lambda: None) 
 
 def has_todays_settings(source: Path, conversion: Path) -> bool:
     """Whether a folder's conversion has all the metadata that we would write. Needs no weights."""
-    with _explaining(source), tempfile.TemporaryDirectory() as scratch:
+    with explaining(source), tempfile.TemporaryDirectory() as scratch:
         if files.is_adapter(source) or not (source / "tokenizer.json").exists():
             return True
         folder = Folder(source)
@@ -122,7 +121,7 @@ def write_gguf(source: Path, target: Path, file_type: str) -> str:
     Returns the type that was written: `file_type`, or "f16" if that is left to the quantizer.
     """
     written = file_type if file_type in FLOAT_TYPES else "f16"
-    with _explaining(source), contextlib.ExitStack() as stack:
+    with explaining(source), contextlib.ExitStack() as stack:
         folder = Folder(source)
         if not source.is_dir():
             weights = stack.enter_context(open_checkpoint(source))
@@ -144,29 +143,20 @@ def write_gguf(source: Path, target: Path, file_type: str) -> str:
 
 def write_adapter(source: Path, base: Path, target: Path, file_type: str) -> None:
     """`base` is a folder with the config.json of the model that it adapts."""
-    with _explaining(source):
+    with explaining(source):
         require("an adapter of the type", file_type, *FLOAT_TYPES, "q8_0")
         adapters.write(Folder(source), Folder(base), target, file_type)
 
 
 def base_of(source: Path) -> str:
     """The model that an adapter names, once its settings have been checked."""
-    with _explaining(source):
+    with explaining(source):
         return str(adapters.settings(Folder(source)).get("base_model_name_or_path") or "")
-
-
-def side_files(source: Path) -> list[files.SideFile]:
-    """Those that `write_side_file` converts for a folder."""
-    with _explaining(source):
-        if files.is_adapter(source):
-            return []
-        folder = Folder(source)
-        return ["mmproj"] if _CONVERTERS.get(folder.architecture) is idefics3 else bundled.side_files(folder)
 
 
 def write_side_file(source: Path, target: Path, file_type: str, kind: files.SideFile) -> None:
     """As one of the float types or "q8_0"."""
-    with _explaining(source):
+    with explaining(source):
         folder = Folder(source)
         if _CONVERTERS.get(folder.architecture) is not idefics3:
             jobs.require_extra("its projector" if kind == "mmproj" else "its draft head")
@@ -211,20 +201,3 @@ def _check(folder: Folder) -> None:
         )
     if folder.architecture in _CONVERTERS:
         check_numbers(folder)
-
-
-@contextlib.contextmanager
-def _explaining(source: Path) -> Iterator[None]:
-    """Name the model in a refusal, and in whatever a malformed file makes a converter raise."""
-    failure = f"cannot convert {model_name(source)}"
-    try:
-        yield
-    except Unsupported as error:
-        advice = "; use a published GGUF file" if source.is_dir() and not files.is_adapter(source) else ""
-        raise ModelLoadError(f"{failure}: {error} is not supported{advice}") from None
-    except KeyError as error:
-        raise ModelLoadError(f"{failure}: its settings lack {error}") from error
-    except ValueError as error:
-        raise ModelLoadError(f"{failure}: {error}") from error
-    except (TypeError, AttributeError, IndexError, ArithmeticError, RecursionError, struct.error) as error:
-        raise ModelLoadError(f"{failure}: it is malformed ({error})") from error

@@ -46,7 +46,8 @@ inline int sampling_threads(const Context& context, const std::vector<Draw>& dra
     constexpr size_t kLogitsWorthAThread = 1 << 19;
     const auto has_grammar = [](const Draw& draw) { return draw.constraint.grammar != nullptr; };
     if (!context.model->local_gpu() || std::any_of(draws.begin(), draws.end(), has_grammar)) return 1;
-    return int(std::min<size_t>(draws.size() * context.model->vocabulary_size / kLogitsWorthAThread, context.batch_threads));
+    return int(
+        std::min<size_t>(draws.size() * context.model->vocabulary_size / kLogitsWorthAThread, context.batch_threads));
 }
 
 inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {

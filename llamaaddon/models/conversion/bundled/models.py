@@ -9,12 +9,12 @@ from llamaaddon.models import files
 from llamaaddon.models.cache import model_name
 from llamaaddon.models.conversion import embedder, encoder
 from llamaaddon.models.conversion.bundled import jobs, scripts
+from llamaaddon.models.conversion.companions import has_draft_head
 from llamaaddon.models.conversion.folder import Folder
 from llamaaddon.models.conversion.generation import add_sampling_defaults
 from llamaaddon.models.conversion.refusal import Uncovered, Unsupported
 from llamaaddon.models.conversion.vocabulary.unigram import add_trailing_space
 
-_HEADS_APART = {"DeepseekV4ForCausalLM"}  # the others keep their draft head in the model's file
 _WITH_DENSE_MODULES = {"Gemma3TextModel"}
 # Their heads come out wrong.
 _INEXACT = {"BertForSequenceClassification", "DistilBertForSequenceClassification"}
@@ -39,24 +39,13 @@ def check_tokenizer(folder: Folder) -> None:
         jobs.run(folder.path, "Checking", scripts.check_tokenizer, view)
 
 
-def side_files(folder: Folder) -> list[files.SideFile]:
-    """Those that llama.cpp's converter would write."""
-    found: list[files.SideFile] = []
-    has_encoder = any(re.match("vis(ion|ual)_|thinker_", key) for key in folder.config)
-    if has_encoder and folder.architecture in jobs.architectures()[1]:
-        found.append("mmproj")
-    if folder.architecture in _HEADS_APART and _has_draft_head(folder):
-        found.append("mtp")
-    return found
-
-
 def write(folder: Folder, target: Path, file_type: str, side: files.SideFile | None = None) -> None:
     """As one of the float types or "q8_0"."""
     options = ["--outtype", file_type, f"--model-name={model_name(folder.path)}"]
     options += [f"--{side}"] if side else ["--sentence-transformers-dense-modules"]
     metadata = {} if side else _our_metadata(folder)
     with jobs.view(folder.path) as view:
-        arguments = "convert_hf_to_gguf.py", options, target.absolute(), metadata, _has_draft_head(folder)
+        arguments = "convert_hf_to_gguf.py", options, target.absolute(), metadata, has_draft_head(folder)
         jobs.run(folder.path, "Converting", scripts.convert, view, *arguments)
 
 
@@ -77,10 +66,3 @@ def _our_metadata(folder: Folder) -> scripts.Metadata:
         for key, each in writer.kv_data[0].items()
         if "general.arch" not in key
     }
-
-
-def _has_draft_head(folder: Folder) -> bool:
-    """Its tensors are named for it, or are those of one more layer."""
-    pattern = rf"mtp|nextn|^(model\.|language_model\.)*layers\.{folder.config.get('num_hidden_layers')}\."
-    with folder.weights() as weights:
-        return any(re.search(pattern, name) for name in weights.matching("*"))
