@@ -33,7 +33,7 @@ function(llamaaddon_add_instruction_set name)
   add_library(kernels_${name} OBJECT simd/instruction_set.cpp)
   target_compile_definitions(kernels_${name} PRIVATE KERNELS_${name})
   # A compiler that fused multiplications and additions at will would round a token differently in each loop.
-  target_compile_options(kernels_${name} PRIVATE ${ARGN} -mavx2 -mfma -mf16c -ffp-contract=off -fno-math-errno
+  target_compile_options(kernels_${name} PRIVATE ${ARGN} -mavx2 -mfma -mf16c -mprfchw -ffp-contract=off -fno-math-errno
     -fno-strict-aliasing -Wall -Wextra -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   # Linked directly: a weak reference would not pull it out of an archive.
   target_sources(kernels INTERFACE $<TARGET_OBJECTS:kernels_${name}>)

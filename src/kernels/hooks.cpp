@@ -118,6 +118,8 @@ void install() {
             decltype(set_ggml_abort_callback)(registry.get_proc_address(device->reg, kSetAbortCallback));
         set_ggml_threads =
             decltype(set_ggml_threads)(registry.get_proc_address(device->reg, "ggml_backend_set_n_threads"));
+        // ggml allocates on cache lines, but would place tensors on half lines, where each wide access takes two.
+        ggml_backend_cpu_buffer_type()->iface.get_alignment = [](ggml_backend_buffer_type_t) -> size_t { return 64; };
         device->iface.init_backend = init_backend;
         device->iface.supports_buft = supports_buffer_type;
         device->iface.supports_op = supports_op;

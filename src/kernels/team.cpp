@@ -58,24 +58,26 @@ void Team::work(int thread, int threads) noexcept {
 }
 
 void Team::do_phases(int thread, int threads) {
-    const int shares = std::min(threads, kMostShares);
+    const uint32_t shares = std::min(threads, kMostShares);
     uint64_t due = 0;
     for (size_t phase = 0; phase < phases_.size() && outcome_.goes_on(); ++phase) {
         const std::vector<Step>& steps = phases_[phase];
-        size_t starts[kMostSteps + 1] = {0};
-        for (size_t i = 0; i < steps.size(); ++i)
-            starts[i + 1] = starts[i] + (steps[i].count ? steps[i].count(threads) : 1);
-        const size_t count = starts[steps.size()];
-        due += count;
-        for (int turn = 0; turn < shares && !(turn && is_done(due)); ++turn) {
-            const int share = (thread + turn) % shares;
-            const size_t begin = (count * share + shares - 1) / shares,
-                         end = (count * (share + 1) + shares - 1) / shares;
+        uint32_t counts[kMostSteps];
+        for (size_t i = 0; i < steps.size(); ++i) due += counts[i] = steps[i].count ? steps[i].count(threads) : 1;
+        for (uint32_t turn = 0; turn < shares && !(turn && is_done(due)); ++turn) {
+            // A share has the same part of every step, and so mostly the tokens that are in its core's cache.
+            const uint32_t share = (thread + turn) % shares;
+            uint32_t firsts[kMostSteps], starts[kMostSteps + 1] = {0};
+            for (uint32_t i = 0; i < steps.size(); ++i) {
+                const uint64_t count = counts[i], part = count < shares ? (share + i) % shares : share;
+                firsts[i] = (count * part + shares - 1) / shares;
+                starts[i + 1] = starts[i] + (count * (part + 1) + shares - 1) / shares - firsts[i];
+            }
             size_t finished = 0;
-            for (size_t index, step = 0; claim(share, phase, end - begin, index); ++finished) {
+            for (size_t index, step = 0; claim(share, phase, starts[steps.size()], index); ++finished) {
                 if (!(thread == 0 ? outcome_.poll() : outcome_.goes_on())) return;
-                while (starts[step + 1] <= begin + index) ++step;
-                steps[step].run(begin + index - starts[step], threads);
+                while (starts[step + 1] <= index) ++step;
+                steps[step].run(firsts[step] + index - starts[step], threads);
             }
             if (finished) done_.value.fetch_add(finished, std::memory_order_release);
         }

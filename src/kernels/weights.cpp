@@ -4,16 +4,15 @@
 #include <array>
 #include <climits>
 #include <cstring>
-#include <future>
 #include <map>
 #include <mutex>
 #include <set>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "ggml-backend-impl.h"
 #include "kernels.hpp"
+#include "threads.hpp"
 
 #ifndef _WIN32
 #include <sys/mman.h>
@@ -62,24 +61,16 @@ void pack_tiles(const InstructionSet& set, const ggml_tensor& tensor, const char
     if (mapped) release_mapped(held, source_of(end));
 }
 
-// Most of the time goes to the system's clearing of new pages, which several threads share too.
 void pack_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, size_t offset, size_t size) {
-    constexpr size_t kBytesWorthAThread = 2 << 20, kMostThreads = 8;
     const InstructionSet& set = set_of(buffer->buft);
     const Product* product = product_for(set, *tensor);
     GGML_ASSERT(product && product->pack && offset == 0 && size == ggml_nbytes(tensor));
     const bool mapped = Scope::current().weights == Choice::kPackMapped;
-    const size_t cores = std::thread::hardware_concurrency();
-    const int64_t parts = std::max<size_t>(std::min({size / kBytesWorthAThread, cores, kMostThreads}), 1);
-    const int64_t tiles = tile_count(set, *tensor) * tensor->ne[2];
-    const auto pack = [&](int64_t part) {
-        pack_tiles(set, *tensor, static_cast<const char*>(data), tiles * part / parts, tiles * (part + 1) / parts,
-                   mapped);
-    };
-    std::vector<std::future<void>> helpers;
-    for (int64_t part = 1; part < parts; ++part) helpers.push_back(std::async(pack, part));
-    pack(0);
-    for (std::future<void>& helper : helpers) helper.get();
+    const size_t parts = parts_to_fill(size), tiles = tile_count(set, *tensor) * tensor->ne[2];
+    const char* source = static_cast<const char*>(data);
+    in_parts(parts, [&](size_t part) {
+        pack_tiles(set, *tensor, source, tiles * part / parts, tiles * (part + 1) / parts, mapped);
+    });
 }
 
 void unpack_tensor(ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, size_t offset, size_t size) {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <chrono>
-#include <future>
 
 #include "context.hpp"
+#include "kernels/threads.hpp"
 #include "sampling/sampler.hpp"
 
 namespace addon {
@@ -42,12 +42,11 @@ inline void sample(Draw& draw, const float* const* rows, const Model& model) {
 }
 
 // A GPU computes many rows about as quickly as one, and leaves the cores idle. GBNF needs the worker's deep stack.
-inline int sampling_threads(const Context& context, const std::vector<Draw>& draws) {
+inline size_t sampling_threads(const Context& context, const std::vector<Draw>& draws) {
     constexpr size_t kLogitsWorthAThread = 1 << 19;
     const auto has_grammar = [](const Draw& draw) { return draw.constraint.grammar != nullptr; };
     if (!context.model->local_gpu() || std::any_of(draws.begin(), draws.end(), has_grammar)) return 1;
-    return int(
-        std::min<size_t>(draws.size() * context.model->vocabulary_size / kLogitsWorthAThread, context.batch_threads));
+    return std::min<size_t>(draws.size() * context.model->vocabulary_size / kLogitsWorthAThread, context.batch_threads);
 }
 
 inline int step(Context& context, const Batch& batch, bool encode, std::vector<Draw>& draws) {
@@ -61,13 +60,9 @@ inline int step(Context& context, const Batch& batch, bool encode, std::vector<D
         }
     }
     std::atomic<size_t> next{0};
-    const auto work = [&] {
+    kernels::in_parts(sampling_threads(context, draws), [&](size_t) {
         for (size_t at; (at = next++) < draws.size();) sample(draws[at], &rows[draws[at].index], *context.model);
-    };
-    std::vector<std::future<void>> helpers;
-    for (int more = sampling_threads(context, draws) - 1; more > 0; --more) helpers.push_back(std::async(work));
-    work();
-    for (std::future<void>& helper : helpers) helper.get();
+    });
     return 0;
 }
 

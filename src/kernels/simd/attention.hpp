@@ -39,11 +39,14 @@ KERNELS_INLINE void prefetch_head(const char* start, int size) {
 
 // Copies a head's queries to rows[row][dimension], scaled.
 void gather_queries(const Attention& job, int head, int first_row, int count, float* rows) {
+    constexpr int kTokensAhead = 16;
     for (int row = first_row; row < first_row + count; ++row, rows += job.keys.size) {
         const char* query =
             job.queries + row / job.group * job.token_stride + (head * job.group + row % job.group) * job.head_stride;
-        for (int at = 0; at < job.keys.size; at += kLanes)
+        for (int at = 0; at < job.keys.size; at += kLanes) {
+            prefetch(query + kTokensAhead * job.token_stride + at * sizeof(float));
             store(rows + at, load<Floats>(query + at * sizeof(float)) * job.scale);
+        }
     }
 }
 
@@ -305,12 +308,15 @@ private:
         constexpr int kCells = kHeld<kRows>;
         const size_t size = job_.keys.size;
         const float* queries = query(head, row);
+        const bool fetches = row == 0 && first_ + kBlock < job_.cell_count;
         EightFloats parts[kRows][kBlock];
         for (int cell = 0; cell < (count_ + 7) / 8 * 8; cell += kCells) {
             const char* keys[kCells];
             UNROLLED_FOR (int c = 0; c < kCells; ++c) {
-                keys[c] = head_at(job_.keys, job_.cells[first_ + min(cell + c, count_ - 1)], head);
-                if (row == 0) prefetch_head<Cells>(ahead(job_.keys, cell + c, head), job_.keys.size);
+                const int32_t own = job_.cells[first_ + min(cell + c, count_ - 1)];
+                keys[c] = head_at(job_.keys, own, head);
+                if (fetches) prefetch_head<Cells>(ahead(job_.keys, cell + c, head), job_.keys.size);
+                if (row == 0 && first_ == 0) prefetch_head<Cells>(head_at(job_.values, own, head), job_.values.size);
             }
             Floats dots[kRows][kCells];  // GCC leaves it in memory if it is cleared as a whole
             UNROLLED_FOR (int r = 0; r < kRows; ++r) {

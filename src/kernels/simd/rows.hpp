@@ -54,16 +54,17 @@ KERNELS_INLINE void apply_stages(const Output& output, const Places places, int 
 // So this asks for one of that many `parts` of the tokens.
 void prefetch_outputs(const Matrix& matrix, int tile, const Tokens& tokens, const Output& output, int part, int parts) {
     const int first = max(first_row_of(tile, kTileRows, matrix.rows), 0), each = (tokens.count + parts - 1) / parts;
-    const auto fetch = [&](const float* rows, size_t stride) KERNELS_LAMBDA {
+    const auto fetch = [&](const float* rows, size_t stride, auto ask) KERNELS_LAMBDA {
         for (int token = part * each; token < min(tokens.count, (part + 1) * each); ++token) {
             UNROLLED_FOR (int at = 0; at < kTileRows; at += kCacheLine / sizeof(float))
-                prefetch(rows + row_at(tokens.places, token) * stride + first + at);
+                ask(rows + row_at(tokens.places, token) * stride + first + at);
         }
     };
-    fetch(output.data, output.stride);
+    fetch(output.data, output.stride, [](const float* line) { __builtin_prefetch(line, 1); });  // to own it too
     for (int index = 0; index < output.stage_count; ++index) {
         const Stage& stage = output.stages[index];
-        if (stage.stride && !stage.is_scalar) fetch(stage.operand, stage.stride);
+        if (stage.stride && !stage.is_scalar)
+            fetch(stage.operand, stage.stride, [](const float* line) { prefetch(line); });
     }
 }
 
