@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import itertools
 import os
 import warnings
@@ -22,7 +23,7 @@ class Placement(NamedTuple):
     layers: int  # that are offloaded, counted from the last
     cpu_experts: int  # layers whose experts stay on the CPU, counted from the first
     spread: ModelOptions  # the devices, and their shares
-    context: ContextOptions  # with the size that all this leaves room for
+    context: ContextOptions  # whose size, and batch, fit beside them
 
     def of(self, model: ModelOptions) -> ModelOptions:
         return model | self.spread | {"gpuLayers": self.layers, "cpuExperts": self.cpu_experts}
@@ -40,8 +41,7 @@ def local_gpus(devices: Sequence[_Device]) -> list[_Device]:
 def uploads_weights(devices: Sequence[_Device], estimate: MemoryEstimate) -> bool:
     """Whether some weights stay in RAM, and cross the bus to a card for each batch of a prompt."""
     has_card = any(gpu["kind"] == "gpu" and gpu["backend"] != "metal" for gpu in local_gpus(devices))
-    is_whole = estimate["offloaded_layers"] == estimate["layers"] and not estimate["cpu_experts"]
-    return has_card and not (is_whole and fits_devices(estimate))
+    return has_card and (0 < estimate["offloaded_layers"] < estimate["layers"] or estimate["cpu_experts"] > 0)
 
 
 def estimate_offloaded(
@@ -63,9 +63,7 @@ def place(path: StrPath, model: ModelOptions, context: ContextOptions) -> Placem
         count = search.layers_with_experts() if given is None and whole.devices else 0
         best = search.every_layer(given or 0)
         if not best and count:
-            best = next(
-                filter(None, map(search.every_layer, range(search.fewest_to_spare(), count + 1))), None
-            )
+            best = search.most_experts(count)
         best = best or search.most_layers(given or count)
         if not best.layers and (whole.devices or (model.get("devices") is None and expects_a_gpu())):
             reason = _no_room(whole.devices) if whole.devices else backends.why_no_gpu(statuses())
@@ -85,12 +83,18 @@ class _Search:
             (at + 1 for at, (_, experts) in enumerate(self._whole.layer_sizes()) if experts), default=0
         )
 
-    def fewest_to_spare(self) -> int:
-        """Layers whose experts make up what the devices lack together. Each try of a count takes a while."""
+    def most_experts(self, count: int) -> Placement | None:
+        """Beside every layer. Each try takes a while, so the first are near what the devices lack in all."""
         uses = self._whole.whole()["devices"]
         lack = sum(uses[device["name"]]["total"] - room_on(device) for device in self._whole.devices)
         spared = itertools.accumulate(experts for _, experts in self._whole.layer_sizes())
-        return 1 + bisect.bisect_left([*spared], lack)
+        guess, low, high = min(1 + bisect.bisect_left([*spared], lack), count), 1, count + 1
+        tried = functools.cache(self.every_layer)
+        for near in guess, guess + 1, guess - 1:
+            if low <= near < high:
+                low, high = (low, near) if tried(near) else (near + 1, high)
+        fewest = bisect.bisect(range(high), False, low, key=lambda n: bool(tried(n)))
+        return tried(fewest) if fewest <= count else None
 
     def every_layer(self, cpu_experts: int) -> Placement | None:
         for spread in self._spreads(cpu_experts) if self._whole.devices else ():

@@ -126,7 +126,7 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         )
         cells = sizes[count_that_fit - 1] if count_that_fit else shape.least
         placed = placed._replace(context=shape.options(cells))
-        uploads = bool(count) and uploads_weights(planner.devices, estimate(cells))
+        uploads = uploads_weights(planner.devices, estimate(cells))
         limits = Limits(min(settings.sequences, shape.slots), shape.batch, SCORED_ROWS)
         if count and local_gpus(planner.devices):
             limits = limits._replace(least_chunk=shape.batch if uploads else _GPU_CHUNK, mixes=False)
@@ -137,15 +137,24 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
 
 
 def _placement(path: Path, settings: Settings) -> Placement:
-    """As many layers as fit beside a modest context for each sequence. A longer one gets what is left."""
     options, layers = settings.model_options, settings.gpu_layers
-    given = Placement(0 if layers == "auto" else layers, options.get("cpuExperts") or 0, {}, {})
+    placed = Placement(0 if layers == "auto" else layers, options.get("cpuExperts") or 0, {}, {})
     if not (layers and (options.get("rpc") or expects_a_gpu())):
-        return given
-    with contextlib.closing(Planner(path, options | {"gpuLayers": None}, None)) as planner:
-        shape = _shape_for_uploads(planner, given.layers or -1, settings)
-    if given.layers:
-        return given._replace(context=shape.modest_options())
+        return placed
+    if layers == "auto":
+        with contextlib.closing(Planner(path, {"gpuLayers": 0}, None)) as planner:
+            shape = _Shape(planner, 0, settings, _BATCH_SIZE)
+        placed = _fitted(path, shape)
+    with contextlib.closing(Planner(path, placed.of(options), None)) as planner:
+        longer = _shape_for_uploads(planner, placed, settings)
+    if longer and layers == "auto":
+        return again if (again := _fitted(path, longer)).layers else placed
+    return placed._replace(context=longer.modest_options()) if longer else placed
+
+
+def _fitted(path: Path, shape: _Shape) -> Placement:
+    """As many layers as fit beside a modest context for each sequence. A longer one gets what is left."""
+    options = shape.settings.model_options
     placed, least = place(path, options, shape.modest_options()), shape.options(shape.least)
     with contextlib.closing(Planner(path, placed.of(options), least)) as planner:
         if not placed.layers or fits_devices(planner.estimate(placed.layers)):
@@ -153,23 +162,25 @@ def _placement(path: Path, settings: Settings) -> Placement:
     return place(path, options, least)
 
 
-def _shape_for_uploads(planner: Planner, layers: int, settings: Settings) -> _Shape:
-    """If weights will be uploaded, it has the longest batch that takes at most an eighth of the room."""
-    usual = _Shape(planner, layers, settings, _BATCH_SIZE)
-    if usual.pools or usual.kind.has_encoder or not local_gpus(planner.devices):
-        return usual
-    before = planner.estimate(layers, context=usual.modest_options())
-    for batch in _LONG_BATCHES if uploads_weights(planner.devices, before) else ():
-        shape = _Shape(planner, layers, settings, batch)
-        after = planner.estimate(layers, context=shape.modest_options())
-        is_cheap = all(
-            after["devices"][gpu["name"]]["total"] - before["devices"][gpu["name"]]["total"]
-            <= room_on(gpu) / 8
-            for gpu in planner.devices
-        )
-        if batch <= shape.size and is_cheap and (settings.gpu_layers == "auto" or fits_devices(after)):
+def _shape_for_uploads(planner: Planner, placed: Placement, settings: Settings) -> _Shape | None:
+    """With the longest batch that is worth its room on the cards, if weights are uploaded for each."""
+    if not (placed.layers and local_gpus(planner.devices)):
+        return None
+    usual = _Shape(planner, placed.layers, settings, _BATCH_SIZE)
+    before = planner.estimate(placed.layers, context=usual.modest_options())
+    if usual.pools or usual.kind.has_encoder or not uploads_weights(planner.devices, before):
+        return None
+    uses, rooms = before["devices"], {each["name"]: room_on(each) for each in planner.devices}
+    if settings.gpu_layers == "auto":  # it pushes more weights into RAM, for which each token pays
+        allowed = {name: min(room // 8, uses["CPU"]["weights"] // 4) for name, room in rooms.items()}
+    else:  # a draft head or a projector may need the rest
+        allowed = {name: (room - uses[name]["total"]) // 4 for name, room in rooms.items()}
+    for batch in (each for each in _LONG_BATCHES if each <= usual.size):
+        shape = _Shape(planner, placed.layers, settings, batch)
+        after = planner.estimate(placed.layers, context=shape.modest_options())["devices"]
+        if all(after[name]["total"] - uses[name]["total"] <= most for name, most in allowed.items()):
             return shape
-    return usual
+    return None
 
 
 def _memory(shape: _Shape, cells: int, estimate: MemoryEstimate) -> tuple[Layout, EngineEstimate]:

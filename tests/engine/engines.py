@@ -68,9 +68,9 @@ def scheduling(path):
     load(model := Model(path, gpuLayers=0))
     (context := Context(model, contextSize=256, sequences=8, unifiedCache=True)).create()
 
-    def make(sequences, batch, scored_rows, mixes=True, **kind):
+    def make(sequences, batch, scored_rows, mixes=True, least_chunk=8, **kind):
         cache = Cache(context, Layout(MemoryKind(**kind), sequences, 10**6, 0, 10**6))
-        return Scheduler(cache, Limits(sequences, batch, scored_rows, mixes=mixes))
+        return Scheduler(cache, Limits(sequences, batch, scored_rows, least_chunk, mixes))
 
     yield make
     dispose([model])

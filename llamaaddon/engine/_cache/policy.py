@@ -40,7 +40,7 @@ def checkpoint_places(
         places.add(before_end)
     stride = max(_LONGEST_GAP, batch, -(-2 * spacing // _LONGEST_GAP) * _LONGEST_GAP)
     for before, after in itertools.pairwise(sorted({start, *places, end})):
-        places.update(range(before + stride, after - spacing, stride))
+        places.update(range(before + stride, after - (WORTH_KEEPING if is_dear else spacing), stride))
     return {at for at in places if at <= end - WORTH_KEEPING or at in wanted}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -76,7 +77,8 @@ class Scheduler(Generic[T]):
         self.preemptions = 0
         self._turn: Hashable = None
         self._steps_left = 0
-        self._at_span = self._at_prompts = False
+        self._at_span = False
+        self._owed = 0  # steps of the streams, before the prompts have their next turn
         self._ordinary_step = 0.0  # seconds
         self._chunk = 2 * limits.least_chunk
 
@@ -167,35 +169,26 @@ class Scheduler(Generic[T]):
         self._at_span = bool(spans) and not (self._at_span and (chunks or prefills))
         if self._at_span:
             return spans[:1]
-        self._at_prompts = bool(prefills) and (self.limits.mixes or not (self._at_prompts and chunks))
-        if not self._at_prompts:
+        if not prefills or (chunks and self._owed):
+            self._owed = max(self._owed - 1, 0)
             return chunks
-        chunks = chunks if self.limits.mixes else []
+        if not self.limits.mixes:
+            chunks, self._owed = [], 1
 
         room, spare_rows = self.limits.batch - len(chunks), self.limits.scored_rows
         if len(self.running) > 1 and any(task.slot.length >= task.prefill_length for task in self.running):
             room = min(room, self._chunk)
         # Shortest first, so that what one does not need of its share goes to the others.
         oldest = prefills[0]
-        prefills.sort(key=_unread)
+        prefills.sort(key=lambda task: len(task.tokens) - task.slot.length)
         if not self.limits.mixes:
-            ahead = accumulate(map(_unread, prefills), initial=0)
-            prefills = [
-                task for task, read in zip(prefills, ahead, strict=False) if read < room or task is oldest
-            ]
+            reaches = (_reach(task, spare_rows) - task.slot.length for task in prefills)
+            count = 1 + bisect_left([*accumulate(reaches)], room)
+            prefills = prefills[:count] + [oldest] * (oldest in prefills[count:])
         for number, task in enumerate(prefills):
             start = task.slot.length
-            share = max(room // (len(prefills) - number), 1)
-            end = min(
-                [
-                    len(task.tokens),
-                    start + share,
-                    *(at for at in (*task.checkpoint_at, *task.spans) if at > start),
-                ]
-            )
-            first_row = max(start, task.first_row)
-            end = min(end, first_row + 1 + spare_rows)
-            rows = max(end - first_row, 0)
+            end = min(_reach(task, spare_rows), start + max(room // (len(prefills) - number), 1))
+            rows = max(end - max(start, task.first_row), 0)
             spare_rows -= max(rows - 1, 0)
             room -= end - start
             chunks.append(Chunk(task, start, end, rows))
@@ -222,6 +215,7 @@ class Scheduler(Generic[T]):
         elif read >= self._chunk // 2 and self._ordinary_step:
             fits = int(read * _SLOWDOWN * self._ordinary_step / max(seconds, 1e-9))
             self._chunk = max(min(fits, 2 * self._chunk, self.limits.batch) // 4 * 4, self.limits.least_chunk)
+            self._owed *= max(read // max(fits, 1), 1)  # for a chunk that had to be longer than fits
 
 
 class Packer(Generic[K]):
@@ -246,8 +240,11 @@ class Packer(Generic[K]):
         return batch
 
 
-def _unread(task: Task) -> int:
-    return len(task.tokens) - task.slot.length
+def _reach(task: Task, spare_rows: int) -> int:
+    """Where its next chunk has to end, however much room the batch has."""
+    start = task.slot.length
+    pauses = (at for at in (*task.checkpoint_at, *task.spans) if at > start)
+    return min([len(task.tokens), max(start, task.first_row) + 1 + spare_rows, *pauses])
 
 
 def _are_siblings(one: Task, other: Task) -> bool:

@@ -135,7 +135,7 @@ private:
     std::optional<Before> before_;
     std::deque<Proposal> proposals_;
 
-    static inline thread_local std::vector<float> row_;  // so that it stays in the processor's cache
+    static inline thread_local std::vector<float> row_;  // one for all of a thread's samplers stays in its cache
     std::vector<float> weights_;
     Candidates candidates_;
 };

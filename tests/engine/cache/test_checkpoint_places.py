@@ -11,6 +11,7 @@ def test_a_text_pauses_at_intervals_and_shortly_before_its_end():
 
 def test_where_each_pass_uploads_weights_a_text_is_read_in_whole_batches():
     assert checkpoint_places(0, 0, 3584, [], [], batch=4096) == set()
+    assert checkpoint_places(0, 0, 5000, [], [], batch=4096) == {4096}
     assert checkpoint_places(0, 0, 12000, [], [], batch=4096) == {4096, 8192}
 
 

@@ -176,6 +176,31 @@ def test_on_a_gpu_streams_take_turns_with_the_oldest_prompt_and_those_that_fill_
     assert steps == [{4: 2, 3: 7, 1: 7}, {0: 1, 4: 1}, {3: 8, 1: 8}]
 
 
+def test_on_a_gpu_a_text_that_is_scored_leaves_the_rest_of_the_batch_to_a_prompt(scheduler_with):
+    scheduler = scheduler_with(2, 512, 32, mixes=False)
+    scheduler.add(task_for([1] * 3000, kind=Scoring))
+    scheduler.add(task_for([2] * 3500))
+    start(scheduler)
+    assert [chunk.end for chunk in scheduler.plan()] == [33, 479]
+
+
+def test_on_a_gpu_a_stream_makes_up_for_a_chunk_that_has_to_be_long(scheduler_with):
+    scheduler = scheduler_with(2, 512, 32, mixes=False, least_chunk=512)
+    scheduler.add(stream := task_for([1]))
+    clock = 0
+    for step in range(210):
+        if step == 3:
+            scheduler.add(prompt := task_for([2] * 50_000))
+        start(scheduler)
+        [chunk] = scheduler.plan()
+        seconds = 1 if chunk.task is stream else 100
+        scheduler.observe([chunk], seconds)
+        feed(scheduler, chunk)
+        stream.tokens += [1] * (chunk.task is stream)
+        clock += seconds
+    assert clock <= 7 * stream.slot.length and prompt.slot.length >= 9 * 512
+
+
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
 def test_common_length(a, b):
     assert common_length(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
