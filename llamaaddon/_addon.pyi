@@ -113,7 +113,7 @@ def _describe_device(handle: Integer, measure: bool) -> types._Device:
 
 @disjoint_base
 class _Remote:
-    """The connection to a worker. It stays open while this object, a device_set or a model holds it."""
+    """The connection to a worker. It stays open while this object, a device set or a model holds it."""
 
     address: str
     def __init__(self, address: str, endpoint: str, relayed: tuple[int, int, int] | None) -> None:
@@ -149,6 +149,9 @@ def _choose_kernels(asked: object) -> tuple[str, int]:
 
 def _with_kernels(handle: Integer, call: Callable[[], Any], loading: bool = False) -> Any:
     """Call something that uses ggml directly, as a model with these kernels would while it loads or after."""
+
+def _has_lazy_pages() -> bool:
+    """Whether a context on the CPU takes memory only as it fills."""
 
 @disjoint_base
 class _Load:
@@ -281,9 +284,6 @@ class AddonModel(_Resource):
     def getClassifierLabels(self) -> list[str]:
         """The names of those scores; empty when the file has none."""
     def _memory_kind(self) -> types._MemoryKind: ...
-
-def _has_lazy_pages() -> bool:
-    """Whether a context on the CPU takes memory only as it fills."""
 
 def _experts_pattern() -> str:
     """For the names of the tensors that hold a layer's routed experts."""
