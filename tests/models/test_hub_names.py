@@ -138,7 +138,7 @@ def test_a_published_file_is_preferred_to_converting(hub, tmp_path):
 
 def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path, without_the_extra):
     publish_weights(hub, tmp_path, config={"architectures": ["MambaForCausalLM"]})
-    with pytest.raises(ModelLoadError, match=r"m: the architecture 'MambaForCausalLM' needs .* pip install"):
+    with pytest.raises(ModelLoadError, match=r"m: the architecture 'MambaForCausalLM' needs .*pip install"):
         resolve_model("hf:org/m")
     with pytest.raises(ValueError, match="unknown file type 'Q9'"):
         resolve_model("hf:org/m:Q9")

@@ -210,7 +210,7 @@ def test_an_idle_engine_gives_its_memory_to_one_that_needs_it(long_paths):
     with SyncEngine(sys.argv[1], **options) as first, SyncEngine(sys.argv[1], **options) as second:
         limit(142 << 20)
         answers = [first.complete([token] * 600, max_tokens=2, temperature=0).tokens for token in range(12)]
-        second.complete([9] * 3600, max_tokens=1)
+        second.complete([9] * 4800, max_tokens=1)
         assert first.stats().cells_used == 0
         assert first.complete([7] * 600, max_tokens=2, temperature=0).tokens == answers[7]
     """
