@@ -28,7 +28,6 @@ from llamaaddon.cli import main
 from llamaaddon.cli.catalogue import Catalogue
 from llamaaddon.models import convert_model, list_models, pull_model, remove_model
 from llamaaddon.models.conversion.bundled import jobs, scripts
-from llamaaddon.models.conversion.bundled import models as bundled
 from llamaaddon.models.side_files import find_draft_head, find_projector
 
 pytestmark = pytest.mark.slow
@@ -119,7 +118,7 @@ def test_a_head_that_is_converted_apart_is_found_and_removed_with_its_model(
     folders, cache, tmp_path, monkeypatch
 ):
     """As DeepSeek 4's is. Qwen's can be, too."""
-    monkeypatch.setattr(bundled, "_HEADS_APART", {"Qwen3_5ForCausalLM"})
+    monkeypatch.setattr("llamaaddon.models.conversion.companions._HEADS_APART", {"Qwen3_5ForCausalLM"})
     folder = shutil.copytree(folders / "qwen3.5 without its head", tmp_path / "m")
     from safetensors.numpy import load_file, save_file
 
