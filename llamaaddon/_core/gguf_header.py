@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -74,6 +73,8 @@ def hollow_model(headers: Sequence[Header]) -> Iterator[str]:
 
     llama.cpp can also plan from a header in memory, but then counts every optional tensor as present.
     """
+    import tempfile  # here, so that importing llamaaddon stays quick
+
     with tempfile.TemporaryDirectory(prefix="llamaaddon-") as folder:
         first = os.path.join(folder, f"source-00001-of-{len(headers):05}.gguf")
         try:
