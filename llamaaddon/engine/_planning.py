@@ -101,13 +101,19 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         settings = replace(settings, context_options=settings.context_options | {"_snapshots": _SNAPSHOTS})
     placed = _placement(path, settings)
     options, count = placed.of(settings.model_options), placed.layers
-    with contextlib.closing(Planner(path, options, None)) as planner:
+    offered = settings.model_options | {"gpuLayers": None} if placed.spread else options
+    with (
+        contextlib.closing(Planner(path, options, None)) as planner,
+        contextlib.closing(Planner(path, offered, None)) as every,  # also the devices that get no layer
+    ):
         shape = _Shape(planner, count, settings, placed.context.get("batchSize") or _BATCH_SIZE)
         if drafts.head and drafts.head != path:
             planner.add_head(drafts.head, head_options(options))
         saved = settings.sequences * (settings.speculate is not False and shape.kind.rolls_back)
-        estimate = functools.cache(lambda cells: planner.estimate(count, (), shape.options(cells), saved))
-        rooms = {device["name"]: room_on(device) for device in planner.devices}
+        estimate = functools.cache(
+            lambda cells: planner.estimate(count, every.devices, shape.options(cells), saved)
+        )
+        rooms = {device["name"]: room_on(device) for device in every.devices}
         # Threads and libraries also map much more than they use.
         rooms["CPU"] = min(headroom.spare(), system.address_space() // 2)
 

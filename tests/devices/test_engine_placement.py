@@ -38,6 +38,12 @@ async def test_a_worker_that_gets_no_layer_is_released(tiny_path, workers, leave
     assert in_use == [workers[1]]
 
 
+def test_an_estimate_lists_a_device_that_gets_no_layer(tiny_path, workers, leave_room):
+    leave_room(0, 2**30)
+    devices = Engine(tiny_path, rpc=workers, devices=[], context_size=64).estimate()["devices"]
+    assert devices[workers[0]]["total"] == 0 < devices[workers[1]]["total"]
+
+
 async def test_a_split_that_is_given_is_kept_and_no_room_warns(tiny_path, workers, leave_room):
     expected, _ = await answer(tiny_path)
     leave_room(1000, 2**30)

@@ -136,11 +136,15 @@ async def test_an_engine_on_a_small_gpu_keeps_experts_on_the_cpu_and_answers_ali
 
 
 @pytest.mark.parametrize(
-    ("options", "is_long"), [({}, False), ({"cpu_experts": 3}, True), ({"gpu_layers": 4}, True)]
+    ("options", "batch"),
+    [({}, 512), ({"cpu_experts": 1}, 512), ({"cpu_experts": -1}, 1024), ({"gpu_layers": 4}, 1024)],
+    ids=str,
 )
-async def test_weights_that_are_uploaded_get_a_long_batch(mixture, options, is_long):
-    async with Engine(mixture, context_size=1024, sequences=1, **options) as llm:
-        assert llm._loaded.runner._context.getBatchSize() == (1024 if is_long else 512)
+async def test_weights_that_are_uploaded_get_a_long_batch_unless_they_are_few(tmp_path, options, batch):
+    shape = shapes.qwen35(512, 8, 256, 256, (2, 1), (2, 1), experts=32, state=32)
+    path = shapes.write(shape, tmp_path / "model.gguf", shapes.Type.F32)
+    async with Engine(path, context_size=1024, sequences=1, **options) as llm:
+        assert llm._loaded.runner._context.getBatchSize() == batch
 
 
 async def test_streams_that_are_sampled_at_once_each_get_their_own_row(tmp_path):
