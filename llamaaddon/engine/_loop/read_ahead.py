@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 from llamaaddon.engine._loop.runner import Call, Runner, Waiter
 from llamaaddon.engine._requests import Adapter, Prefill, Prompt
@@ -20,27 +20,27 @@ from llamaaddon.engine.results import Event
 _MOST_PENDING = 16
 _QUIET = 0.03  # seconds without a request, so that a program that asks again at once pays nothing
 
+_Turn: TypeAlias = Callable[[], Prefill | None]  # renders its beginning, when that is first needed
+
 
 class ReadAhead:
     def __init__(self) -> None:
-        self._pending: deque[tuple[Callable[[], Prompt | None], Adapter | None]] = deque(maxlen=_MOST_PENDING)
+        self._pending: deque[_Turn] = deque(maxlen=_MOST_PENDING)  # with the one that is being read
         self._thread = ThreadPoolExecutor(1, "llamaaddon-ahead")  # rendering blocks
         self._call: Call | None = None
         self._arrived = threading.Event()
-        self._is_preparing = False
 
     @property
     def is_idle(self) -> bool:
-        return not (self._pending or self._is_preparing or self._call)
+        return not self._pending
 
     def expect(self, render: Callable[[], Prompt | None], adapter: Adapter | None) -> None:
-        self._pending.append((render, adapter))
+        self._pending.append(functools.cache(lambda: _prefill(render, adapter)))
 
     def start(self, runner: Runner[Any]) -> None:
         """The Engine has become idle."""
         if self._pending and self._call is None:
             self._arrived.clear()
-            self._is_preparing = True
             with contextlib.suppress(RuntimeError):  # the Engine is closing, or the interpreter is ending
                 self._thread.submit(self._prepare, runner)
 
@@ -56,20 +56,30 @@ class ReadAhead:
 
     def _prepare(self, runner: Runner[Any]) -> None:
         """Submits the latest."""
-        while self._pending and self._call is None and not self._arrived.wait(_QUIET):
-            render, adapter = self._pending.pop()
-            with contextlib.suppress(Exception):  # the turn itself will say what is wrong
-                if prompt := render():
-                    request = Prefill(prompt, adapter)
-                    self._call = call = runner.call_for(request, 0, functools.partial(self._ended, request))
-                    call.cancelled |= self._arrived.is_set()
-                    runner.submit(call)
-                    runner.start()
-        self._is_preparing = False
+        while self._call is None and self._pending and not self._arrived.wait(_QUIET):
+            turn = self._pending[-1]
+            if (request := turn()) is None:
+                self._forget(turn)
+                continue
+            self._call = call = runner.call_for(request, 0, functools.partial(self._ended, turn))
+            call.cancelled |= self._arrived.is_set()
+            runner.submit(call)
+            runner.start()
 
-    def _ended(self, request: Prefill, events: list[Event], outcome: object) -> list[Waiter]:
+    def _ended(self, turn: _Turn, events: list[Event], outcome: object) -> list[Waiter]:
         if (call := self._call) and call.output.outcome is outcome is not None:
-            if call.cancelled:
-                self.expect(lambda: request.prompt, request.adapter)
+            if not call.cancelled:
+                self._forget(turn)
             self._call = None
         return []
+
+    def _forget(self, turn: _Turn) -> None:
+        with contextlib.suppress(ValueError):  # later ones have pushed it out
+            self._pending.remove(turn)
+
+
+def _prefill(render: Callable[[], Prompt | None], adapter: Adapter | None) -> Prefill | None:
+    with contextlib.suppress(Exception):  # the turn itself will say what is wrong
+        if prompt := render():
+            return Prefill(prompt, adapter)
+    return None
