@@ -49,6 +49,7 @@ class Slot:
         self.engine = source if isinstance(source, Engine) else None
         self.factory = None if isinstance(source, Engine) else source
         self.card: ModelCard | None = None
+        self._describing = asyncio.Lock()
         self.idle_timeout = 0.0
         self.keep_alive: float | None = None  # a client's wish, which lasts as long as the load
         self.users = 0  # the requests that hold it, or wait for its load
@@ -76,8 +77,9 @@ class Slot:
         return patience - idle if self.factory else math.inf
 
     async def described(self) -> ModelCard | None:
-        if self.card is None and self.engine:
-            self.card = await _card_of(self.engine)
+        async with self._describing:  # once, however many requests come first
+            if self.card is None and self.engine:
+                self.card = await _card_of(self.engine)
         return self.card
 
 

@@ -88,3 +88,12 @@ async def test_langchain_takes_the_client_as_the_manual_shows(engine):
         model = ChatOpenAI(model="tiny", base_url=str(client.base_url), api_key="unused", **clients)
         reply = await model.ainvoke("Hi", max_tokens=3, extra_body={"ignore_eos": True})
         assert reply.usage_metadata["output_tokens"] == 3
+
+
+async def test_requests_that_come_first_together_read_the_models_file_once(engine, monkeypatch):
+    cards, describe = [], engine.describe
+    monkeypatch.setattr(engine, "describe", lambda: cards.append(describe()) or cards[-1])
+    async with connect({"tiny": engine}) as client:
+        asked = (client.chat.completions.create(**ENDLESS | {"max_tokens": 1}) for _ in range(8))
+        replies = await asyncio.gather(*asked)
+    assert len(cards) == len({reply.system_fingerprint for reply in replies}) == 1
