@@ -79,7 +79,7 @@ def main() -> None:
             return
         for rows in (most := args.rows or 100_000) // 10, most:
             _write(source, rows, 12, 1)
-            seconds, peak = batch("--cache-ram=0", "--context-size=256", "--threads=1")
+            seconds, peak = batch("--context-size=256", "--threads=1")
             print(f"{rows:,} rows: {peak:.0f} MiB at most, in {seconds:.0f} s")
 
 

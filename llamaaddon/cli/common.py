@@ -52,13 +52,13 @@ def add_engine_flags(
     return group
 
 
-def add_memory_flags(group: argparse._ArgumentGroup) -> None:
+def add_memory_flags(group: argparse._ArgumentGroup, cache_ram: str = "a quarter of what is free") -> None:
     """Those of `serve` that `probe` needs to know."""
     add = group.add_argument
     add("--sequences", type=int, metavar="N", help="requests that run at once (4)")
     add("--kv-type", metavar="TYPE", help="quantize the cache, for example q8_0")
     add("--flash-attention", action=argparse.BooleanOptionalAction)
-    add("--cache-ram", type=int, metavar="BYTES", help="for parked conversations (a quarter of what is free)")
+    add("--cache-ram", type=int, metavar="BYTES", help=f"for parked conversations ({cache_ram})")
 
 
 def add_image_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

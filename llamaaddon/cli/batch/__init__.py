@@ -26,9 +26,10 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--system", metavar="TEXT", help="the system prompt")
     add("--id-column", metavar="NAME", help="where each row's custom_id is (row-N, as the sheet counts)")
     common.add_sampling_flags(table)
-    common.add_memory_flags(common.add_engine_flags(parser, DEFAULT_MODEL))
+    common.add_memory_flags(common.add_engine_flags(parser, DEFAULT_MODEL), cache_ram="1 GiB")
     common.add_image_flags(parser)
-    parser.set_defaults(run=_batch, sequences=4)
+    # The rows are in order, so only the latest are worth parking.
+    parser.set_defaults(run=_batch, sequences=4, cache_ram=1 << 30)
 
 
 def _batch(args: argparse.Namespace) -> None:
