@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import stat
 import sys
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from llamaaddon.engine import SyncEngine
 
 _MOST_IMAGE_BYTES = 65 * 2**20  # the Engine refuses that many
+_EXTRAS = {"server": ("starlette", "uvicorn", "prometheus_client", "tomli"), "ray": ("ray",)}
 _ENGINE_OPTIONS = """context_size threads kernels gpu_layers devices tensor_split rpc projector image_tokens
     cpu_experts sequences kv_type flash_attention cache_ram"""
 _SAMPLING: dict[str, tuple[Callable[[str], object], str, str | None]] = {
@@ -50,6 +52,13 @@ def add_engine_flags(
     add("--tensor-split", type=_list_of(float), metavar="SHARE,...", help="each device's share of the layers")
     add("--rpc", type=_list_of(str), action="extend", metavar="HOST:PORT,...", help="remote workers")
     return group
+
+
+def require_extra(feature: str, extra: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRAS[extra])):
+        raise RuntimeError(
+            f'{feature} needs an extra: run `pip install ".[{extra}]"` in llamaaddon\'s checkout'
+        )
 
 
 def add_memory_flags(group: argparse._ArgumentGroup, cache_ram: str = "a quarter of what is free") -> None:

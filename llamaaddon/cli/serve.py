@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import importlib.util
 import ipaddress
 import os
 import socket
@@ -67,8 +66,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _serve(args: argparse.Namespace) -> None:
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client", "tomli"))):
-        raise RuntimeError('serve needs an extra: run `pip install ".[server]"` in llamaaddon\'s checkout')
+    common.require_extra("serve", "server")
     from llamaaddon.cli.listening import bound, run
     from llamaaddon.server import create_app
 
@@ -78,8 +76,8 @@ def _serve(args: argparse.Namespace) -> None:
         raise ValueError(f"--replicas must be 1 or more, not {args.replicas}")
     if args.ray_address is not None and args.replicas is None:
         raise ValueError("--ray-address needs --replicas")
-    if args.replicas and not importlib.util.find_spec("ray"):
-        raise RuntimeError('--replicas needs an extra: run `pip install ".[ray]"` in llamaaddon\'s checkout')
+    if args.replicas:
+        common.require_extra("--replicas", "ray")
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     family, address = _resolved(args.host, args.port)
     if key is None and not (args.no_api_key or ipaddress.ip_address(address[0]).is_loopback):

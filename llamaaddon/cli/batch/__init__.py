@@ -33,6 +33,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _batch(args: argparse.Namespace) -> None:
+    common.require_extra("batch", "server")
     from llamaaddon.cli.batch.answering import answer_all
     from llamaaddon.cli.batch.ledger import opened
 

@@ -9,16 +9,11 @@ from collections.abc import Callable
 from pydantic_core import from_json
 from rich import progress
 from rich.console import Console
+from starlette.types import ASGIApp, Message
 
 from llamaaddon.cli.batch.ledger import Ledger, Pending
 from llamaaddon.engine import Engine
-
-try:
-    from starlette.types import ASGIApp, Message
-
-    from llamaaddon.server import create_app
-except ModuleNotFoundError:
-    raise RuntimeError('batch needs an extra: run `pip install ".[server]"` in the checkout') from None
+from llamaaddon.server import create_app
 
 _WAITING = 16  # rows beyond one for each sequence, so that the Engine never waits for us
 _RECENT = 600  # seconds, whose speed gives the time left
