@@ -33,12 +33,15 @@ def estimate_among(
     path: StrPath, offered: ModelOptions | None, used: ModelOptions | None, context: ContextOptions | None
 ) -> MemoryEstimate:
     """The estimate for the options `used`, with an entry for each device of `offered`, even an idle one."""
-    with (
-        contextlib.closing(Planner(path, used, context)) as planner,
-        contextlib.closing(Planner(path, {**(offered or {}), "gpuLayers": None}, context)) as whole,
-    ):
+    with contextlib.closing(Planner(path, used, context)) as planner:
         layers = (used or {}).get("gpuLayers")
-        return planner.estimate(-1 if layers is None else layers, whole.devices)
+        return planner.estimate(-1 if layers is None else layers, offered_devices(path, offered or {}))
+
+
+def offered_devices(path: StrPath, options: ModelOptions) -> list[_Device]:
+    """All that the options allow, whether or not they get a layer."""
+    with contextlib.closing(Planner(path, {**options, "gpuLayers": None}, None)) as planner:
+        return planner.devices
 
 
 def choose_gpu_layers(

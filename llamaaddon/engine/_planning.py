@@ -13,7 +13,7 @@ from typing import Literal
 
 from llamaaddon._core.model import MemoryKind, has_lazy_pages
 from llamaaddon._host import model_file, system
-from llamaaddon.devices.memory import Planner, fits_devices, room_on
+from llamaaddon.devices.memory import Planner, fits_devices, offered_devices, room_on
 from llamaaddon.devices.placement import Placement, expects_a_gpu, local_gpus, place, uploads_weights
 from llamaaddon.engine._cache import headroom
 from llamaaddon.engine._cache.cache import BLOCK, Layout
@@ -101,19 +101,16 @@ def _plan(path: Path, settings: Settings, drafts: Sources) -> Plan:
         settings = replace(settings, context_options=settings.context_options | {"_snapshots": _SNAPSHOTS})
     placed = _placement(path, settings)
     options, count = placed.of(settings.model_options), placed.layers
-    offered = settings.model_options | {"gpuLayers": None} if placed.spread else options
-    with (
-        contextlib.closing(Planner(path, options, None)) as planner,
-        contextlib.closing(Planner(path, offered, None)) as every,  # also the devices that get no layer
-    ):
+    with contextlib.closing(Planner(path, options, None)) as planner:
+        devices = offered_devices(path, settings.model_options) if placed.spread else planner.devices
         shape = _Shape(planner, count, settings, placed.context.get("batchSize") or _BATCH_SIZE)
         if drafts.head and drafts.head != path:
             planner.add_head(drafts.head, head_options(options))
         saved = settings.sequences * (settings.speculate is not False and shape.kind.rolls_back)
         estimate = functools.cache(
-            lambda cells: planner.estimate(count, every.devices, shape.options(cells), saved)
+            lambda cells: planner.estimate(count, devices, shape.options(cells), saved)
         )
-        rooms = {device["name"]: room_on(device) for device in every.devices}
+        rooms = {device["name"]: room_on(device) for device in devices}
         # Threads and libraries also map much more than they use.
         rooms["CPU"] = min(headroom.spare(), system.address_space() // 2)
 
