@@ -59,15 +59,21 @@ def ask(address, messages):
     return replica, reply.json()["usage"]
 
 
-@pytest.fixture(scope="module")
-def running(long_path, tmp_path_factory):
-    (template := tmp_path_factory.mktemp("replicas") / "chat.jinja").write_text(TEMPLATE)
+@contextlib.contextmanager
+def on_ray(long_path, folder):
+    (template := folder / "chat.jinja").write_text(TEMPLATE)
     flags = ["--replicas=2", "--context-size=65536", "--max-body-size=100000", "--shutdown-timeout=0"]
     flags += ["--allow-origin=https://page.example", "--chat-template", template]
     with as_a_command("-m", f"chat={long_path}", *flags) as (process, address):
         yield process, address
         process.terminate()
         process.communicate(timeout=120)
+
+
+@pytest.fixture(scope="module")
+def running(long_path, tmp_path_factory):
+    with on_ray(long_path, tmp_path_factory.mktemp("replicas")) as both:
+        yield both
 
 
 @pytest.fixture
@@ -215,21 +221,23 @@ class TestOnRay:
         until(lambda: len({*by_replica(replicated, FINISHED)} | before) == 3)
         assert len({ask(replicated, [user(f"New {number}")])[0] for number in range(2)}) == 2
 
-    def test_a_signal_ends_the_answers_and_ray(self, running, replicated):
-        """The last, since it ends the server."""
-        family = psutil.Process(running[0].pid).children(recursive=True)
-        stream = client_of(replicated).chat.completions.create(
+
+@pytest.mark.slow
+def test_a_signal_ends_the_answers_and_ray(long_path, tmp_path):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    with on_ray(long_path, tmp_path) as (process, address):
+        until(lambda: held(address) == [0, 0])
+        family = psutil.Process(process.pid).children(recursive=True)
+        stream = client_of(address).chat.completions.create(
             model="chat", messages=HI, stream=True, extra_body=ENDLESS
         )
-        running[0].terminate()
+        process.terminate()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
-        assert running[0].wait(120) == 0
-
-        def is_alive(process):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                return process.status() != psutil.STATUS_ZOMBIE
-
+        assert process.wait(120) == 0
         until(lambda: not any(map(is_alive, family)))
 
 

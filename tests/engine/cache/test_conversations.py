@@ -1,6 +1,7 @@
 """How little is read twice, who may share what, and what a cancel or a failure leaves."""
 
 import asyncio
+import queue
 import random
 import threading
 
@@ -23,6 +24,11 @@ SHORT = {"max_tokens": 3, "ignore_eos": True, **GREEDY}
 @pytest.fixture(params=["tiny_path", "hybrid_path", "swa_path", "recurrent_path"])
 def path(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
 
 
 def say(role, size):
@@ -155,15 +161,19 @@ async def test_requests_that_arrive_together_with_other_salts_each_read_their_ow
         tiny.complete("a", cache_salt=1)
 
 
-def abort_the_batch_after(engine, monkeypatch, cancel, count):
+def abort_the_batch_after(engine, monkeypatch, streams, count):
     """Cancels as the next long batch but `count` begins, so that it stops after its first operation."""
     context, batches = engine._loaded.runner._context, []
     evaluate = context.evaluate
 
     def cancelling(parts, *more):
-        if len(parts[0].inputs) > 32 and batches.append(1) is None and len(batches) == count + 1:
-            threading.Timer(0.001, cancel).start()
-        return evaluate(parts, *more)
+        if len(parts[0].inputs) <= 32 or batches.append(1) or len(batches) != count + 1:
+            return evaluate(parts, *more)
+        (timer := threading.Timer(0.001, streams.get().close)).start()
+        try:
+            return evaluate(parts, *more)
+        finally:
+            timer.join()
 
     monkeypatch.setattr(context, "evaluate", cancelling)
 
@@ -175,9 +185,10 @@ def test_a_cancel_or_a_failure_touches_no_other_conversation(path, harm, monkeyp
         prompts = [each + engine.complete(each, **SHORT).tokens + [1] for each in prompts]
         doomed, context = prompts[0] + [3] * 3900, engine._loaded.runner._context
         if harm == "cancel":
-            abort_the_batch_after(engine, monkeypatch, lambda: stream.close(), 2)
+            abort_the_batch_after(engine, monkeypatch, streams := queue.Queue(), 2)
+            streams.put(stream := engine.complete(doomed, stream=True, ignore_eos=True))
             with pytest.raises(RuntimeError, match="cancelled"):
-                list(stream := engine.complete(doomed, stream=True, ignore_eos=True))
+                list(stream)
         elif harm == "error" or path != tiny_path:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
                 evaluate = context.evaluate
