@@ -122,11 +122,11 @@ def test_the_extra_is_loaded_on_first_use_and_named_if_it_is_missing():
         from llamaaddon.cli import main, serve
         assert not {"starlette", "uvicorn"} & sys.modules.keys()
         sys.modules["starlette"] = None
-        assert main(["serve"]) == 1
+        assert main(["serve"]) == main(["batch", "in.jsonl", "-o", "out.jsonl"]) == 1
         llamaaddon.server
     """)
-    first, *_, last = done.stderr.splitlines()
-    assert all('run `pip install ".[server]"`' in line for line in (first, last)), done.stderr
+    first, second, *_, last = done.stderr.splitlines()
+    assert all('run `pip install ".[server]"`' in line for line in (first, second, last)), done.stderr
 
 
 def test_the_app_mounts_in_another_and_leaves_its_engines_alone(tiny_path):
