@@ -53,7 +53,7 @@ def user(text):
 def ask(address, messages):
     """The replica that answered, and the usage."""
     before = by_replica(address, FINISHED)
-    reply = address.post("/v1/chat/completions", messages=messages, max_tokens=2)
+    reply = address.post("/v1/chat/completions", model="chat", messages=messages, max_tokens=2)
     assert reply.status_code == 200, reply.text
     [replica] = until(lambda: by_replica(address, FINISHED) - before)
     return replica, reply.json()["usage"]
@@ -186,10 +186,12 @@ class TestOnRay:
 
     def test_a_conversation_leaves_only_a_crowded_replica(self, replicated):
         home, _ = ask(replicated, chat := [user("A crowd")])
+        endless = {"model": "chat", "messages": chat, **ENDLESS}
         with contextlib.ExitStack() as stack:
             for count in range(1, 9):
-                stack.enter_context(replicated.send("/v1/chat/completions", {"messages": chat, **ENDLESS}))
+                stack.enter_context(replicated.send("/v1/chat/completions", endless))
                 until(lambda count=count: held(replicated) == [0, count])
+            assert by_replica(replicated, RUNNING, WAITING)[home] == 8
             moved, _ = ask(replicated, chat := [*chat, user("And?")])
         until(lambda: held(replicated) == [0, 0])
         assert home != moved == ask(replicated, [*chat, user("More?")])[0]
