@@ -78,7 +78,7 @@ public:
           queries_(reinterpret_cast<Words*>(job.scratch)),
           totals_(reinterpret_cast<Floats*>(queries_ + tiles_ * pairs_ * kTileVectors)),
           keys_(reinterpret_cast<uint32_t*>(totals_ + tiles_ * size_ * kTileVectors)),
-          values_(keys_ + kBlock * pairs_) {}
+          values_(keys_ + kBlock * kKeyStride) {}
 
     void run() {
         for (int tile = 0; tile < tiles_; ++tile) begin(tile);
@@ -93,6 +93,7 @@ public:
 
 private:
     static constexpr int kBlock = 60, kMostVectors = Attention::kMostRows / kLanes;
+    static constexpr int kKeyStride = Attention::kLargestHead / 2;  // fixed, or each key in use would take a register
     static constexpr float kLargestWeight = 8191, kLargestValue = 4368;
     static_assert(kBlock * double(kLargestWeight) * kLargestValue < 0x1p31 && kBlock % kDenseTokens == 0);
 
@@ -145,7 +146,7 @@ private:
             const auto [scale, factor] = Rounding(squares);
             store(key_scales_ + start, scale);
             for (int i = 0; i < keys; ++i) {
-                uint32_t* pairs = keys_ + (start + i) * pairs_;
+                uint32_t* pairs = keys_ + (start + i) * kKeyStride;
                 for (int at = 0; at < size; at += kLanes)
                     store_low_shorts(pairs + at / 2, to_shorts(Cells::read(heads[i], at), splat(factor[i])));
             }
@@ -183,13 +184,13 @@ private:
         return count;
     }
 
-    void add_block(int tile, int first, int count) {
+    __attribute__((noinline)) void add_block(int tile, int first, int count) {
         if (count == 0) return;
         const auto zero = [](int, int) KERNELS_LAMBDA { return Ints{}; };
         Floats scores[kBlock + 1][kTileVectors], fading[kTileVectors], share[kTileVectors];
         Words weights[kBlock / 2][kTileVectors];
         const Floats* scales = scales_ + tile * kTileVectors;
-        multiply_panel(queries_ + tile * pairs_ * kTileVectors, pairs_, Scalars<uint32_t>{keys_, size_t(pairs_), 1},
+        multiply_panel(queries_ + tile * pairs_ * kTileVectors, pairs_, Scalars<uint32_t>{keys_, kKeyStride, 1},
                        count, zero, [&](int cell, int v, Ints dot) KERNELS_LAMBDA {
                            scores[cell][v] = to_floats(dot) * scales[v] * key_scales_[cell];
                        });
@@ -206,7 +207,7 @@ private:
     }
 
     // Turns scores into pairs of weights. The earlier blocks then count for `fading`, and this one for its `share`.
-    void weigh(int tile, int first, int count, Floats (*scores)[kTileVectors], Words (*weights)[kTileVectors],
+    __attribute__((noinline)) void weigh(int tile, int first, int count, Floats (*scores)[kTileVectors], Words (*weights)[kTileVectors],
                Floats* fading, Floats* share) {
         const auto each = [](int begin, int end, int step, auto visit) KERNELS_LAMBDA {
             PAIRED_FOR (int i = begin; i < end; i += step) {
