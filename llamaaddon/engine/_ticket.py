@@ -103,7 +103,7 @@ class Ticket(Generic[R]):
 
     def _refuse_if_ended(self) -> None:
         self.runner.refuse_if_closed()
-        if self._outcome is not None:
+        if self._cancelled or self._outcome is not None:  # a cancel looks for the call in between
             raise RuntimeError("the request was cancelled")
 
     def cancel(self) -> None:

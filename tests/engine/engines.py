@@ -26,19 +26,40 @@ def opened(model, **options):
 
 
 class Gate:
-    """A logits processor that holds the Engine's step until it is opened."""
+    """A logits processor that holds the Engine's step until it is opened, `after` that many tokens."""
 
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
+    def __init__(self, after=0):
+        self.reached, self.opened, self._after = threading.Event(), threading.Event(), after
 
-    def __call__(self, tokens, logits):
-        self.reached.set()
-        assert self.opened.wait(60)
+    def __call__(self, tokens=(), logits=None):
+        if len(tokens) >= self._after:
+            self.reached.set()
+            assert self.opened.wait(60)
 
 
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.001)
+
+
+@contextlib.asynccontextmanager
+async def held(engine):
+    """The requests that are accepted meanwhile reach the loop together."""
+    holding = asyncio.create_task(engine.complete([1], max_tokens=1, logits_processor=(gate := Gate())))
+    await until(gate.reached.is_set)
+    try:
+        yield
+    finally:
+        gate.opened.set()
+    await holding
+
+
+async def together(engine, *generations):
+    """Tasks for requests that reach the loop together."""
+    async with held(engine):
+        for generation in generations:
+            await generation.accepted()
+    return [*map(asyncio.ensure_future, generations)]
 
 
 def spy_on_steps(engine, monkeypatch):

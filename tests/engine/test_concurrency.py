@@ -6,7 +6,7 @@ import threading
 import weakref
 
 import pytest
-from engines import GREEDY, Gate, spy_on_steps, until
+from engines import GREEDY, Gate, held, spy_on_steps, until
 from lora_files import write_lora
 
 from llamaaddon import AddonModelLora, DisposedError, Engine, GrammarError
@@ -35,11 +35,8 @@ async def test_concurrent_streams_share_batches_and_give_the_text_that_they_give
         return "".join([piece async for piece in stream])
 
     alone = [await read(await start(prompt)) for prompt in prompts]
-    holding = asyncio.create_task(smol.complete("x", max_tokens=1, logits_processor=(gate := Gate())))
-    await until(gate.reached.is_set)
-    steps, streams = spy_on_steps(smol, monkeypatch), [await start(prompt) for prompt in prompts]
-    gate.opened.set()
-    await holding
+    async with held(smol):
+        steps, streams = spy_on_steps(smol, monkeypatch), [await start(prompt) for prompt in prompts]
     assert await asyncio.gather(*map(read, streams)) == alone
     assert max(map(len, steps)) == 4
     assert len(steps) <= 14
@@ -49,12 +46,16 @@ async def test_waiting_requests_hold_no_thread_and_finish_in_order(tiny):
     await tokens_of(tiny, "warm")
     threads, order = threading.active_count(), []
 
-    async def ask(number):
-        await tokens_of(tiny, [number], 3)
+    async def note(number, generation):
+        await generation
         order.append(number)
         assert threading.active_count() <= threads
 
-    await asyncio.gather(*map(ask, range(200)))
+    generations = [tiny.complete([number], max_tokens=3, **ENDLESS) for number in range(200)]
+    async with held(tiny):
+        noting = asyncio.gather(*map(note, range(200), generations))
+        await asyncio.gather(*(generation.accepted() for generation in generations))
+    await noting
     assert [number // 4 for number in order] == [number // 4 for number in range(200)]
 
 
@@ -149,14 +150,40 @@ async def test_a_reader_that_pauses_stalls_nobody_and_loses_nothing(tiny_path):
 
 
 async def test_an_abandoned_stream_is_cancelled_and_freed(tiny):
-    stream = tiny.complete("a", logit_bias={65: 100})
+    stream = tiny.complete("a", logit_bias={65: 100}, logits_processor=(gate := Gate(after=20)))
     await anext(stream)
     request = weakref.ref(stream._pending.ticket._call)
     del stream
+    gate.opened.set()
     await tokens_of(tiny, "b", 2)
     await tokens_of(tiny, "c", 2)
     gc.collect()
     assert request() is None
+
+
+async def test_a_cancel_that_overlaps_the_end_of_preparing_stops_the_request(tiny, monkeypatch):
+    """The cancel finds no call yet, and ends the request only after the call could have been submitted."""
+    generation = tiny.complete("a", logit_bias={65: 100})
+    ticket, steps = generation._pending.ticket, spy_on_steps(tiny, monkeypatch)
+    build, receive, overtaken = ticket._build, ticket._receive, Gate()
+    cancelling = threading.Thread(target=ticket.cancel)
+
+    def slowly(events, outcome):
+        if threading.current_thread() is cancelling:
+            overtaken()
+        return receive(events, outcome)
+
+    def building():
+        cancelling.start()
+        overtaken.reached.wait()
+        return build()
+
+    ticket._receive, ticket._build = slowly, building
+    assert ticket.arrive() and not ticket.submit()
+    overtaken.opened.set()
+    cancelling.join()
+    await tokens_of(tiny, "b", 1)
+    assert len({request for step in steps for request in step}) == 1 == tiny.stats().cancelled
 
 
 async def test_one_failure_ends_one_request(tiny):

@@ -87,11 +87,8 @@ async def test_a_refused_generation_is_not_kept(tiny):
 
 
 async def test_usage_is_known_after_a_cancel(tiny):
-    def hold(tokens, logits):  # or else it could fill the context before the reader has its turn
-        if len(tokens) == 20:
-            gate(tokens, logits)
-
-    gate, stream = Gate(), tiny.complete([1, 2, 3], logit_bias={65: 100}, logits_processor=hold)
+    gate = Gate(after=20)  # or else it could fill the context before the reader has its turn
+    stream = tiny.complete([1, 2, 3], logit_bias={65: 100}, logits_processor=gate)
     assert stream.usage == Usage(0, 0, 0)
     seen = 0
     async for text in stream:
@@ -138,9 +135,7 @@ async def test_a_huge_prompt_is_refused_with_little_of_it_read(tiny, monkeypatch
 async def test_tokenizing_stops_with_a_cancel(long_path, monkeypatch):
     async with Engine(long_path, context_size=2**19, sequences=1) as engine:
         gate, calls, tokenize = Gate(), [], engine.model.tokenize
-        monkeypatch.setattr(
-            engine.model, "tokenize", lambda *given: calls.append(gate(0, 0)) or tokenize(*given)
-        )
+        monkeypatch.setattr(engine.model, "tokenize", lambda *given: calls.append(gate()) or tokenize(*given))
         task = asyncio.create_task(engine.complete("x" * 500_000))
         await asyncio.to_thread(gate.reached.wait)
         task.cancel()
@@ -230,7 +225,7 @@ def is_closing(engine):
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_closing_during_open_aborts_the_load_and_waits_for_it(tiny_path, blocking, monkeypatch):
     gate, resolve = Gate(), llamaaddon.engine._loading.resolve_model
-    monkeypatch.setattr(llamaaddon.engine._loading, "resolve_model", lambda name: gate(0, 0) or resolve(name))
+    monkeypatch.setattr(llamaaddon.engine._loading, "resolve_model", lambda name: gate() or resolve(name))
     engine = (SyncEngine if blocking else Engine)(tiny_path)
     run = asyncio.to_thread if blocking else lambda method: method()
     opening = asyncio.create_task(run(engine.open))
