@@ -184,6 +184,7 @@ private:
         return count;
     }
 
+    // Neither this nor `weigh` is inlined, or the products' sums would spill out of the registers.
     __attribute__((noinline)) void add_block(int tile, int first, int count) {
         if (count == 0) return;
         const auto zero = [](int, int) KERNELS_LAMBDA { return Ints{}; };
@@ -207,8 +208,8 @@ private:
     }
 
     // Turns scores into pairs of weights. The earlier blocks then count for `fading`, and this one for its `share`.
-    __attribute__((noinline)) void weigh(int tile, int first, int count, Floats (*scores)[kTileVectors], Words (*weights)[kTileVectors],
-               Floats* fading, Floats* share) {
+    __attribute__((noinline)) void weigh(int tile, int first, int count, Floats (*scores)[kTileVectors],
+                                         Words (*weights)[kTileVectors], Floats* fading, Floats* share) {
         const auto each = [](int begin, int end, int step, auto visit) KERNELS_LAMBDA {
             PAIRED_FOR (int i = begin; i < end; i += step) {
                 UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) visit(i, v);
