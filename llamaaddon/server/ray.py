@@ -37,6 +37,7 @@ __all__ = ["build_app", "replicated"]
 _Models: TypeAlias = Callable[[Mapping[str, int]], Mapping[str, Served]]  # from a replica's `_share`
 
 _PACE = 0.1  # seconds between the parts of a stream, since each costs Ray about as much as a small token
+_SILENCE = 8  # seconds after which /metrics leaves a replica out; Prometheus waits for 10
 _CROWD = 8  # requests on one replica, below which no conversation leaves it
 _REMEMBERED = 100_000  # requests whose replica is known
 _UNLIMITED = 1 << 16  # requests, for Ray; the server has its own limits, and its own words for them
@@ -167,7 +168,8 @@ class _ConversationRouter(RequestRouter):
         self._holders: dict[str, ReplicaID] = {}  # by running request; Ray's own counts lag, and expire
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self._holders.pop(internal_request_id, None)
+        if self._holders.get(internal_request_id) == replica_id:  # unless Ray has sent it to another since
+            del self._holders[internal_request_id]
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -225,7 +227,12 @@ class _Replicas:
                 coming.cancel()
 
     async def ask_all(self, letter: Letter) -> dict[str, Part]:
-        answers = await self._handle.broadcast("page", letter).results_async(return_exceptions=True)
+        try:  # `results_async` gives all or nothing when its time is up
+            asked = await self._handle.broadcast("page", letter)._fetch_replica_results_async()
+        except RayServeException:  # none is running
+            return {}
+        coming = (asyncio.wait_for(each.get_async(), _SILENCE) for each in asked)
+        answers = await asyncio.gather(*coming, return_exceptions=True)
         return dict(each for each in answers if not isinstance(each, BaseException))
 
 

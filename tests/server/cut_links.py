@@ -181,6 +181,7 @@ def test_replicas_on_two_nodes(machines, cluster, long_path, tmp_path):
         until(lambda: by_replica(address, RUNNING)[lost] == 1)
         machines[0].cut()
         cut = time.monotonic()
+        assert by_replica(address, FINISHED).keys() == {*homes} - {lost} and time.monotonic() - cut < 20
         with pytest.raises(openai.APIError, match="the replica that had this request was lost"):
             list(stream)
         print(f"\nThe error came after {(seconds := time.monotonic() - cut):.1f} s")
