@@ -56,14 +56,19 @@ def prompt_size(shown):
     return int(count)
 
 
-def test_a_conversation_survives_ctrl_c_and_drops_old_turns(q8_path):
-    with chatting("--context-size=160", "--max-tokens=60") as (chat, say, enter):
+def test_a_conversation_survives_ctrl_c(q8_path):
+    with chatting("--context-size=8192") as (chat, say, enter):  # the story goes on for thousands of tokens
         say("Write a long story about a dragon.\r", r"(?s)\x1b\[\?2004l\w+ \w+")
         chat.send_signal(signal.SIGINT)
         assert "answer:" not in say("")
         second = enter("What is the capital of France?")
         assert "Paris" in second
         assert int(re.search(r"\((\d+) cached", second)[1]) > 30
+
+
+def test_a_full_conversation_drops_old_turns(q8_path):
+    with chatting("--context-size=160", "--max-tokens=60") as (_, _, enter):
+        enter("Write a long story about a dragon.")
         assert "context_size is 160" in enter("word " * 200)
         assert "dropped the oldest" in enter("Say yes. " * 22)
 

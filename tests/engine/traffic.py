@@ -4,7 +4,7 @@ import asyncio
 import random
 
 import pytest
-from engines import wait_until_idle
+from engines import Gate, wait_until_idle
 
 from llamaaddon import Engine, SyncEngine
 
@@ -19,6 +19,8 @@ LETTERS = dict.fromkeys(b"abcdefgh", 6)
 
 
 class Traffic:
+    """All is drawn before a request first waits, so the order in which they end changes no draw."""
+
     def __init__(self, engine, seed):
         self.engine, self.random, self.checks = engine, random.Random(seed), []
         self.systems = [self.say("system", size) for size in (150, 20)]
@@ -46,7 +48,16 @@ class Traffic:
         result = await self.engine.complete(prompt, max_tokens=260, logprobs=True, ignore_eos=True)
         self.checks.append((prompt, result.tokens, result.logprobs))
 
+    async def leave_in_the_middle(self):
+        """Others that leave may have been answered by then."""
+        options = {"logit_bias": LETTERS, "ignore_eos": True, "logits_processor": (gate := Gate(after=20))}
+        events = self.engine.chat(self.next_chat(), **options).events()
+        await anext(events)
+        await events.aclose()
+        gate.opened.set()
+
     async def request(self):
+        """Returns the chat with its answer, if it has one."""
         draw, engine, chat = self.random, self.engine, self.next_chat()
         who = {"user": draw.choice([None, None, "a", ""])}
         options = {
@@ -56,6 +67,7 @@ class Traffic:
             **who,
         }
         roll, n, leaves_after = draw.random(), draw.choice([1, 1, 1, 3]), draw.randrange(4)
+        continuation = [*self.say("", 90)["content"].encode()]
         prompt = (await engine.render(chat)).tokens
         if roll < 0.15:
             events = engine.chat(chat, **options).events()
@@ -63,7 +75,6 @@ class Traffic:
                 await anext(events, None)
             await events.aclose()
         elif roll < 0.25:
-            continuation = [*self.say("", 90)["content"].encode()]
             self.checks.append(
                 (prompt, continuation, (await engine.score(prompt, continuation, **who)).logprobs)
             )
@@ -71,7 +82,7 @@ class Traffic:
             options |= {"beams": 3, "max_tokens": 6} if roll < 0.3 else {"n": n}
             result = await engine.chat(chat, logprobs=True, **options)
             self.checks += [(prompt, each.tokens, each.logprobs) for each in result.candidates]
-            self.chats.append([*chat, result.message])
+            return [*chat, result.message]
 
 
 def assert_the_books_balance(engine, ram):
@@ -99,7 +110,9 @@ def drive(path, seed, ram, requests=36, tolerance=0.01, reference="auto", **opti
             traffic = Traffic(engine, seed)
             for count in [1, 6, 2, 1, 6, 2] * (requests // 18):
                 crowd = [traffic.long_answer() for _ in range(4 * (count == 2))]
-                await asyncio.gather(*crowd, *(traffic.request() for _ in range(count)))
+                chats = await asyncio.gather(*crowd, *(traffic.request() for _ in range(count)))
+                traffic.chats += filter(None, chats)
+            await traffic.leave_in_the_middle()
             await engine.complete([1], max_tokens=1)  # by when the cancels have been carried out
             wait_until_idle(engine)
             assert_the_books_balance(engine, ram)

@@ -40,8 +40,8 @@ class Weather(BaseModel):
     city: Literal["Oslo", "Rome"]
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -152,7 +152,7 @@ def in_a_thread(app, **options):
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            until(lambda: server.started or not thread.is_alive())
+            until(lambda: server.started or not thread.is_alive(), 1800)  # it may download and convert
             assert server.started
             with address.http:
                 yield address

@@ -182,15 +182,15 @@ def test_a_billing_stamp_does_not_defeat_the_cache_and_users_are_kept_apart(thin
         line = f"x-anthropic-billing-header: cc_version=2.1.{stamp}; cc_entrypoint=cli; cch={stamp};"
         system = [
             {"type": "text", "text": line},
-            {"type": "text", "text": "Rules", "cache_control": {"type": "ephemeral"}},
+            {"type": "text", "text": "Keep quiet", "cache_control": {"type": "ephemeral"}},
         ]
         messages = [{"role": "user", "content": "My secret is long enough to show"}]
-        options = {"system": system if stamp < 3 else line + "Rules", "metadata": {"user_id": user}}
+        options = {"system": system if stamp < 3 else line + "Keep quiet", "metadata": {"user_id": user}}
         return thinking.messages.create(messages=messages, **options, **BRIEF).usage.input_tokens
 
     first, second, third, other = evaluated(1, "a"), evaluated(2, "a"), evaluated(3, "a"), evaluated(1, "b")
     assert (second, third) == (0, 0) and first > other > 30
-    assert "billing" not in dictated.prompt() and "Rules" in dictated.prompt()
+    assert "billing" not in dictated.prompt() and "Keep quiet" in dictated.prompt()
 
 
 def test_errors_are_the_clients_own_and_models_are_listed(claude, server):

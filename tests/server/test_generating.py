@@ -97,6 +97,7 @@ def test_output_that_breaks_a_rule_which_was_not_enforced_is_an_error(server):
 
 
 async def test_logprobs_are_the_engines(client, engines):
+    await engines["chat"].chat(FRANCE, max_tokens=1)  # so that all three find the same in the cache
     direct = await engines["chat"].chat(FRANCE, temperature=0, max_tokens=12, top_logprobs=3)
     options = {"messages": FRANCE, "logprobs": True, "top_logprobs": 3, **GREEDY}
     with client.chat.completions.stream(**options) as stream:

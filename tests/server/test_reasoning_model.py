@@ -34,6 +34,7 @@ TOOLS = [
 # When it thinks, the model loses its way in about half of its samples, which differ from one CPU to the next.
 BOTH_WAYS = pytest.mark.parametrize("thinks", [True, False], ids=["default", "direct"])
 SEEDS = range(8)
+REPEATED = {"temperature": 0, "seed": 0}  # later turns need a seed to repeat
 
 
 class Sum(BaseModel):
@@ -60,7 +61,6 @@ def llm(template):
 @pytest.fixture(scope="module", autouse=True)
 def served(llm):
     """A client of a server that opens the Engine, and closes it."""
-    llamaaddon.resolve_model(f"hf:{REPOSITORY}:Q4_K_M")  # converting takes longer than a server may to start
     app = llamaaddon.server.create_app({"smol": llm}, api_key=KEY)
     with in_a_thread(app) as address, client_of(address) as client:
         yield client
@@ -102,7 +102,7 @@ async def test_the_first_prompt_with_tools_is_the_templates_own(llm, template):
 async def test_run_makes_two_calls_in_turn_and_answers(llm, monkeypatch, thinks):
     usages, take = [], Agent.take
     monkeypatch.setattr(Agent, "take", lambda self, reply: usages.append(reply.usage) or take(self, reply))
-    for options in [{"seed": seed} for seed in SEEDS] if thinks else [{"reasoning": False, "temperature": 0}]:
+    for options in [{"seed": seed} for seed in SEEDS] if thinks else [{"reasoning": False, **REPEATED}]:
         usages.clear()
         done = await llm.run(TASK, tools=[read_file], max_steps=3, max_tokens=800, **options)
         if is_finished(done.messages, [(each.prompt_tokens, each.cached_tokens) for each in usages], thinks):
@@ -128,4 +128,4 @@ def test_and_so_does_a_client_of_the_server(served, thinks):
     if thinks:
         assert any(finishes(seed=seed) for seed in SEEDS)
     else:
-        assert finishes(reasoning_effort="none", temperature=0)
+        assert finishes(reasoning_effort="none", **REPEATED)

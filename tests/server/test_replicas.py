@@ -198,7 +198,7 @@ class TestOnRay:
 
     def test_a_killed_replica_fails_its_requests_and_comes_back(self, running, replicated):
         before = {*by_replica(replicated, FINISHED)}
-        asked = {"model": "chat", "messages": (chat := [user("The last words")])}
+        asked = {"model": "chat", "messages": [user("The last words")]}
         client, endless = client_of(replicated), {"extra_body": ENDLESS, "stream": True}
         streams = {
             openai.APIError: client.chat.completions.create(**asked, **endless),
@@ -219,7 +219,7 @@ class TestOnRay:
             with pytest.raises(error, match="the replica that had this request was lost"):
                 list(stream)
         assert b" 503 " in (reply := read_all(whole)) and b"replica_lost" in reply
-        assert replicated.post("/v1/chat/completions", messages=chat, max_tokens=2).status_code == 200
+        assert replicated.post("/v1/chat/completions", **asked, max_tokens=2).status_code == 200
         until(lambda: len({*by_replica(replicated, FINISHED)} | before) == 3)
         assert len({ask(replicated, [user(f"New {number}")])[0] for number in range(2)}) == 2
 
@@ -254,8 +254,10 @@ def test_the_application_runs_behind_rays_own_proxy(long_path):
             build_app({"chat": llamaaddon.Engine(sys.argv[1])})
         with pytest.raises(ValueError, match="replicas must be"):
             build_app({"chat": sys.argv[1]}, replicas=0)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        reserved = socket.socket()  # or one of Ray's other listeners might take the port first
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
         with _without_outside_contact():
             ray.init(address="local", include_dashboard=False, resources={"TPU": 0})
             serve.start(http_options={"host": "127.0.0.1", "port": port})

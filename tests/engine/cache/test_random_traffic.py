@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import shapes
+from engines import together
 from gguf import GGMLQuantizationType
 from traffic import EXACT, SIZE, drive
 
@@ -14,7 +15,6 @@ from llamaaddon import Engine
 @pytest.mark.parametrize("model", ["tiny_path", "hybrid_path", "swa_path", "recurrent_path", "phi_path"])
 def test_conversations_edits_forks_cancels_and_preemptions(request, small_pool, model, ram):
     stats = drive(request.getfixturevalue(model), ram, ram)
-    # Which chats are drawn depends on the order in which requests end, so the share varies.
     assert stats.cancelled and stats.cached_tokens > stats.prompt_tokens / 3 * (ram > 10**6)
     assert stats.preemptions or stats.cells_total > SIZE  # where each sequence has cells of its own
 
@@ -48,7 +48,8 @@ async def test_a_resumed_answer_may_end_a_batch_where_its_prompt_ends(hybrid_pat
     options = {"logprobs": True, "ignore_eos": True, "max_tokens": 300}
     async with Engine(hybrid_path, cache_ram=0, **EXACT | {"context_size": 1024}) as engine:
         prompts = [[1] * 400, [2] * 512]  # the second is read again in one whole batch
-        results = await asyncio.gather(*(engine.complete(prompt, **options) for prompt in prompts))
+        tasks = await together(engine, *(engine.complete(prompt, **options) for prompt in prompts))
+        results = await asyncio.gather(*tasks)
         expected = await engine.score(prompts[1], results[1].tokens, cache_salt="new")
         assert engine.stats().preemptions and results[1].logprobs == pytest.approx(
             expected.logprobs, abs=0.01

@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 import pytest
-from engines import opened, spy_on_steps, wait_until_idle
+from engines import opened, spy_on_steps, together, wait_until_idle
 from lora_files import write_lora
 
 from llamaaddon import AddonModelLora, DisposedError
@@ -52,8 +52,8 @@ async def test_no_further_step_begins_after(change, tiny, monkeypatch):
         return evaluate(parts, encode, steps)
 
     monkeypatch.setattr(context, "evaluate", held_back)
-    tasks = [asyncio.ensure_future(tiny.complete(text, max_tokens=40, ignore_eos=True)) for text in "ab"]
-    await asyncio.to_thread(reached.wait)
+    tasks = await together(tiny, *(tiny.complete(text, max_tokens=40, ignore_eos=True) for text in "ab"))
+    assert await asyncio.to_thread(reached.wait, 60)
     if change == "cancel":
         tasks[0].cancel()
     else:
