@@ -26,9 +26,22 @@ class Quotes:
             {tag.encode() for tag in format.thinking.ends if "/" in tag} if format.thinking else set()
         )
         self._has_only_reasoned = False
+        self._late: bytes | None = None  # the model's own end to a thought that was ended for it
+
+    def note_forced(self, text: str) -> None:
+        """A model whose thought is cut short may think on, and close it later as the template lays it out."""
+        forced = text.encode()
+        for closer in self._closers:
+            before, found, _ = forced.partition(closer)
+            self._late = before[-1:] + found if found else self._late
 
     def unquoted(self, text: bytes, token: int) -> bytes:
         """A marker that has a token of its own is text when it is spelled with others."""
+        if self._late and self._format.thinking:
+            if text.strip() == self._format.thinking.start.strip().encode():
+                self._late = None  # the next closer belongs to this
+            elif text in self._closers and (self._recent + text).endswith(self._late):
+                self._late, text = None, b""
         if not self._last_bytes.isdisjoint(text):
             for marker, its_token in self._format.own_tokens.items():
                 text = text if token == its_token else self._masked(text, marker)

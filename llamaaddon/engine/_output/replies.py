@@ -111,7 +111,8 @@ class Reply(Answer):
     def _carry_out(self, order: Order) -> None:
         request, (format, grammar) = self.request, (self._style.format, self._style.grammar)
         ends = request.vocabulary.end_tokens
-        if self._parser and format:
+        if self._parser and self._quotes and format:
+            self._quotes.note_forced(order.force)
             self._pass(self._parser.feed(format.split(order.force)))
         # The grammar of a required call lets anything come before it.
         openers = () if order.may_end and not (format and format.requires_call) else request.openers

@@ -49,6 +49,22 @@ def test_a_thought_that_is_closed_twice_leaves_no_tag(chain_path, family, option
     assert (result.reasoning, result.text) == ("Hm", "Yes")
 
 
+@pytest.mark.parametrize("family", ["HuggingFaceTB-SmolLM3-3B", QWEN])
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ("So 4.\n</think>\nYes", "So 4.\n\nYes"),
+        ("So.\n</think>\nIt is:\n</think>", "So.\n\nIt is:\n</think>"),
+        ("It is `</think>`.", "It is `</think>`."),
+        ("As in <think>\nHm\n</think>", "As in <think>\nHm\n</think>"),
+    ],
+)
+def test_nor_does_one_that_runs_on_past_its_budget(chain_path, family, written, text):
+    with speaking(chain_path, family) as engine:
+        result = chat(engine, reasoning=2, **dictating(f"<think>Hm{written}"))
+    assert (result.reasoning, result.text) == ("Hm", text)
+
+
 @pytest.mark.parametrize(
     ("family", "options", "written", "reasoning", "text"),
     [
