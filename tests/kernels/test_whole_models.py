@@ -17,18 +17,16 @@ from llamaaddon._host import system
 from llamaaddon.models import convert_model
 
 
-# Attention is the same for all, and
-# llama.cpp's is slow at depth, so only the first goes deep.
+# Rounding moves a token's loss by about 0.1 on either set of kernels, which leaves 0.11% of noise in 8,000.
+# Attention is the same for all, and llama.cpp's is slow at depth, so only the first goes deep.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file_type", "count", "window"),
-    [("Q8_0", 8000, None), *((name, 2048, 512) for name in ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"))],
+    ("file_type", "window"),
+    [("Q8_0", None), *((name, 512) for name in ("Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"))],
 )
-async def test_perplexity_is_within_half_a_percent_of_llama_cpps(file_type, count, window):
+async def test_perplexity_is_within_half_a_percent_of_llama_cpps(file_type, window):
     path = resolve_model(f"{SMOL}:{file_type}")
-    ours, theirs = [
-        await perplexity(path, count, kernels, window=window) for kernels in ("auto", "llama.cpp")
-    ]
+    ours, theirs = [await perplexity(path, 8000, kernels, window=window) for kernels in ("auto", "llama.cpp")]
     print(ours / theirs)
     assert ours != theirs and ours < 1.005 * theirs
 
@@ -37,22 +35,21 @@ async def test_perplexity_is_within_half_a_percent_of_llama_cpps(file_type, coun
 @pytest.mark.parametrize(
     "name", ["Q4_1", "MXFP4", "IQ4_XS", "Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
 )
-async def test_so_it_is_with_each_other_type(f16_path, q8_path, tmp_path, name):
-    """Only the down-projections are wide enough for blocks of 256. The slowest types take a third of them."""
-    path, kind = tmp_path / "mixed.gguf", Type[name]
-    exact, source = (
-        {each.name: each.data for each in gguf.GGUFReader(f16_path).tensors},
-        gguf.GGUFReader(q8_path),
-    )
+async def test_so_it_is_with_each_other_type(f16_path, tmp_path, name):
+    """Only the down-projections are wide enough for blocks of 256. The slowest types take a third of them.
+
+    The rest stays at 16 bits, so that its rounding adds no noise.
+    """
+    path, kind, source = tmp_path / "mixed.gguf", Type[name], gguf.GGUFReader(f16_path)
     writer = gguf.GGUFWriter(path, "llama")
     for key, field in source.fields.items():
         if key.startswith(("llama.", "tokenizer.")):
             writer.add_key_value(key, field.contents(), *field.types)
     for each in source.tensors:
         if re.search(r"[258]\.ffn_down" if name.startswith("IQ") else "ffn_down", each.name):
-            writer.add_tensor(each.name, shapes.quantize(exact[each.name], kind), raw_dtype=kind)
+            writer.add_tensor(each.name, shapes.quantize(each.data, kind), raw_dtype=kind)
         else:
-            writer.add_tensor(each.name, each.data, raw_dtype=each.tensor_type)
+            writer.add_tensor(each.name, each.data)
     write_gguf(writer, {}, 0)
     ours, theirs = [await perplexity(path, 1024, kernels, window=512) for kernels in ("auto", "llama.cpp")]
     print(name, ours / theirs)
