@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -67,6 +68,20 @@ def assert_scores(llm, recorded, tolerance, **options):
         assert found == pytest.approx(recorded["log_probabilities"][count - 1], abs=tolerance)
 
 
+def assert_holds_the_model(path, folder, tmp_path):
+    """At eight bits these random models stray by 0.6 on any kernels, so the two steps are checked apart."""
+    exact = convert_model(folder, tmp_path / "exact.gguf", "f32")
+    with SyncEngine(exact) as llm:
+        assert_scores(llm, RECORDED[folder.name], 0.02)
+    found, expected = gguf.GGUFReader(path), gguf.GGUFReader(exact)
+    weights = {each.name: each.data for each in expected.tensors}
+    for each in found.tensors:
+        np.testing.assert_array_equal(each.data, gguf.quantize(weights.pop(each.name), each.tensor_type))
+    assert not weights
+    for key in expected.fields:
+        assert key.startswith("general.") or found.fields[key].contents() == expected.fields[key].contents()
+
+
 def assert_sees(llm):
     options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
     first, second = (llm.chat(asking(noise(64, 64, seed)), **options) for seed in (0, 1))
@@ -93,18 +108,17 @@ def test_gpt_oss_opens_by_its_path_and_keeps_its_four_bit_experts(folders, cache
         convert_model(folder, type="q4_k_m")
 
 
-def test_gemma_opens_with_its_projector_and_then_needs_no_extra(folders, cache, monkeypatch):
-    resolve_model(folder := folders / "gemma 4 with encoders")
+def test_gemma_opens_with_its_projector_and_then_needs_no_extra(folders, cache, tmp_path, monkeypatch):
+    folder = folders / "gemma 4 with encoders"
+    assert_holds_the_model(resolve_model(folder), folder, tmp_path)
     monkeypatch.setitem(sys.modules, "torch", None)
     with SyncEngine(folder, chat_template="{{ messages[0].content }}") as llm:
-        assert_scores(llm, RECORDED[folder.name], 0.3)
         assert_sees(llm)
 
 
-def test_qwen_opens_with_its_projector_and_keeps_its_draft_head(folders, cache):
+def test_qwen_opens_with_its_projector_and_keeps_its_draft_head(folders, cache, tmp_path):
     name = folders / "qwen3.5"
     with SyncEngine(name, chat_template="{{ messages[0].content }}") as llm:
-        assert_scores(llm, RECORDED["qwen3.5"], 0.3)
         assert_sees(llm)
         assert llm.model.getMetadata()["qwen35.nextn_predict_layers"] == "1"
     [stored] = list_models()
@@ -112,6 +126,7 @@ def test_qwen_opens_with_its_projector_and_keeps_its_draft_head(folders, cache):
         stored.projector == find_projector(name, stored.path) and find_draft_head(name, stored.path) is None
     )
     assert b"blk.4.nextn.eh_proj.weight" in stored.path.read_bytes()
+    assert_holds_the_model(stored.path, name, tmp_path)
 
 
 def test_a_head_that_is_converted_apart_is_found_and_removed_with_its_model(
