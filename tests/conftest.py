@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from models import tiny_llama
 from support import SMOL
@@ -36,6 +37,21 @@ def pytest_xdist_auto_num_workers(config):
 def _seeded_samplers(request, monkeypatch):
     """A sampler with no seed still draws the same on every run of a test."""
     monkeypatch.setattr(llamaaddon._addon, "_random_bytes", random.Random(request.node.name).randbytes)
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """Gives a path that all workers share. The first to ask has `make` write it."""
+    base = tmp_path_factory.getbasetemp()
+
+    def path_of(name, make):
+        path = (base if worker_id == "master" else base.parent) / name
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                make(path)
+        return path
+
+    return path_of
 
 
 @pytest.fixture(scope="session")

@@ -41,16 +41,17 @@ def instruction_set(request):
 
 
 @pytest.fixture(scope="session")
-def kernels(instruction_set, tmp_path_factory):
+def kernels(instruction_set, made_once):
     """The instruction set's handle."""
     if handle := SETS[instruction_set][0]:
         return handle
-    name, library = instruction_set.replace("-", "_"), tmp_path_factory.mktemp("kernels") / "emulated.so"
+    name = instruction_set.replace("-", "_")
     flags = (
         "-std=c++17 -O1 -shared -fPIC -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-psabi"
     )
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=undefined" * SANITIZED
     source = HERE.parents[1] / "src/kernels/simd/instruction_set.cpp"
     command = [os.environ.get("CXX", "c++"), *flags.split(), f"-DKERNELS_{name.upper()}"]
-    subprocess.run([*command, "-include", HERE / "emulated.hpp", source, "-o", library], check=True)
+    command += ["-include", HERE / "emulated.hpp", source, "-o"]
+    library = made_once(f"{name}.so", lambda path: subprocess.run([*command, path], check=True))
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), f"kernels_{name}"))

@@ -15,7 +15,6 @@ import gguf
 import numpy as np
 import psutil
 import pytest
-from filelock import FileLock
 from images.drawing import asking, noise
 from models import new_families, tiny_llama
 from models.evaluation import log_softmax, logits, metadata, tensor_types
@@ -36,15 +35,12 @@ RECORDED = json.loads(new_families.RESULTS.read_bytes())
 
 
 @pytest.fixture(scope="session")
-def folders(tmp_path_factory, worker_id):
-    """Written once for all workers."""
-    base = tmp_path_factory.getbasetemp()
-    root = (base if worker_id == "master" else base.parent) / "new-families"
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            command = [sys.executable, "-m", "models.new_families", root]
-            subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    return root
+def folders(made_once):
+    def write(root):
+        command = [sys.executable, "-m", "models.new_families", root]
+        subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+    return made_once("new-families", write)
 
 
 @pytest.fixture
