@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import socket
 import subprocess
 import sys
@@ -134,8 +135,9 @@ async def test_a_model_over_two_workers(machines, q8_path):
 
 
 @pytest.fixture
-def cluster(machines, tmp_path_factory):
+def cluster(machines, monkeypatch):
     """The head is here. The value starts the other node."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
 
     def node(inside, address, *flags):
         command = [
