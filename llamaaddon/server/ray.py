@@ -13,7 +13,7 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 from unittest import mock
 
 import ray
@@ -65,10 +65,8 @@ def build_app(
             raise TypeError(f"each replica makes its own Engine, so give {name} as a model's name or path")
     create_app({name: Engine(**each) for name, each in arguments.items()}, **options)  # refuses bad ones here
     workers = _deployed(functools.partial(_served, arguments), replicas, options, ray_actor_options or {})
-    front = serve.deployment(serve.ingress()(_Front)).options(
-        name="front", max_ongoing_requests=_UNLIMITED, ray_actor_options={"num_cpus": 0}
-    )
-    return cast(serve.Application, front.bind(workers, options))
+    front = serve.deployment(name="front", max_ongoing_requests=_UNLIMITED, ray_actor_options={"num_cpus": 0})
+    return front(serve.ingress()(_Front)).bind(workers, options)
 
 
 def _served(arguments: Mapping[str, Mapping[str, Any]], share: Mapping[str, int]) -> dict[str, Served]:
@@ -80,7 +78,7 @@ def _deployed(
 ) -> serve.Application:
     if type(replicas) is not int or replicas < 1:
         raise ValueError(f"replicas must be 1 or more, not {replicas!r}")
-    deployment = serve.deployment(_Replica).options(
+    deployment = serve.deployment(
         name="replica",
         num_replicas=replicas,
         max_ongoing_requests=_UNLIMITED,
@@ -92,7 +90,7 @@ def _deployed(
         logging_config=_QUIET,
         ray_actor_options={"num_cpus": 0.01, **actor_options},  # above 0, to stay off a head that has none
     )
-    return deployment.bind(models, replicas, options)
+    return deployment(_Replica).bind(models, replicas, options)
 
 
 def _share(replicas: int) -> dict[str, int]:
