@@ -137,6 +137,7 @@ async def test_a_model_over_two_workers(machines, q8_path):
 @pytest.fixture
 def cluster(machines, monkeypatch):
     """The head is here. The value starts the other node."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
 
     def node(inside, address, *flags):
